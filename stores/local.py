@@ -1,0 +1,162 @@
+"""The store for local disks.
+
+Every change is a plain `os` call on a whole path, so that a test can watch them and model a power cut.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from stores import system
+from stores.chunks import MIB, byte_views, exactly
+from stores.protocol import Entry, Stat
+
+_NO_FILE_THERE = {errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO}
+
+
+@dataclass(unsafe_hash=True)
+class LocalStore:
+    threads: int = 4
+    read_size: int = MIB  # small enough to be hashed while it is still in the processor's cache
+
+    def describe(self, path: str) -> str:
+        return str(Path(path))
+
+    def local_path(self, path: str) -> Path | None:
+        return Path(path)
+
+    def list(self, folder: str) -> Sequence[Entry]:
+        try:
+            with _missing_as_not_found(folder), os.scandir(folder) as entries:
+                return sorted(Entry(entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries)
+        except FileNotFoundError:
+            return []
+
+    def stat(self, path: str) -> Stat:
+        with _missing_as_not_found(path):
+            return Stat(_regular(os.stat(path), path).st_size)
+
+    def read(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        views = [*byte_views(buffers)]
+        with _missing_as_not_found(path):
+            fd = system.open_to_read(path)
+        try:
+            size = _regular(os.fstat(fd), path).st_size
+            end = offset + sum(map(len, views))
+            if views and (end > size or not system.read_into(fd, offset, views)):
+                raise EOFError(f"{path} ends before byte {end}")
+        finally:
+            os.close(fd)
+
+    def write(self, path: str, size: int, chunks: Iterable[memoryview]) -> None:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        _write_file(path, size, chunks)
+
+    def publish(self, path: str, data: bytes) -> None:
+        draft = path + ".tmp"
+        _write_file(draft, len(data), [memoryview(data)])
+        with _removed_on_failure(draft):
+            os.replace(draft, path)
+        self.sync(os.path.dirname(path))
+
+    def duplicate(self, source: str, target: str) -> bool:
+        self.stat(source)
+        if source == target:
+            return True
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        with suppress(FileNotFoundError):
+            os.unlink(target)
+        try:
+            os.link(os.path.realpath(source), target)
+        except FileNotFoundError:
+            raise
+        except OSError:  # another device, too many links, or no links at all; a write reports the rest
+            return False
+        return True
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError), _missing_as_not_found(path):
+            if not stat.S_ISDIR(os.lstat(path).st_mode):
+                os.unlink(path)
+                return
+            try:
+                os.rmdir(path)
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+
+    def delete_tree(self, folder: str) -> None:
+        if os.path.islink(folder):
+            self.delete(folder)
+        elif os.path.isdir(folder):
+            for name, is_folder in self.list(folder):
+                (self.delete_tree if is_folder else self.delete)(f"{folder}/{name}")
+            self.delete(folder)
+
+    def make_folder(self, folder: str) -> None:
+        parent = os.path.dirname(folder)
+        if os.path.isdir(folder) or parent == folder:
+            return
+        if not os.path.exists(parent):
+            self.make_folder(parent)
+        try:
+            os.mkdir(folder)
+        except FileExistsError:
+            if not os.path.isdir(folder):
+                raise
+        self.sync(parent)
+
+    def sync(self, folder: str) -> None:
+        system.flush_folder(folder)
+
+    def lock(self, folder: str) -> AbstractContextManager[bool]:
+        return system.lock_folder(folder)
+
+    def move(self, source: str, target: str) -> None:
+        os.rename(source, target)
+
+
+def _write_file(path: str, size: int, chunks: Iterable[memoryview]) -> None:
+    try:
+        fd = system.create(path)
+    except FileExistsError:
+        os.unlink(path)  # truncating would reach every name that is linked to it
+        fd = system.create(path)
+    with _removed_on_failure(path):
+        try:
+            system.write_all(fd, path, size, exactly(size, chunks))
+            system.flush(fd)
+        finally:
+            os.close(fd)
+
+
+def _regular(status: os.stat_result, path: str) -> os.stat_result:
+    if not stat.S_ISREG(status.st_mode):
+        raise FileNotFoundError(errno.ENOENT, "Not a regular file", path)
+    return status
+
+
+@contextmanager
+def _missing_as_not_found(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_FILE_THERE:
+            raise FileNotFoundError(errno.ENOENT, error.strerror, path) from None
+        raise
+
+
+@contextmanager
+def _removed_on_failure(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        with suppress(OSError):
+            os.unlink(path)
+        raise
