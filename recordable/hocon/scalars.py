@@ -1,0 +1,71 @@
+"""The single values that a config may hold and JSON lacks: a tag and a JSON form for each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from pyhocon.config_tree import ConfigUnquotedString, NoneValue
+
+from recordable.errors import RebuildError
+
+try:
+    from dateutil.relativedelta import relativedelta, weekday
+except ImportError:  # Optional for pyhocon too, which then parses durations as timedeltas.
+    _RELATIVEDELTA: type | None = None
+else:
+    _RELATIVEDELTA = relativedelta
+
+
+@dataclass(frozen=True)
+class Scalar:
+    cls: type | None
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+    form: type = str  # The JSON type that `encode` returns.
+
+
+def _encode_timedelta(value: timedelta) -> dict[str, int]:
+    return {unit: n for unit in ("days", "seconds", "microseconds") if (n := getattr(value, unit))}
+
+
+def _encode_relativedelta(value: Any) -> dict[str, Any]:
+    offsets = ("years", "months", "days", "leapdays", "hours", "minutes", "seconds", "microseconds")
+    absolutes = ("year", "month", "day", "hour", "minute", "second", "microsecond")
+    fields = {unit: n for unit in offsets if (n := getattr(value, unit))}
+    fields |= {unit: n for unit in absolutes if (n := getattr(value, unit)) is not None}
+    if value.weekday is not None:
+        fields["weekday"] = [value.weekday.weekday, value.weekday.n]
+    return fields
+
+
+def _decode_relativedelta(fields: dict[str, Any]) -> object:
+    if _RELATIVEDELTA is None:
+        raise RebuildError("The config holds a relativedelta. Run `pip install python-dateutil` to load it.")
+    if "weekday" in fields:
+        fields = fields | {"weekday": weekday(*fields["weekday"])}
+    value = relativedelta(**fields)
+    repr(value)  # The constructor takes fields of any type; formatting them is the check.
+    return value
+
+
+SCALARS = {
+    "float": Scalar(float, repr, float),
+    "complex": Scalar(complex, repr, complex),
+    "decimal": Scalar(Decimal, str, Decimal),
+    "bytes": Scalar(bytes, bytes.hex, bytes.fromhex),
+    "path": Scalar(type(Path()), Path.as_posix, Path),
+    "posix_path": Scalar(PurePosixPath, str, PurePosixPath),
+    "windows_path": Scalar(PureWindowsPath, str, PureWindowsPath),
+    "date": Scalar(date, date.isoformat, date.fromisoformat),
+    "time": Scalar(time, time.isoformat, time.fromisoformat),
+    "datetime": Scalar(datetime, datetime.isoformat, datetime.fromisoformat),
+    "timedelta": Scalar(timedelta, _encode_timedelta, lambda fields: timedelta(**fields), dict),
+    "relativedelta": Scalar(_RELATIVEDELTA, _encode_relativedelta, _decode_relativedelta, dict),
+    "unquoted": Scalar(ConfigUnquotedString, str, ConfigUnquotedString),
+    "none_value": Scalar(NoneValue, lambda _: None, lambda _: NoneValue(), type(None)),
+}
