@@ -113,7 +113,7 @@ class _Reader:
             self.files[path] = self._read(path)
         return parse_bytes(
             self.files[path],
-            str(path),
+            f"{path} (included from {chain[0]})" if chain else str(path),
             find=partial(self._find, path),
             load=partial(self.load, chain=(*chain, path)),
             refuse=partial(self.refuse, path) if self.refuse else None,

@@ -76,7 +76,8 @@ def require_tree(parsed: Any, name: str) -> ConfigTree:
 
 def _decode(data: bytes) -> str:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    text = data.decode("utf-16" if wide else "utf-8-sig")
+    return text.replace("\r\n" if "\n" in text else "\r", "\n")
 
 
 def _cause(error: Exception) -> str:

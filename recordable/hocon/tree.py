@@ -12,6 +12,7 @@ import math
 import re
 import sys
 from collections import OrderedDict
+from datetime import timezone
 from typing import Any
 
 from pyhocon import ConfigList, ConfigSubstitution, ConfigTree, ConfigValues
@@ -108,7 +109,7 @@ def _encode_tagged(tag: str, value: Any, path: tuple[object, ...]) -> Any:
     if tag in _SEQUENCES:
         items = _encode(list(value), path)
         return sorted(items, key=repr) if isinstance(value, set | frozenset) else items  # The same each run.
-    if getattr(value, "tzinfo", None) and type(value.tzinfo).__name__ != "timezone":
+    if not isinstance(getattr(value, "tzinfo", None), timezone | None):
         raise _unsupported(path, "its time zone has rules that would be lost. Convert it to UTC")
     return SCALARS[tag].encode(value)
 
