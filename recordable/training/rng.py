@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from recordable.errors import MismatchError
 
@@ -70,15 +71,15 @@ class RngState:
 
 
 def _bit_generator_class(name: str) -> type[np.random.BitGenerator] | None:
-    live = type(np.random.get_bit_generator())
+    live = type(get_bit_generator())
     known = (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64, live)
     return {cls.__name__: cls for cls in known}.get(name)
 
 
 def _set_numpy(state: dict[str, Any]) -> None:
     cls = _bit_generator_class(state["bit_generator"])
-    if cls is not None and cls is not type(np.random.get_bit_generator()):
-        np.random.set_bit_generator(cls())
+    if cls is not None and cls is not type(get_bit_generator()):
+        set_bit_generator(cls())
     np.random.set_state(state)
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 import xxhash
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 # Stands in for NumPy's global bit generator, which may be of another kind here than in a spawned worker.
 _BORROWED_BITS = np.random.MT19937(0)
@@ -23,14 +24,14 @@ def derive_seed(*parts: int | str) -> int:
 def borrowed_generators() -> Iterator[None]:
     """Put the global Python, NumPy and torch CPU generators back afterwards."""
     python_state = random.getstate()
-    numpy_bits, numpy_state = np.random.get_bit_generator(), np.random.get_state(legacy=False)
+    numpy_bits, numpy_state = get_bit_generator(), np.random.get_state(legacy=False)
     torch_state = torch.default_generator.get_state()
     try:
-        np.random.set_bit_generator(_BORROWED_BITS)
+        set_bit_generator(_BORROWED_BITS)
         yield
     finally:
         random.setstate(python_state)
-        np.random.set_bit_generator(numpy_bits)
+        set_bit_generator(numpy_bits)
         np.random.set_state(numpy_state)  # The swap dropped the spare normal deviate.
         torch.default_generator.set_state(torch_state)
 

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import partial
+from itertools import count, islice
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info
 
 from recordable.errors import UnsupportedError
 from recordable.training.position import Position, Split, default_split
@@ -26,6 +28,11 @@ class StreamedSource:
     def __init__(
         self, dataset: Any, split: Split | None, batching: dict[str, Any], loading: dict[str, Any]
     ) -> None:
+        if isinstance(dataset, IterDataPipe):
+            raise UnsupportedError(
+                "ResumableLoader doesn't shard or seed an IterDataPipe, so workers would repeat each other's "
+                "samples. Use an IterableDataset that picks its own share."
+            )
         try:
             from torchdata.stateful_dataloader import StatefulDataLoader
         except ImportError as error:
@@ -39,7 +46,7 @@ class StreamedSource:
         self._workers = loading.get("num_workers", 0)
         # Each epoch starts new workers: they must learn its number, and begin as a resumed run's would.
         arguments = worker_arguments(loading) | {"persistent_workers": False}
-        self._new_loader = lambda stream: StatefulDataLoader(stream, **arguments)
+        self._new_loader = partial(StatefulDataLoader, **arguments)
 
     @property
     def order(self) -> str:
@@ -66,7 +73,7 @@ class StreamedSource:
         def with_position(offset: int, batch: Any) -> tuple[Any, Position]:
             return batch, replace(start, offset=offset, stream=batches.state_dict())
 
-        return (with_position(offset, batch) for offset, batch in enumerate(batches, start.offset + 1))
+        return map(with_position, count(start.offset + 1), batches)
 
 
 @dataclass(frozen=True)
@@ -87,7 +94,7 @@ class _Cursor:
     def __init__(self, stream: _Stream) -> None:
         info = get_worker_info()
         self._stream = stream
-        self._key = ("stream", *stream.key, info.id if info else 0)
+        self._key: tuple[int | str, ...] = ("stream", *stream.key, info.id if info else 0)
         self._batches = 0
         self._ended = False
         self._samples = self._open()
@@ -101,7 +108,7 @@ class _Cursor:
         stream, size = self._stream, self._stream.batch_size or 1
         with borrowed_generators():
             seed_generators(*self._key, self._batches)
-            samples = list(islice(self._samples, size))
+            samples = self._take(size)
             # Remembered because many datasets rewind when they end, and then look as if they hadn't begun.
             self._ended = len(samples) < size
             if not samples or (self._ended and stream.drop_last):
@@ -121,14 +128,21 @@ class _Cursor:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["dataset"] is not None:
             self._stream.dataset.load_state_dict(state["dataset"])
-            if self._samples is not self._stream.dataset:
-                self._samples = self._open()
+            self._samples = self._open()
         if state["iterator"] is not None:
             self._samples.load_state_dict(state["iterator"])
         if state["dataset"] is None and state["iterator"] is None and not state["ended"]:
             for _ in islice(self, state["batches"]):  # With no state to set, the only way there is to read.
                 pass
         self._batches, self._ended = state["batches"], state["ended"]
+
+    def _take(self, size: int) -> list[Any]:
+        # Not `islice`: it calls `__iter__`, which rewinds a dataset that is its own iterator.
+        samples: list[Any] = []
+        with suppress(StopIteration):
+            while len(samples) < size:
+                samples.append(next(self._samples))
+        return samples
 
     def _open(self) -> Any:
         with borrowed_generators():

@@ -1,0 +1,553 @@
+import json
+import multiprocessing
+import os
+import random
+import sys
+from itertools import count, islice
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    Subset,
+    WeightedRandomSampler,
+    get_worker_info,
+)
+from torch.utils.data.datapipes.iter import IterableWrapper
+
+from recordable.errors import MismatchError, RebuildError, UnsupportedError
+from recordable.training.loader import ResumableLoader
+from recordable.training.rng import RngState
+from tests.training.loader_parts import (
+    Noisy,
+    NoisyInBulk,
+    StatefulStream,
+    Stream,
+    StreamWithStatefulIterator,
+    indices,
+    noise,
+    noisy_collate,
+)
+
+pytestmark = pytest.mark.filterwarnings(
+    "error:The sampler now orders", "ignore:This DataLoader will create", "ignore:'set_vital' is deprecated"
+)
+
+
+def make(dataset=None, **arguments):
+    if "batch_sampler" not in arguments:
+        arguments.setdefault("batch_size", 3)
+    return ResumableLoader(Noisy() if dataset is None else dataset, collate_fn=noisy_collate, **arguments)
+
+
+def saved(loader):
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+def resumed(state, *args, **arguments):
+    loader = make(*args, **arguments)
+    loader.load_state_dict(state)
+    return loader
+
+
+def epoch_loop(loader, epochs=2):
+    """What a training loop sees, each with the state that a save at that moment would hold."""
+    events = []
+    for epoch in range(loader.epoch, epochs):
+        events += [(batch, saved(loader)) for batch in loader]
+        events.append((f"end of epoch {epoch}", saved(loader)))
+    return events
+
+
+def assert_resumes_anywhere(build, every=1):
+    unbroken = epoch_loop(build())
+    for done in range(1, len(unbroken) + 1, every):
+        loader = build()
+        loader.load_state_dict(unbroken[done - 1][1])
+        assert [seen for seen, _ in epoch_loop(loader)] == [seen for seen, _ in unbroken[done:]]
+
+
+class OwnGenerator:
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __iter__(self):
+        order = list(range(11))
+        self.generator.shuffle(order)
+        return iter(order)
+
+
+class Rotating:
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return ((index + self.epoch) % 11 for index in range(11))
+
+
+class Buckets:
+    """Batches of random sizes from the global generator, in one list that it refills."""
+
+    def __iter__(self):
+        batch = []
+        for index in random.sample(range(11), 11):
+            batch.append(index)
+            if random.random() < 0.4:
+                yield batch
+                batch.clear()
+        if batch:
+            yield batch
+
+
+class Wrapping:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        return iter(self.sampler)
+
+
+def unseeded():
+    generator = torch.Generator()
+    generator.seed()
+    return generator
+
+
+SETUPS = {
+    "sequential": dict,
+    "shuffled": lambda: {"shuffle": True},
+    "drop_last": lambda: {"shuffle": True, "drop_last": True},
+    "unbatched": lambda: {"shuffle": True, "batch_size": None},
+    "getitems": lambda: {"dataset": NoisyInBulk(), "shuffle": True},
+    "weighted": lambda: {"sampler": WeightedRandomSampler(range(1, 12), 14)},
+    "torch generator": lambda: {"sampler": RandomSampler(range(11), generator=unseeded())},
+    "numpy generator": lambda: {"sampler": OwnGenerator(np.random.default_rng())},
+    "numpy RandomState": lambda: {"sampler": OwnGenerator(np.random.RandomState())},
+    "python generator": lambda: {"sampler": Wrapping(OwnGenerator(random.Random()))},
+    "set_epoch": lambda: {"sampler": Rotating()},
+    "list": lambda: {"sampler": [4, 4, 9, 0]},
+    "BatchSampler": lambda: {"batch_sampler": BatchSampler(RandomSampler(range(11)), 4, drop_last=True)},
+    "own batch sampler": lambda: {"batch_sampler": Buckets()},
+    "DistributedSampler": lambda: {"sampler": DistributedSampler(range(11), 2, 1)},
+    "split": lambda: {"shuffle": True, "split": (2, 3)},
+}
+each_setup = pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
+
+
+# Resuming
+
+
+@each_setup
+def test_a_run_resumed_at_any_moment_sees_what_an_unbroken_one_does(setup):
+    assert_resumes_anywhere(lambda: make(**setup()))
+
+
+@each_setup
+def test_workers_and_their_prefetching_change_neither_batches_nor_states(setup):
+    assert epoch_loop(make(**setup(), num_workers=2, persistent_workers=True)) == epoch_loop(make(**setup()))
+
+
+@pytest.mark.parametrize(
+    "workers", [{"num_workers": 3}, {"num_workers": 1, "multiprocessing_context": "spawn"}]
+)
+def test_a_run_resumes_exactly_on_other_workers(workers):
+    unbroken = epoch_loop(make(shuffle=True), epochs=1)
+    assert epoch_loop(resumed(unbroken[1][1], shuffle=True, **workers), epochs=1) == unbroken[2:]
+
+
+@pytest.mark.parametrize("stop", range(1, 10))
+def test_a_loop_that_counts_steps_resumes_exactly(stop):
+    def train(loader, step, until):
+        seen = []
+        while step < until:
+            for batch in loader:
+                seen.append(batch)
+                if (step := step + 1) == until:
+                    return seen
+            seen.append("between epochs")
+        return seen
+
+    first = make(shuffle=True)
+    before = train(first, 0, stop)
+    assert before + train(resumed(saved(first), shuffle=True), stop, 10) == train(make(shuffle=True), 0, 10)
+
+
+def test_after_an_epoch_has_ended_the_next_is_full():
+    loader = make(shuffle=True)
+    first = indices(loader)
+    again = resumed(saved(loader), shuffle=True)
+    assert again.epoch == 1
+    second = indices(again)
+    assert sorted(second) == sorted(first) == list(range(11))
+    assert second != first
+
+
+def test_a_save_on_the_last_batch_comes_back_to_finish_that_epoch():
+    loader = make()
+    list(islice(loader, len(loader)))
+    again = resumed(saved(loader))
+    assert (again.epoch, list(again), again.epoch) == (0, [], 1)
+
+
+def test_resuming_reads_no_skipped_sample():
+    loader = make()
+    list(islice(loader, 2))
+    again = resumed(saved(loader))
+    list(again)
+    assert again.dataset.read == [6, 7, 8, 9, 10]
+
+
+def test_an_endless_sampler_resumes_far_into_its_epoch():
+    class Endless:
+        def __iter__(self):
+            return (random.randrange(11) for _ in count())
+
+    loader = make(sampler=Endless(), batch_size=1500)
+    list(islice(loader, 3))
+    again = resumed(saved(loader), sampler=Endless(), batch_size=1500)
+    assert next(iter(again)) == next(iter(loader))
+
+
+def test_the_saved_seed_wins():
+    loader = make(shuffle=True, seed=1)
+    assert list(resumed(saved(loader), shuffle=True, seed=2)) == list(loader)
+
+
+def test_another_batch_size_continues_with_the_same_samples():
+    loader = make(shuffle=True)
+    next(iter(loader))
+    again = resumed(saved(loader), shuffle=True, batch_size=5)
+    assert [s for b in again for s in b["samples"]] == [s for b in loader for s in b["samples"]]
+
+
+# Iterators
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_every_iterator_yields_the_batch_at_the_loaders_position(workers):
+    expected = list(make(shuffle=True))
+    loader = make(shuffle=True, **workers)
+    start, early = saved(loader), iter(loader)
+    assert [next(early), next(iter(loader)), next(early)] == expected[:3]
+    loader.load_state_dict(start)
+    assert list(early) == expected
+    assert (list(early), loader.epoch) == ([], 1)
+
+
+def test_a_batch_that_raises_is_not_counted_until_a_later_one_is_handed_out():
+    loader = ResumableLoader({0: 0, 2: 2, 3: 3}, batch_size=None)
+    batches = iter(loader)
+    next(batches)
+    with pytest.raises(KeyError):
+        next(batches)
+    assert saved(loader)["offset"] == 1
+    assert (next(batches), saved(loader)["offset"]) == (2, 3)
+
+
+def test_workers_end_with_an_abandoned_iteration():
+    before = set(multiprocessing.active_children())
+    loader = make(num_workers=2)
+    next(iter(loader))
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_persistent_workers_last_across_epochs():
+    loader = ResumableLoader(
+        range(2), collate_fn=lambda _: os.getpid(), num_workers=1, persistent_workers=True
+    )
+    assert len({*loader, *loader}) == 1
+
+
+def test_worker_init_fn_gets_the_users_dataset():
+    def grow(worker_id):
+        get_worker_info().dataset.append(7)
+
+    assert list(ResumableLoader([0], sampler=[1], num_workers=1, worker_init_fn=grow)) == [torch.tensor([7])]
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"batch_size": 4}, {"batch_size": 4, "drop_last": True}, {"batch_size": None}]
+)
+def test_batches_and_length_are_those_of_a_dataloader(arguments):
+    data = [{"x": np.full(2, index), "y": index} for index in range(10)]
+    ours, plain = ResumableLoader(data, **arguments), DataLoader(data, **arguments)
+    assert len(ours) == len(plain)
+    torch.testing.assert_close(list(ours), list(plain))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_batches_can_be_pinned(workers):
+    assert all(batch.is_pinned() for batch in ResumableLoader(range(3), pin_memory=True, num_workers=workers))
+
+
+# Randomness
+
+
+@pytest.mark.parametrize("setup", [*SETUPS.values(), lambda: {"num_workers": 1}], ids=[*SETUPS, "workers"])
+def test_the_global_generators_are_left_as_found(setup):
+    noise()  # Leaves spare normal deviates behind.
+    state, expected = RngState().state_dict(), [noise() for _ in range(2)]
+    RngState().load_state_dict(state)
+    batches = iter(make(**setup()))
+    next(batches)
+    first = noise()
+    list(batches)
+    assert [first, noise()] == expected
+
+
+def test_a_generator_shared_with_the_sampler_is_left_as_found():
+    shared = unseeded()
+    before = shared.get_state()
+    list(make(sampler=RandomSampler(range(11), generator=shared)))
+    assert torch.equal(shared.get_state(), before)
+
+
+def test_the_kind_of_numpys_global_generator_neither_matters_nor_changes():
+    expected, original, other = list(make()), np.random.get_bit_generator(), np.random.PCG64(0)
+    np.random.set_bit_generator(other)
+    try:
+        assert list(make()) == expected
+        assert np.random.get_bit_generator() is other
+    finally:
+        np.random.set_bit_generator(original)
+
+
+@pytest.mark.parametrize("dataset", [Noisy(), Subset(Noisy(), range(8))], ids=["plain", "subset"])
+def test_a_samples_randomness_depends_on_seed_epoch_and_index_alone(dataset):
+    def samples(loader):
+        return {sample for batch in loader for sample in batch["samples"]}
+
+    loader = make(dataset)
+    first = samples(loader)
+    assert samples(make(dataset, shuffle=True, batch_size=2)) == first
+    assert not samples(loader) & first
+    assert not samples(make(dataset, seed=1)) & first
+
+
+@pytest.mark.parametrize("arguments", [{"sampler": [5] * 4}, {"batch_sampler": [[5, 5], [5, 5]]}])
+def test_a_repeated_index_gets_new_randomness(arguments):
+    assert len({sample for batch in make(**arguments) for sample in batch["samples"]}) == 4
+
+
+def test_numpy_and_torch_do_not_share_a_stream():
+    def low_bytes(_):
+        return np.random.randint(256, size=8).tolist(), torch.randint(256, (8,)).tolist()
+
+    [(from_numpy, from_torch)] = ResumableLoader([0], collate_fn=low_bytes)
+    assert from_numpy != from_torch
+
+
+def test_a_dataloaders_generator_argument_sets_the_seed():
+    assert list(make(shuffle=True, generator=torch.Generator().manual_seed(4))) == list(
+        make(shuffle=True, seed=4)
+    )
+
+
+def test_a_seed_gives_the_same_data_in_every_release():
+    [batch] = make(shuffle=True, batch_size=11)
+    assert indices([batch]) == [10, 7, 2, 6, 4, 9, 8, 0, 5, 1, 3]
+    assert batch["samples"][0] == pytest.approx((10, 0.231503, 0.808001, 0.837947), abs=1e-6)
+
+
+# Refusals
+
+
+def test_another_dataset_length_is_refused_and_nothing_changes():
+    state, loader = saved(make(seed=1)), make(Noisy(12))
+    before = saved(loader)
+    assert loader._differences(state) == ["the dataset's length was 11 and is 12"]
+    with pytest.raises(MismatchError, match="was 11 and is 12"):
+        loader.load_state_dict(state)
+    assert saved(loader) == before
+
+
+def test_another_kind_of_order_is_refused_only_within_an_epoch():
+    loader = make(shuffle=True)
+    next(iter(loader))
+    with pytest.raises(MismatchError, match="'shuffled' and is 'sequential'"):
+        resumed(saved(loader))
+    list(loader)
+    assert resumed(saved(loader)).epoch == 1
+
+
+def test_a_foreign_state_is_refused():
+    with pytest.raises(MismatchError, match="not a ResumableLoader's"):
+        make().load_state_dict({"epoch": 1})
+
+
+def test_a_sampler_that_cannot_repeat_its_order_gives_a_warning():
+    class ShufflesInPlace(list):
+        def __iter__(self):
+            random.shuffle(self)
+            return super().__iter__()
+
+    loader = make(sampler=ShufflesInPlace(range(11)))
+    list(loader), next(iter(loader))
+    with pytest.warns(UserWarning, match="orders epoch 1 differently"):
+        list(resumed(saved(loader), sampler=ShufflesInPlace(range(11))))
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"in_order": False}, {"split": (2, 2)}, {"shuffle": True, "sampler": [0]}]
+)
+def test_bad_arguments_are_refused(arguments):
+    with pytest.raises(ValueError, match=next(iter(arguments))):
+        make(**arguments)
+
+
+def test_a_holder_has_the_position_but_cannot_be_iterated():
+    state = epoch_loop(make(shuffle=True))[6][1]
+    holder = ResumableLoader._holding(state)
+    assert (holder.epoch, holder.state_dict()) == (1, state)
+    with pytest.raises(RebuildError, match=r"recordable\.restore"):
+        iter(holder)
+
+
+# Several ranks
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize(("length", "world_size"), [(11, 2), (11, 3), (12, 4), (2, 5)])
+def test_ranks_get_what_a_distributed_sampler_would_give_them(length, world_size, drop_last):
+    data, batching = range(length), {"batch_size": 2, "drop_last": drop_last, "collate_fn": list}
+    for rank in range(world_size):
+        plain = DataLoader(
+            data, sampler=DistributedSampler(data, world_size, rank, shuffle=False), **batching
+        )
+        ours = ResumableLoader(data, split=(rank, world_size), **batching)
+        assert (len(ours), list(ours)) == (len(plain), list(plain))
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_distributed_sampler_keeps_its_order_and_is_not_split_twice(drop_last):
+    for rank in range(3):
+        sampler = DistributedSampler(range(11), 3, rank, seed=7, drop_last=drop_last)
+        loader = make(sampler=sampler, split=(rank, 3))
+        for epoch in range(2):
+            ours = indices(loader)
+            sampler.set_epoch(epoch)
+            assert ours == list(sampler)
+
+
+def test_a_sampler_that_splits_itself_resumes_only_at_its_world_size():
+    def sampler(world_size):
+        return Wrapping(DistributedSampler(range(11), world_size, 1, shuffle=False))
+
+    loader = make(sampler=sampler(2), split=(1, 2))
+    assert indices([next(iter(loader))]) == [1, 3, 5]
+    assert indices(resumed(saved(loader), sampler=sampler(2))) == [7, 9, 0]
+    with pytest.raises(MismatchError, match="for 2 ranks"):
+        resumed(saved(loader), sampler=sampler(3))
+
+
+@pytest.mark.parametrize(("old", "new"), [(2, 3), (3, 2), (2, 1), (1, 2)])
+@pytest.mark.parametrize(
+    "share",
+    [
+        lambda rank, size: {"shuffle": True, "split": (rank, size), "batch_size": size + 1},
+        lambda rank, size: {"sampler": DistributedSampler(range(29), size, rank)},
+        lambda rank, size: {"batch_sampler": [[index] for index in range(29)], "split": (rank, size)},
+    ],
+    ids=["split", "DistributedSampler", "batch_sampler"],
+)
+def test_at_another_world_size_the_epoch_neither_repeats_nor_drops_samples(share, old, new):
+    before = [make(Noisy(29), **share(rank, old)) for rank in range(old)]
+    used = [index for loader in before for index in indices(islice(loader, 2))]
+    state = saved(before[0])
+    assert all(saved(loader) == state for loader in before)
+
+    shares = [indices(resumed(state, Noisy(29), **share(rank, new))) for rank in range(new)]
+    dealt = used + [index for turn in zip(*shares, strict=True) for index in turn]
+    assert sorted(dealt[:29]) == list(range(29))
+    assert len(dealt) - 29 < new
+
+
+def test_the_default_process_group_splits_the_epoch_unless_told_otherwise(tmp_path):
+    def job(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        built_early = make()
+        dist.init_process_group("gloo", f"file://{tmp_path}/rendezvous", rank=rank, world_size=2)
+        (tmp_path / str(rank)).write_text(json.dumps([indices(built_early), indices(make(split=(0, 1)))]))
+        dist.barrier()
+
+    torch.multiprocessing.start_processes(job, nprocs=2, start_method="fork")
+    assert json.loads((tmp_path / "0").read_text()) == [[0, 2, 4, 6, 8, 10], list(range(11))]
+    assert json.loads((tmp_path / "1").read_text()) == [[1, 3, 5, 7, 9, 0], list(range(11))]
+
+
+# Iterable datasets
+
+
+@pytest.fixture
+def torchdata():
+    pytest.importorskip("torchdata")
+
+
+each_stream = pytest.mark.parametrize("stream", [Stream, StatefulStream, StreamWithStatefulIterator])
+
+
+@each_stream
+@pytest.mark.parametrize(
+    "arguments",
+    [{"batch_size": 2}, {"batch_size": 3}, {"batch_size": 2, "drop_last": True}, {"batch_size": None}],
+)
+def test_a_stream_resumes_exactly_at_any_moment(torchdata, stream, arguments):
+    assert_resumes_anywhere(lambda: make(stream(), **arguments))
+
+
+@each_stream
+def test_a_stream_resumes_exactly_on_the_same_number_of_workers(torchdata, stream):
+    assert_resumes_anywhere(
+        lambda: make(stream(), batch_size=2, num_workers=2, persistent_workers=True), every=2
+    )
+
+
+@each_stream
+def test_a_stream_is_read_whole_each_epoch_and_is_told_which(torchdata, stream):
+    loader = make(stream())
+    for epoch in range(2):
+        batches = [next(iter(loader)), *loader]
+        assert [s[:2] for batch in batches for s in batch["samples"]] == [
+            (index, epoch) for index in range(9)
+        ]
+
+
+@pytest.mark.parametrize("stream", [StatefulStream, StreamWithStatefulIterator])
+def test_a_stream_with_state_reads_no_skipped_sample(torchdata, stream):
+    loader = make(stream())
+    next(iter(loader))
+    again = resumed(saved(loader), stream())
+    list(again)
+    assert again.dataset.read == list(range(3, 9))
+
+
+def test_a_stream_leaves_the_global_generators_as_found(torchdata):
+    loader = make(Stream())
+    state, expected = RngState().state_dict(), noise()
+    RngState().load_state_dict(state)
+    next(iter(loader)), list(loader)
+    assert noise() == expected
+
+
+def test_a_stream_refuses_another_worker_count_within_an_epoch(torchdata):
+    loader = make(Stream())
+    next(iter(loader))
+    with pytest.raises(MismatchError, match="num_workers=0"):
+        resumed(saved(loader), Stream(), num_workers=2)
+
+
+def test_a_stream_without_torchdata_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchdata.stateful_dataloader", None)
+    with pytest.raises(UnsupportedError, match=r"recordable\[torchdata\]"):
+        make(Stream())
+
+
+def test_a_data_pipe_is_refused_rather_than_left_unsharded():
+    with pytest.raises(UnsupportedError, match="IterDataPipe"):
+        make(IterableWrapper(range(4)).sharding_filter())
