@@ -24,3 +24,43 @@ def exactly(size: int, chunks: Iterable[memoryview]) -> Iterator[memoryview]:
     if seen != size:
         amount = "more" if seen > size else f"only {seen}"
         raise OSError(errno.EINVAL, f"a file of {size} bytes was announced, but {amount} came")
+
+
+def spans(views: Iterable[memoryview], limit: int) -> Iterator[tuple[int, list[memoryview]]]:
+    """Cut the views into runs of at most `limit` bytes, each with the offset at which it starts."""
+    start, room = 0, limit
+    run: list[memoryview] = []
+    for view in views:
+        while view:
+            run.append(view[:room])
+            view, room = view[room:], room - len(run[-1])
+            if not room:
+                yield start, run
+                start, room, run = start + limit, limit, []
+    if run:
+        yield start, run
+
+
+def scatter(data: bytes, views: Iterable[memoryview]) -> None:
+    rest = memoryview(data)
+    for view in views:
+        view[:], rest = rest[: len(view)], rest[len(view) :]
+
+
+def regroup(chunks: Iterable[memoryview], size: int, step: int) -> Iterator[bytearray]:
+    """Copy chunks that add up to `size` into parts of `step` bytes and a shorter last one."""
+    source, chunk = iter(chunks), memoryview(b"")
+
+    def fill(part: bytearray) -> bytearray:
+        nonlocal chunk
+        room = memoryview(part)
+        while room:
+            chunk = chunk or next(source)
+            count = min(len(room), len(chunk))
+            room[:count] = chunk[:count]
+            room, chunk = room[count:], chunk[count:]
+        return part
+
+    for start in range(0, size, step):
+        yield fill(bytearray(min(step, size - start)))
+    next(source, None)  # a source may have work, or an error, left after its last chunk

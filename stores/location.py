@@ -18,6 +18,9 @@ class Location:
     def __str__(self) -> str:
         return self.store.describe(self.path)
 
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"  # the path of an HTTP file system is a URL, password and all
+
     def __truediv__(self, name: str) -> Location:
         return Location(self.store, f"{self.path.rstrip('/')}/{name}") if name else self
 

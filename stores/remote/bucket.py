@@ -1,0 +1,76 @@
+"""What object stores share: a folder is only a prefix of keys."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+
+from stores.protocol import Entry
+from stores.remote.driver import PART_SIZE, Driver
+from stores.remote.faults import MissingBucketError, is_denied
+
+PAGE_SIZE = 1000
+
+
+class BucketDriver(Driver):
+    """Lists by itself: the clients' `ls` gives the same error for a missing bucket as for a new folder."""
+
+    @abstractmethod
+    def keys(self, bucket: str, prefix: str, *, deep: bool, page_size: int) -> Iterator[str]:
+        """The keys with this prefix. Unless `deep`, each folder stands for its content, with a slash."""
+
+    @abstractmethod
+    def write_large(self, path: str, size: int, chunks: Iterable[memoryview]) -> None: ...
+
+    def split(self, path: str) -> tuple[str, str]:
+        bucket, _, key = path.partition("/")
+        return bucket, key
+
+    def list(self, folder: str) -> Sequence[Entry]:
+        names = self._names(folder, deep=False, page_size=PAGE_SIZE)
+        # Consoles and mounts leave an empty object named "folder/", which stands for the folder itself.
+        return [Entry(name.rstrip("/"), name.endswith("/")) for name in names if name.rstrip("/")]
+
+    def files_below(self, folder: str) -> Iterator[str]:
+        return (f"{folder}/{name}" for name in self._names(folder, deep=True, page_size=PAGE_SIZE))
+
+    def write(self, path: str, size: int, chunks: Iterable[memoryview]) -> None:
+        if size > PART_SIZE:
+            self.write_large(path, size, chunks)
+        else:
+            with self.uploads.holding(size):
+                self.publish(path, b"".join(map(bytes, chunks)))
+
+    def publish(self, path: str, data: bytes) -> None:
+        self.fs.pipe_file(path, data)
+
+    def delete(self, path: str) -> None:
+        self.remove_file(path)
+        if [*islice(self._names(path, deep=True, page_size=2), 2)] == [""]:
+            self.remove_file(path + "/")
+
+    def remove_file(self, path: str) -> None:
+        if self.split(path)[1]:  # given no key, gcsfs removes the bucket
+            super().remove_file(path)
+
+    def make_folder(self, folder: str) -> None:
+        """Nothing to make, and `makedirs` would create a mistyped bucket."""
+
+    def check_bucket(self, path: str) -> None:
+        try:
+            next(self._names(path, deep=True, page_size=1), None)
+        except Exception as error:
+            if not is_denied(error):  # one may be allowed to read but not to list
+                raise
+
+    def _names(self, folder: str, *, deep: bool, page_size: int) -> Iterator[str]:
+        bucket, key = self.split(folder)
+        prefix = key + "/" if key else ""
+        with suppress(FileNotFoundError):
+            yield from (
+                key[len(prefix) :] for key in self.keys(bucket, prefix, deep=deep, page_size=page_size)
+            )
+            return
+        raise MissingBucketError(f"the bucket {bucket!r} does not exist; check its name, or create it")

@@ -1,0 +1,124 @@
+"""What the store needs from one kind of fsspec file system."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import fsspec
+
+from stores.chunks import MIB
+from stores.protocol import Entry, Stat
+from stores.remote.credentials import find_secrets
+from stores.remote.parallel import Budget
+
+PART_SIZE = 8 * MIB
+"""The most that one request carries. The clients hold two or three copies of it meanwhile."""
+
+CONNECTIONS = 16
+
+
+@dataclass(frozen=True)
+class Address:
+    """All that a process needs to open a file system of its own."""
+
+    url: str = field(repr=False)
+    options: dict[str, Any] = field(repr=False, hash=False)
+
+    @cached_property
+    def schemes(self) -> list[str]:
+        """The URL's scheme, or those of its chain, outermost first."""
+        return [*self.url.partition("://")[0].split("::"), *re.findall(r"/.*?::(\w+)://", self.url)]
+
+    @cached_property
+    def secrets(self) -> frozenset[str]:
+        return find_secrets(self.url, self.options)
+
+    def open(self) -> tuple[Any, str]:
+        # url_to_fs changes the options of a chain's links in place.
+        options = {key: dict(value) if type(value) is dict else value for key, value in self.options.items()}
+        fs, path = fsspec.url_to_fs(self.url, **options)
+        return fs, path
+
+
+class Driver(ABC):
+    """Single attempts, each safe to repeat. They fail with whatever the client raises."""
+
+    def __init__(self, address: Address) -> None:
+        self.fs = self.connect(address)
+        self.uploads = Budget(CONNECTIONS * PART_SIZE)
+
+    @abstractmethod
+    def connect(self, address: Address) -> Any: ...
+
+    @abstractmethod
+    def list(self, folder: str) -> Sequence[Entry]: ...
+
+    @abstractmethod
+    def files_below(self, folder: str) -> Iterator[str]:
+        """The paths of the files at any depth, folder placeholders included."""
+
+    @abstractmethod
+    def stat(self, path: str) -> Stat: ...
+
+    @abstractmethod
+    def write(self, path: str, size: int, chunks: Iterable[memoryview]) -> None: ...
+
+    @abstractmethod
+    def publish(self, path: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def copy(self, source: str, target: str) -> None:
+        """Copy on the server, or raise `NotImplementedError`."""
+
+    @abstractmethod
+    def delete(self, path: str) -> None:
+        """Remove a file or an empty folder, if there is one."""
+
+    @abstractmethod
+    def clear_folders(self, folder: str) -> None:
+        """Remove what remains of a tree once its files are gone."""
+
+    @abstractmethod
+    def make_folder(self, folder: str) -> None: ...
+
+    @abstractmethod
+    def check_bucket(self, path: str) -> None:
+        """Raise if it is not just the path that is missing, but its bucket."""
+
+    def read(self, path: str, start: int, end: int) -> bytes:
+        data: bytes = self.fs.cat_file(path, start=start, end=end)  # by keyword: s3fs has another order
+        return data
+
+    def remove_file(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.rm_file(path)  # rm would read "w[0]" as a pattern
+
+    def stream(self, path: str, chunks: Iterable[memoryview], **options: Any) -> None:
+        """Write through one fsspec file, from start to end."""
+        with self.uploads.holding(PART_SIZE):
+            file = self.fs.open(path, "wb", **options)
+            try:
+                for chunk in chunks:
+                    for at in range(0, len(chunk), MIB):
+                        file.write(bytes(chunk[at : at + MIB]))
+                file.close()
+            except BaseException:
+                _abandon(file)
+                raise
+
+
+def _abandon(file: Any) -> None:
+    """Closing a buffered file, even by collecting it, would publish the part that it has."""
+    if isinstance(file, fsspec.spec.AbstractBufferedFile):
+        with suppress(Exception):
+            file.discard()
+        file.closed = True
+    else:
+        with suppress(Exception):
+            file.close()

@@ -1,0 +1,155 @@
+"""Telling passing faults from lasting ones, and turning the clients' exceptions into plain ones."""
+
+from __future__ import annotations
+
+import errno
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from stores.remote.credentials import redact
+
+Result = TypeVar("Result")
+
+PAUSES = (0.1, 0.4, 1.5, 4.0)
+"""The longest wait, in seconds, before each further attempt."""
+
+PATIENCE = 60.0
+"""No attempt starts this long after the first failure: the clients retry too, for up to a minute."""
+
+# By name, since importing a client to recognise its errors would make it a requirement.
+_PASSING_CLASSES = {
+    "aiohttp.ClientConnectionError",
+    "aiohttp.ClientPayloadError",
+    "botocore.ConnectionError",
+    "botocore.HTTPClientError",
+    "botocore.IncompleteReadError",
+    "botocore.ResponseParserError",
+    "gcsfs.ChecksumError",
+    "google.TransportError",
+    "http.HTTPException",
+    "urllib3.HTTPError",
+    # memory:// and the listing caches raise these when another thread changes what they are listing.
+    "builtins.BufferError",
+    "builtins.KeyError",
+}
+_DENIED_CLASSES = {
+    "botocore.NoCredentialsError",
+    "botocore.PartialCredentialsError",
+    "builtins.PermissionError",
+    "google.DefaultCredentialsError",
+    "google.RefreshError",
+}
+_PASSING_S3_CODES = {"BadDigest", "IncompleteBody", "InternalError", "OperationAborted", "RequestTimeout"}
+_LASTING_ERRNOS = {errno.EDQUOT, errno.EFBIG, errno.EINVAL, errno.ENAMETOOLONG, errno.ENOSPC, errno.EROFS}
+
+
+class LastingError(OSError):
+    """A failure that another attempt would not mend."""
+
+
+class MissingBucketError(LastingError):
+    pass
+
+
+class SourceError(Exception):
+    """Carries a failure of the caller's own chunks past the handling of the store's."""
+
+    def __init__(self, original: Exception) -> None:
+        self.original = original
+
+
+def persist(attempt: Callable[[], Result]) -> Result:
+    """Repeat an attempt, with growing pauses, for as long as its faults look like passing ones."""
+    pauses = iter(PAUSES)
+    deadline = None
+    while True:
+        try:
+            return attempt()
+        except Exception as error:
+            if not is_passing(error):
+                raise
+            deadline = deadline or time.monotonic() + PATIENCE
+            pause = next(pauses, None)
+            if pause is None or time.monotonic() > deadline:
+                raise LastingError(f"still failing after several attempts: {_summary(error)}") from None
+        time.sleep(pause * random.SystemRandom().uniform(0.5, 1))  # the global generator is the user's
+
+
+def is_passing(error: BaseException) -> bool:
+    if isinstance(error, LastingError | SourceError) or is_denied(error):
+        return False
+    if status := http_status(error):
+        return (
+            status in (408, 429) or (status >= 500 and status != 501) or _s3_code(error) in _PASSING_S3_CODES
+        )
+    if isinstance(error, FileNotFoundError | FileExistsError | IsADirectoryError | NotADirectoryError):
+        return False
+    if isinstance(error, OSError):
+        return error.errno not in _LASTING_ERRNOS
+    return _is_one_of(error, _PASSING_CLASSES)
+
+
+def is_denied(error: BaseException) -> bool:
+    return (
+        any(_is_one_of(link, _DENIED_CLASSES) for link in _chain(error))
+        or http_status(error) in (401, 403)
+        or (type(error) is OSError and str(error).startswith("Forbidden"))  # gcsfs's 403
+    )
+
+
+def http_status(error: BaseException) -> int | None:
+    for link in _chain(error):
+        response = getattr(link, "response", None)
+        if isinstance(response, dict):  # botocore
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        else:
+            places = ((link, "status"), (link, "status_code"), (link, "code"), (response, "status_code"))
+            status = next(filter(None, (getattr(owner, name, None) for owner, name in places)), None)
+        if isinstance(status, int) and 300 <= status < 600:
+            return int(status)
+    return None
+
+
+def with_plain_errors(action: Callable[[], Result], doing: str, secrets: Iterable[str]) -> Result:
+    """Run the action, and raise a built-in exception with no credential in place of a client's."""
+    try:
+        return action()
+    except SourceError as error:
+        plain = error.original
+    except Exception as error:
+        plain = _plain(error, f"{doing}: {redact(_summary(error), secrets)}", doing)
+    raise plain  # out here, the client's exception is not even kept as the context
+
+
+def _plain(error: Exception, message: str, doing: str) -> Exception:
+    if isinstance(error, EOFError):
+        return EOFError(message)
+    if is_denied(error):
+        return PermissionError(errno.EACCES, f"{message} (permission denied; check the credentials)")
+    if isinstance(error, FileNotFoundError):
+        return FileNotFoundError(errno.ENOENT, f"{doing}: no such file")
+    if isinstance(error, OSError) and error.errno in _LASTING_ERRNOS:
+        return OSError(error.errno, message)
+    return OSError(message)
+
+
+def _summary(error: BaseException) -> str:
+    return str(error) if isinstance(error, LastingError | EOFError) else f"{type(error).__name__}: {error}"
+
+
+def _s3_code(error: BaseException) -> str | None:
+    response = getattr(error.__cause__, "response", None)
+    return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+
+
+def _is_one_of(error: BaseException, names: set[str]) -> bool:
+    return any(f"{cls.__module__.partition('.')[0]}.{cls.__name__}" in names for cls in type(error).__mro__)
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    """The error and its direct cause, where the clients keep the server's answer."""
+    yield error
+    if error.__cause__:
+        yield error.__cause__

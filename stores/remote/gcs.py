@@ -1,0 +1,119 @@
+"""Google Cloud Storage, through gcsfs."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import fsspec
+from fsspec.asyn import sync
+
+from stores.chunks import MIB, regroup
+from stores.protocol import Stat
+from stores.remote.bucket import BucketDriver
+from stores.remote.driver import PART_SIZE, Address
+from stores.remote.faults import persist
+from stores.remote.parallel import run_all
+
+COMPOSE_FROM = 80 * MIB
+"""From this size, parts go up at once as objects, which the server joins. A bucket with soft delete or
+a cold storage class bills for those objects too, so smaller files take one resumable upload."""
+
+MAX_SOURCES = 32
+
+
+class GcsDriver(BucketDriver):
+    def connect(self, address: Address) -> Any:
+        # Objects in a zonal bucket report a stale size until they are finalized.
+        fixed = {"use_listings_cache": False, "version_aware": False, "finalize_on_close": True}
+        return fsspec.filesystem(address.schemes[0], **{**address.options, **fixed, "asynchronous": False})
+
+    def keys(self, bucket: str, prefix: str, *, deep: bool, page_size: int) -> Iterator[str]:
+        query = {"prefix": prefix or None, "maxResults": page_size, "delimiter": None if deep else "/"}
+        if not deep and self._has_real_folders(bucket):
+            query["includeFoldersAsPrefixes"] = "true"
+        while True:
+            page = self.fs.call("GET", "b/{}/o", bucket, json_out=True, **query)
+            yield from (item["name"] for item in page.get("items", ()))
+            yield from page.get("prefixes", ())
+            if not (token := page.get("nextPageToken")):
+                return
+            query["pageToken"] = token
+
+    def stat(self, path: str) -> Stat:
+        bucket, key = self.split(path)
+        if not key:
+            raise FileNotFoundError(path)
+        # `info` adds a listing to every call, and can turn a refusal into "not found".
+        found = self.fs.call("GET", "b/{}/o/{}", bucket, key, json_out=True)
+        return Stat(int(found["size"]), str(found["generation"]))
+
+    def write_large(self, path: str, size: int, chunks: Iterable[memoryview]) -> None:
+        if size < COMPOSE_FROM or self._is_zonal(self.split(path)[0]):
+            self.stream(path, chunks, block_size=PART_SIZE, content_type="application/octet-stream")
+        else:
+            self._compose(path, size, chunks)
+
+    def copy(self, source: str, target: str) -> None:
+        self.fs.cp_file(source, target)
+
+    def delete(self, path: str) -> None:
+        super().delete(path)
+        self._remove_real_folder(path)
+
+    def clear_folders(self, folder: str) -> None:
+        if self._has_real_folders(self.split(folder)[0]):
+            for entry in self.list(folder):
+                if entry.is_folder:
+                    self.clear_folders(f"{folder}/{entry.name}")
+            self._remove_real_folder(folder)
+
+    def _remove_real_folder(self, folder: str) -> None:
+        """In a bucket with a hierarchical namespace, a folder outlives its content."""
+        bucket, key = self.split(folder)
+        if key and self._has_real_folders(bucket) and not self.list(folder):
+            with suppress(FileNotFoundError):
+                self.fs.rmdir(folder)
+
+    def _compose(self, path: str, size: int, chunks: Iterable[memoryview]) -> None:
+        stem, numbers = f"{path}.part-{secrets.token_hex(4)}", count()
+        made: list[str] = []
+
+        def new_name() -> str:
+            name = f"{stem}-{next(numbers)}"
+            made.append(name)
+            return name
+
+        def upload(part: bytearray) -> str:
+            name = new_name()
+            persist(lambda: self.fs.pipe_file(name, part))
+            return name
+
+        def join(sources: Sequence[str], target: str | None = None) -> str:
+            name = target or new_name()
+            persist(lambda: self.fs.merge(name, sources))
+            return name
+
+        try:
+            names = run_all(upload, regroup(chunks, size, PART_SIZE), self.uploads, PART_SIZE)
+            while len(names) > MAX_SOURCES:
+                groups = [names[at : at + MAX_SOURCES] for at in range(0, len(names), MAX_SOURCES)]
+                names = run_all(join, groups, self.uploads, PART_SIZE)
+            join(names, path)
+        finally:
+            with suppress(Exception):  # a part that stays goes with its folder
+                run_all(lambda name: persist(lambda: self.remove_file(name)), made, self.uploads, PART_SIZE)
+
+    def _has_real_folders(self, bucket: str) -> bool:
+        return self._ask("_is_bucket_hns_enabled", bucket)
+
+    def _is_zonal(self, bucket: str) -> bool:
+        """Zonal buckets can neither compose nor copy."""
+        return self._ask("_is_zonal_bucket", bucket)
+
+    def _ask(self, question: str, bucket: str) -> bool:
+        """Only gcsfs's extended class knows the kinds of bucket, and it has no public way to tell."""
+        return hasattr(self.fs, question) and bool(sync(self.fs.loop, getattr(self.fs, question), bucket))

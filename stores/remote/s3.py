@@ -1,0 +1,110 @@
+"""Amazon S3 and its likes, through s3fs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import fsspec
+
+from stores.chunks import MIB, regroup
+from stores.protocol import Stat
+from stores.remote.bucket import BucketDriver
+from stores.remote.driver import CONNECTIONS, PART_SIZE, Address
+from stores.remote.faults import persist
+from stores.remote.parallel import run_all
+
+MAX_PARTS = 10_000
+COPY_PART_SIZE = 128 * MIB
+"""One request may copy 5 GB, but not before the client stops waiting for it."""
+
+Part = TypeVar("Part")
+
+
+def part_size(size: int, least: int) -> int:
+    """The size of part, in whole MiB, that keeps a file within S3's count of parts."""
+    return max(least, -(-size // (MAX_PARTS * MIB)) * MIB)
+
+
+class S3Driver(BucketDriver):
+    def connect(self, address: Address) -> Any:
+        given = {**fsspec.config.conf.get("s3", {}), **address.options}.get("config_kwargs") or {}
+        config = {"max_pool_connections": 2 * CONNECTIONS, **given}  # botocore's default is 10
+        fixed = {"use_listings_cache": False, "version_aware": False, "config_kwargs": config}
+        return fsspec.filesystem(address.schemes[0], **{**address.options, **fixed, "asynchronous": False})
+
+    def split(self, path: str) -> tuple[str, str]:
+        bucket, key, _ = self.fs.split_path(path)  # an access point's name holds a slash
+        return bucket, key
+
+    def keys(self, bucket: str, prefix: str, *, deep: bool, page_size: int) -> Iterator[str]:
+        query = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": page_size}
+        if not deep:
+            query["Delimiter"] = "/"
+        while True:
+            page = self.fs.call_s3("list_objects_v2", **query)
+            yield from (item["Key"] for item in page.get("Contents", ()))
+            yield from (item["Prefix"] for item in page.get("CommonPrefixes", ()))
+            if not page.get("IsTruncated"):
+                return
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def stat(self, path: str) -> Stat:
+        found = self._call("head_object", path)
+        return Stat(found["ContentLength"], found.get("ETag", "").strip('"') or None)
+
+    def write_large(self, path: str, size: int, chunks: Iterable[memoryview]) -> None:
+        def upload(data: bytearray, **part: Any) -> Any:
+            return self._call("upload_part", path, Body=data, **part)
+
+        step = part_size(size, PART_SIZE)
+        self._assemble(path, upload, regroup(chunks, size, step), step)
+
+    def copy(self, source: str, target: str) -> None:
+        size = self.stat(source).size
+        origin = dict(zip(("Bucket", "Key"), self.split(source), strict=True))
+        step = part_size(size, COPY_PART_SIZE)
+
+        def copy_part(start: int, **part: Any) -> Any:
+            span = f"bytes={start}-{min(start + step, size) - 1}"
+            done = self._call("upload_part_copy", target, CopySource=origin, CopySourceRange=span, **part)
+            return done["CopyPartResult"]
+
+        if size <= step:
+            self._call("copy_object", target, CopySource=origin)
+        else:
+            self._assemble(target, copy_part, range(0, size, step), PART_SIZE)
+
+    def clear_folders(self, folder: str) -> None:
+        """Cancel the uploads of killed writers, whose parts are billed although no listing shows them."""
+        bucket, key = self.split(folder)
+        with suppress(Exception):  # this takes permissions that saving does not
+            found = self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key + "/")
+            for upload in found.get("Uploads", ()):
+                self._call("abort_multipart_upload", f"{bucket}/{upload['Key']}", UploadId=upload["UploadId"])
+
+    def _assemble(self, path: str, send: Callable[..., Any], parts: Iterable[Part], weight: int) -> None:
+        """A multipart upload with its parts in flight at once. s3fs's files send one after another."""
+        upload = self._call("create_multipart_upload", path)["UploadId"]
+
+        def send_numbered(numbered: tuple[int, Part]) -> dict[str, Any]:
+            number, part = numbered
+            sent = persist(lambda: send(part, PartNumber=number, UploadId=upload))
+            return {"PartNumber": number, "ETag": sent["ETag"]}
+
+        try:
+            listed = {"Parts": run_all(send_numbered, enumerate(parts, 1), self.uploads, weight)}
+            persist(
+                lambda: self._call("complete_multipart_upload", path, UploadId=upload, MultipartUpload=listed)
+            )
+        except BaseException:
+            with suppress(Exception):
+                self._call("abort_multipart_upload", path, UploadId=upload)
+            raise
+
+    def _call(self, operation: str, path: str, **arguments: Any) -> Any:
+        bucket, key = self.split(path)
+        if not key:
+            raise FileNotFoundError(path)
+        return self.fs.call_s3(operation, Bucket=bucket, Key=key, **arguments)

@@ -1,0 +1,182 @@
+"""The `Store` protocol on top of a driver: retries, plain errors and one client for each process."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from stores.chunks import byte_views, exactly, scatter, spans
+from stores.protocol import Entry, Stat
+from stores.remote.credentials import redact_url
+from stores.remote.driver import CONNECTIONS, PART_SIZE, Address, Driver
+from stores.remote.faults import LastingError, SourceError, http_status, persist, with_plain_errors
+from stores.remote.parallel import Budget, run_all
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_ONE_CONNECTION = {"ftp", "sftp", "ssh"}  # their clients cannot serve two threads
+
+
+@dataclass
+class _Client:
+    """What cannot cross a fork: connections, event loops, and locks that other threads may hold."""
+
+    driver: Driver | None = None
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    downloads: Budget = field(default_factory=lambda: Budget(CONNECTIONS * PART_SIZE))
+
+
+class RemoteStore:
+    def __init__(self, address: Address, driver: type[Driver], prefix: str) -> None:
+        self._address, self._connect, self._prefix = address, driver, prefix
+        self._serial = not _ONE_CONNECTION.isdisjoint(address.schemes)
+        self._clients: dict[int, _Client] = {}  # a child keeps its parent's, so as not to close it
+        self.threads = 1 if self._serial else CONNECTIONS
+        self.read_size = PART_SIZE
+
+    def __repr__(self) -> str:
+        return f"RemoteStore({self._prefix!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RemoteStore) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._prefix)
+
+    def describe(self, path: str) -> str:
+        return redact_url(path) if "://" in path else self._prefix + path.lstrip("/")
+
+    def local_path(self, path: str) -> Path | None:
+        return None
+
+    def list(self, folder: str) -> Sequence[Entry]:
+        return sorted(set(self._run("list", folder, lambda driver: driver.list(folder))))
+
+    def stat(self, path: str) -> Stat:
+        return self._run("read", path, lambda driver: driver.stat(path))
+
+    def read(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        def fill(span: tuple[int, Sequence[memoryview]]) -> None:
+            start, views = offset + span[0], span[1]
+            end = start + sum(map(len, views))
+            scatter(self._run("read", path, lambda driver: _read_range(driver, path, start, end)), views)
+
+        if requests := [*spans(byte_views(buffers), PART_SIZE)]:
+            self._for_each(fill, requests)
+        else:
+            self.stat(path)  # S3 answers an empty range with the whole object
+
+    def write(self, path: str, size: int, chunks: Iterable[memoryview]) -> None:
+        self._create(path, lambda driver: driver.write(path, size, _from_caller(size, chunks)))
+
+    def publish(self, path: str, data: bytes) -> None:
+        self._create(path, lambda driver: driver.publish(path, bytes(data)))
+
+    def duplicate(self, source: str, target: str) -> bool:
+        def copy(driver: Driver) -> bool:
+            with suppress(NotImplementedError):
+                driver.copy(source, target)
+                return True
+            return False
+
+        if source == target:
+            self.stat(source)
+            return True
+        return self._run("copy", source, copy)
+
+    def delete(self, path: str) -> None:
+        self._run("delete", path, lambda driver: driver.delete(path))
+
+    def delete_tree(self, folder: str) -> None:
+        # One request for each file: the clients' bulk deletes expand patterns and hide failures.
+        def remove(path: str) -> None:
+            self._run("delete", path, lambda driver: driver.remove_file(path))
+
+        self._for_each(remove, self._run("list", folder, lambda driver: [*driver.files_below(folder)]))
+        self._run("delete", folder, lambda driver: driver.clear_folders(folder))
+
+    def make_folder(self, folder: str) -> None:
+        self._run("create", folder, lambda driver: driver.make_folder(folder))
+
+    def sync(self, folder: str) -> None:
+        """An object is durable once it is acknowledged, and fsspec offers nothing more."""
+
+    def lock(self, folder: str) -> AbstractContextManager[bool]:
+        return nullcontext(False)
+
+    def move(self, source: str, target: str) -> None:
+        raise OSError(errno.ENOTSUP, f"cannot move {self.describe(source)}: this store has no atomic rename")
+
+    def _identity(self) -> object:
+        return self._prefix, self._address.options, self._address.url.partition("::")[2]
+
+    def _client(self) -> _Client:
+        return self._clients.get(os.getpid()) or self._clients.setdefault(os.getpid(), _Client())
+
+    def _run(self, verb: str, path: str, action: Callable[[Driver], Result]) -> Result:
+        client = self._client()
+
+        def attempt() -> Result:
+            with client.lock:
+                driver = client.driver = client.driver or self._open()
+            with client.lock if self._serial else nullcontext():
+                try:
+                    return action(driver)
+                except FileNotFoundError:
+                    driver.check_bucket(path)
+                    raise
+
+        doing = f"cannot {verb} {self.describe(path)}"
+        return with_plain_errors(lambda: persist(attempt), doing, self._address.secrets)
+
+    def _open(self) -> Driver:
+        try:
+            return self._connect(self._address)
+        except FileNotFoundError as error:  # a key file, say, which must not pass for a missing checkpoint
+            raise LastingError(f"its file system cannot start without a file: {error}") from None
+
+    def _create(self, path: str, action: Callable[[Driver], None]) -> None:
+        def attempt(driver: Driver) -> None:
+            try:
+                action(driver)
+            except FileNotFoundError:
+                driver.check_bucket(path)
+                # An upload that expired, or that was completed by an attempt whose answer got lost.
+                raise OSError("the upload, or its folder, is gone") from None
+
+        self._run("write", path, attempt)
+
+    def _for_each(self, action: Callable[[Item], None], items: Sequence[Item]) -> None:
+        if len(items) > 1 and not self._serial:
+            run_all(action, items, self._client().downloads, PART_SIZE)
+        else:
+            for item in items:
+                action(item)
+
+
+def _read_range(driver: Driver, path: str, start: int, end: int) -> bytes:
+    try:
+        data = driver.read(path, start, end)
+    except Exception as error:
+        if http_status(error) != 416:  # the range starts past the end
+            raise
+        data = b""
+    if len(data) == end - start:
+        return data
+    if driver.stat(path).size < end:
+        raise EOFError(f"it ends before byte {end}")
+    raise OSError(f"{len(data)} bytes came in place of {end - start}")
+
+
+def _from_caller(size: int, chunks: Iterable[memoryview]) -> Iterator[memoryview]:
+    try:
+        yield from exactly(size, chunks)
+    except Exception as error:
+        raise SourceError(error) from None

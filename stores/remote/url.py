@@ -1,0 +1,76 @@
+"""From a URL to a store, with the driver that suits it."""
+
+from __future__ import annotations
+
+import errno
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec
+
+from stores.location import Location
+from stores.remote.credentials import redact_url
+from stores.remote.driver import Address, Driver
+from stores.remote.faults import with_plain_errors
+from stores.remote.gcs import GcsDriver
+from stores.remote.generic import GenericDriver
+from stores.remote.s3 import S3Driver
+from stores.remote.store import RemoteStore
+
+_DRIVERS: dict[str, type[Driver]] = {"GCSFileSystem": GcsDriver, "S3FileSystem": S3Driver}
+_INSTALL_S3 = 'pip install --upgrade "recordable[s3]"'
+_INSTALL = {"s3": _INSTALL_S3, "s3a": _INSTALL_S3, "gs": "pip install gcsfs", "gcs": "pip install gcsfs"}
+
+
+def locate_url(url: str, options: Mapping[str, Any]) -> Location:
+    scheme, separator, rest = url.partition("://")
+    address = Address(scheme.lower() + separator + rest, dict(options))
+    classes = [_file_system_class(scheme) for scheme in address.schemes]
+    chained = len(classes) > 1
+    driver = GenericDriver if chained else _driver_for(classes[0])
+    if driver is not GenericDriver:
+        _check_bucket(address.schemes[0], rest)
+    path: str = with_plain_errors(
+        # Only a chain, such as "simplecache::s3://", has to connect in order to learn its path.
+        lambda: address.open()[1] if chained else classes[0]._strip_protocol(address.url),
+        f"cannot open {redact_url(url)}",
+        address.secrets,
+    )
+    path = path.rstrip("/") if driver is GenericDriver else re.sub("/+", "/", path).strip("/")
+    return Location(RemoteStore(address, driver, _prefix(address, path)), path)
+
+
+def _file_system_class(scheme: str) -> Any:
+    try:
+        return fsspec.get_filesystem_class(scheme)
+    except ValueError:
+        raise ValueError(f"fsspec knows no file system for {scheme}:// URLs") from None
+    except ImportError as error:
+        remedy = _INSTALL.get(scheme, str(error))
+        raise OSError(errno.ENOPROTOOPT, f"{scheme}:// URLs need a driver: {remedy}") from error
+
+
+def _driver_for(cls: Any) -> type[Driver]:
+    driver = next((_DRIVERS[base.__name__] for base in cls.__mro__ if base.__name__ in _DRIVERS), None)
+    if driver is S3Driver and not cls.async_impl:
+        # pip falls back to s3fs 0.4 when it cannot match a newer one with the installed botocore.
+        raise OSError(errno.ENOPROTOOPT, f"the installed s3fs is too old: {_INSTALL_S3}")
+    return driver or GenericDriver
+
+
+def _check_bucket(scheme: str, path: str) -> None:
+    bucket = path.partition("/")[0]
+    if not bucket:
+        raise ValueError(f"the URL names no bucket; write {scheme}://bucket/folder")
+    if ("@" in bucket or ":" in bucket) and not bucket.startswith("arn:"):
+        raise ValueError(
+            f"a {scheme}:// URL holds only a bucket and a folder; "
+            "pass credentials and the endpoint in storage_options"
+        )
+
+
+def _prefix(address: Address, path: str) -> str:
+    """What to put before a path to show it as a URL again."""
+    shown, tail = redact_url(address.url).rstrip("/"), path.strip("/")
+    return shown.removesuffix(tail) if tail and shown.endswith(tail) else f"{address.schemes[0]}://"
