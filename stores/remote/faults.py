@@ -23,6 +23,7 @@ _PASSING_CLASSES = {
     "aiohttp.ClientConnectionError",
     "aiohttp.ClientPayloadError",
     "botocore.ConnectionError",
+    "botocore.FlexibleChecksumError",
     "botocore.HTTPClientError",
     "botocore.IncompleteReadError",
     "botocore.ResponseParserError",
@@ -80,15 +81,15 @@ def persist(attempt: Callable[[], Result]) -> Result:
 def is_passing(error: BaseException) -> bool:
     if isinstance(error, LastingError | SourceError) or is_denied(error):
         return False
+    if _is_one_of(error, _PASSING_CLASSES):  # first, since aiohttp gives a broken body the status 400
+        return True
     if status := http_status(error):
         return (
             status in (408, 429) or (status >= 500 and status != 501) or _s3_code(error) in _PASSING_S3_CODES
         )
     if isinstance(error, FileNotFoundError | FileExistsError | IsADirectoryError | NotADirectoryError):
         return False
-    if isinstance(error, OSError):
-        return error.errno not in _LASTING_ERRNOS
-    return _is_one_of(error, _PASSING_CLASSES)
+    return isinstance(error, OSError) and error.errno not in _LASTING_ERRNOS
 
 
 def is_denied(error: BaseException) -> bool:

@@ -1,0 +1,254 @@
+"""Real gcsfs and s3fs against local servers, with a bad network in between."""
+
+import os
+import random
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import fsspec
+import pytest
+
+from stores import Entry, locate
+from stores.remote import bucket, faults, gcs, s3
+from tests.servers import Fault, proxy
+
+MIB = 1 << 20
+DATA = random.Random(0).randbytes(17 * MIB)
+LAST_PART = r"partNumber=3|uploadType=multipart"
+JOINING = r"POST .*(uploadId=|/compose)"
+
+
+@pytest.fixture(params=["gcs", "s3"])
+def cloud(request):
+    return request.getfixturevalue(f"{request.param}_place")
+
+
+@pytest.fixture
+def network(cloud):
+    with proxy(cloud.options["endpoint_url"]) as running:
+        yield running
+
+
+@pytest.fixture
+def root(cloud, network, monkeypatch):
+    """A folder whose client does not retry, so that each fault reaches the store."""
+    monkeypatch.setattr(faults, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(gcs, "COMPOSE_FROM", 9 * MIB)
+    place = cloud.through(network.endpoint)
+    if place.url.startswith("s3:"):
+        place.options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
+        monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+    else:
+        client = fsspec.get_filesystem_class("gs")
+        monkeypatch.setattr(client, "_request", client._request.__wrapped__)
+    return place.location
+
+
+def put(location, data=b"content"):
+    location.store.write(location.path, len(data), [memoryview(data)])
+    return location
+
+
+def client(place):
+    return fsspec.url_to_fs(place.url, **place.options, use_listings_cache=False)[0]
+
+
+def open_uploads(place):
+    if not place.url.startswith("s3:"):
+        return []
+    name, _, key = place.location.path.partition("/")
+    uploads = client(place).call_s3("list_multipart_uploads", Bucket=name).get("Uploads", [])
+    return [upload for upload in uploads if upload["Key"].startswith(key)]
+
+
+CALLS = {
+    "list": lambda file: file.parent.list(),
+    "stat": lambda file: file.store.stat(file.path),
+    "read": lambda file: file.read_bytes(7),
+    "write": put,
+    "write in parts": lambda file: put(file, DATA),
+    "publish": lambda file: file.store.publish(file.path, b"{}"),
+    "duplicate": lambda file: file.store.duplicate(file.path, file.path + "2"),
+    "delete_tree": lambda file: file.store.delete_tree(file.parent.path),
+    "delete": lambda file: file.store.delete(file.path),
+}
+
+
+@pytest.mark.parametrize("fault", [{"status": 503}, {"status": 429}, {"status": 500, "lands": True}], ids=str)
+def test_every_call_outlasts_a_passing_fault(root, network, fault):
+    for name, call in CALLS.items():
+        file = put(root / "file")
+        network.faults[:] = [Fault("", times=2, **fault)]
+        call(file)
+        assert network.faults[0].times == 0, name
+
+
+@pytest.mark.parametrize("body", ["short", "broken"])
+def test_a_body_that_ends_early_is_asked_for_again(root, network, body):
+    file = put(root / "file")
+    network.faults.append(Fault("GET", body=body))
+    assert file.read_bytes(7) == b"content"
+
+
+def test_a_fault_that_stays_is_an_os_error_after_growing_pauses(root, network, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(faults, "PAUSES", (0.001, 0.003, 0.009))
+    monkeypatch.setattr("time.sleep", lambda seconds: seconds and pauses.append(seconds))
+    network.faults.append(Fault("", status=503, times=100))
+    state = random.getstate()
+    with pytest.raises(OSError, match=f"cannot list {root}: still failing"):
+        root.list()
+    assert len(network.requests) == 4
+    assert pauses == sorted(pauses) and len(pauses) == 3
+    assert random.getstate() == state
+
+
+@pytest.mark.parametrize("pattern", [LAST_PART, JOINING])
+def test_a_step_of_a_large_upload_that_only_seemed_to_fail_is_repeated(cloud, root, network, pattern):
+    network.faults.append(Fault(pattern, status=503, lands=True))
+    assert put(root / "file", DATA).read_bytes(len(DATA)) == DATA
+    assert network.faults[0].times == 0
+    assert root.list() == [Entry("file", False)] and not open_uploads(cloud)
+
+
+def test_an_upload_that_vanished_starts_again(root, network):
+    network.faults.append(Fault(JOINING, status=404))
+    assert put(root / "file", DATA).read_bytes(len(DATA)) == DATA
+
+
+@pytest.mark.parametrize("pattern", [LAST_PART, JOINING])
+def test_a_failed_upload_leaves_nothing(cloud, root, network, pattern):
+    network.faults.append(Fault(pattern, status=403))
+    with pytest.raises(PermissionError):
+        put(root / "file", DATA)
+    assert root.list() == [] and not open_uploads(cloud)
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_refusal_is_a_permission_error_at_once_and_shows_no_credential(cloud, network, status):
+    place = cloud.through(network.endpoint)
+    secret = place.options.get("secret") or "hunter2-hunter2"
+    if place.url.startswith("gs:"):
+        place.options["session_kwargs"] = {"headers": {"X-Token": secret}}
+    network.faults.append(Fault("", status=status, message=f"bad secret {secret}", times=100))
+    for name, call in CALLS.items():
+        network.requests.clear()
+        with pytest.raises(PermissionError, match="permission denied") as raised:
+            call(place.location / "file")
+        assert len(network.requests) == 1, name
+        assert raised.value.__context__ is None
+        assert secret not in "".join(traceback.format_exception(raised.value)) + repr(place.location.store)
+
+
+def test_a_missing_bucket_says_so_and_is_not_created(cloud, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: pytest.fail("retried"))
+    file = locate(f"{cloud.url[:2]}://mistyped/exp/file", cloud.options)
+    file.store.make_folder(file.parent.path)
+    for name, call in CALLS.items():
+        with pytest.raises(OSError, match="bucket 'mistyped' does not exist") as raised:
+            call(file)
+        assert type(raised.value) is OSError, name
+
+
+def test_a_bucket_survives_the_deletion_of_its_top(root, network):
+    top = root.parent.parent
+    top.store.delete(top.path)
+    assert not any(request.startswith("DELETE") for request in network.requests)
+
+
+def test_listing_and_deleting_go_past_one_page(root, monkeypatch):
+    monkeypatch.setattr(bucket, "PAGE_SIZE", 3)
+    for number in range(4):
+        put(root / f"{number}-file")
+        put(root / f"{number}-folder/file")
+    assert len(root.list()) == 8
+    root.store.delete_tree(root.path)
+    assert root.list() == []
+
+
+def test_another_clients_changes_are_seen_at_once(cloud, root):
+    file = put(root / "file")
+    assert root.list() and root.store.stat(file.path)
+    client(cloud).pipe_file(file.path, b"longer content")
+    client(cloud).pipe_file(file.path + "2", b"")
+    assert len(root.list()) == 2
+    assert file.read_bytes(root.store.stat(file.path).size) == b"longer content"
+
+
+def test_placeholders_are_folders(cloud, root):
+    for name in ["", "empty/", "full/", "full/file"]:
+        client(cloud).pipe_file(f"{root.path}/{name}", b"")
+    assert [*root.walk()] == [Entry("empty", True), Entry("full", True), Entry("full/file", False)]
+    with pytest.raises(FileNotFoundError):
+        root.store.stat((root / "empty").path)
+    root.store.delete((root / "empty").path)
+    assert root.list() == [Entry("full", True)]
+    root.store.delete_tree(root.path)
+    assert root.parent.list() == []
+
+
+def test_no_empty_range_is_requested(root, network):
+    assert put(root / "file").read_bytes(0) == b""
+    assert not any(
+        r.startswith("GET") and ("alt=media" in r or "/storage/" not in r) for r in network.requests
+    )
+
+
+def test_a_large_copy_stays_on_the_server(root, network, monkeypatch):
+    monkeypatch.setattr(s3, "COPY_PART_SIZE", 6 * MIB)
+    source, target = put(root / "source", DATA), root / "target"
+    network.bandwidth = MIB
+    network.faults.append(Fault("GET", status=403))
+    assert root.store.duplicate(source.path, target.path)
+    network.bandwidth, network.faults = float("inf"), []
+    assert target.read_bytes(len(DATA)) == DATA
+
+
+def test_gcs_joins_more_parts_than_one_request_takes(gcs_place, monkeypatch):
+    monkeypatch.setattr(gcs, "COMPOSE_FROM", 0)
+    monkeypatch.setattr(gcs, "PART_SIZE", MIB // 4)
+    assert put(gcs_place.location / "file", DATA).read_bytes(len(DATA)) == DATA
+    assert gcs_place.location.list() == [Entry("file", False)]
+
+
+def test_the_class_that_gcsfs_gives_its_users_works_and_knows_the_kinds_of_bucket(gcs_place, monkeypatch):
+    from gcsfs.extended_gcsfs import ExtendedGcsFileSystem
+
+    # With a plain HTTP endpoint, it takes every bucket for a flat one without asking Google.
+    fs = ExtendedGcsFileSystem(**gcs_place.options, use_listings_cache=False, finalize_on_close=True)
+    monkeypatch.setattr(gcs.GcsDriver, "connect", lambda self, address: fs)
+    monkeypatch.setattr(gcs, "COMPOSE_FROM", 9 * MIB)
+    assert callable(fs._is_zonal_bucket) and callable(fs._is_bucket_hns_enabled)
+    root = gcs_place.location
+    for call in CALLS.values():
+        call(put(root / "file"))
+    assert root.list() == []
+
+
+@pytest.mark.parametrize("size", [9 * MIB, 80_000 * MIB, 80_000 * MIB + 1, 5 << 40])
+def test_s3_gets_at_most_ten_thousand_parts(size):
+    assert s3.part_size(size, 8 * MIB) * 10_000 >= size
+
+
+@pytest.mark.skipif(
+    "RECORDABLE_TEST_S3_ENDPOINT" in os.environ, reason="MinIO lists uploads by exact key only"
+)
+def test_delete_tree_cancels_the_uploads_of_a_killed_writer(s3_place):
+    root = s3_place.location
+    name, _, key = root.path.partition("/")
+    client(s3_place).call_s3("create_multipart_upload", Bucket=name, Key=f"{key}/file")
+    root.store.delete_tree(root.path)
+    assert not open_uploads(s3_place)
+
+
+def test_a_large_upload_works_while_the_program_exits(cloud):
+    code = f"""if True:
+        import atexit, stores
+        file = stores.locate({cloud.url!r}, {cloud.options!r}) / "file"
+        file.list()
+        atexit.register(file.store.write, file.path, 9 << 20, [memoryview(bytes(9 << 20))])
+    """
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+    assert cloud.location.list() == [Entry("file", False)]
