@@ -98,7 +98,8 @@ class GcsDriver(BucketDriver):
             return name
 
         try:
-            names = run_all(upload, regroup(chunks, size, PART_SIZE), self.uploads, PART_SIZE)
+            # A part counts twice, since gcsfs copies it into the body of its request.
+            names = run_all(upload, regroup(chunks, size, PART_SIZE), self.uploads, 2 * PART_SIZE)
             while len(names) > MAX_SOURCES:
                 groups = [names[at : at + MAX_SOURCES] for at in range(0, len(names), MAX_SOURCES)]
                 names = run_all(join, groups, self.uploads, PART_SIZE)

@@ -81,11 +81,21 @@ def download(request, response, storage):
 
 
 def compose(request, response, storage):
-    """No more than 32 objects are joined at once."""
-    if len(request.data["sourceObjects"]) > 32:
+    """No more than 32 objects are joined at once, and not in quadratic time."""
+    bucket, name = request.params["bucket_name"], request.params["object_id"]
+    sources = request.data["sourceObjects"]
+    if len(sources) > 32:
         response.status = HTTPStatus.BAD_REQUEST
-    else:
-        objects.compose(request, response, storage)
+        return
+    try:
+        content = b"".join(storage.get_file(bucket, source["name"]) for source in sources)
+    except NotFound:
+        response.status = HTTPStatus.NOT_FOUND
+        return
+    kind = "application/octet-stream"
+    resource = objects._make_object_resource(request.base_url, bucket, name, kind, str(len(content)))
+    storage.create_file(bucket, name, content, resource)
+    response.json(resource)
 
 
 def main(bucket):
