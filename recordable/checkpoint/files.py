@@ -1,0 +1,238 @@
+"""Checked reading of a checkpoint's files, straight into the memory that wants them."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeAlias
+
+from recordable.checkpoint.manifest import BLOCK, FileInfo, block_count, damaged
+from recordable.checkpoint.parallel import in_parallel
+from recordable.errors import CorruptError
+from recordable.feedback import progress
+from stores import Stat
+
+Target: TypeAlias = tuple[int, memoryview]
+"""An offset in a file, and the memory for the bytes from there on."""
+
+_BLOCKS_PER_TASK = 8
+
+
+class Readable(Protocol):
+    """The reading half of a `Store`."""
+
+    threads: int
+    read_size: int
+
+    def describe(self, path: str) -> str: ...
+    def local_path(self, path: str) -> Path | None: ...
+    def stat(self, path: str) -> Stat: ...
+    def read(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None: ...
+
+
+class Found(NamedTuple):
+    path: str
+    version: str | None
+
+
+@dataclass(frozen=True)
+class _Task:
+    """Consecutive blocks of one file. Each is a list of targets and of sizes that nobody asked for."""
+
+    path: str
+    first: int
+    blocks: list[list[memoryview | int]]
+
+
+class Files:
+    """The files of a listing. Each lies under the first of `roots` that has it."""
+
+    def __init__(
+        self,
+        store: Readable,
+        roots: Sequence[str],
+        listing: Mapping[str, FileInfo],
+        empty_folders: Sequence[str] = (),
+    ) -> None:
+        self.store, self.roots, self.listing, self.empty_folders = store, roots, listing, empty_folders
+        self._found: dict[str, Found] = {}
+        self._checked: dict[str, set[int]] = {}
+        self._maps: dict[str, memoryview] = {}
+
+    def describe(self, path: str) -> str:
+        return self.store.describe(
+            self._found[path].path if path in self._found else f"{self.roots[0]}/{path}"
+        )
+
+    def size(self, path: str) -> int:
+        if path not in self.listing:
+            raise damaged(self.describe(path), "is referred to, but is not part of the checkpoint")
+        return self.listing[path].size
+
+    def find(self, path: str) -> Found:
+        """Where a file lies, once its real size is known to be the listed one."""
+        if path in self._found:
+            return self._found[path]
+        size = self.size(path)
+        for root in self.roots:
+            try:
+                stat = self.store.stat(f"{root}/{path}")
+            except FileNotFoundError:
+                continue
+            name = self.store.describe(f"{root}/{path}")
+            if self._leads_outside(f"{root}/{path}"):
+                raise CorruptError(f"{name} is a link out of the checkpoint. Copy it with `cp -rL`.")
+            if stat.size != size:
+                raise damaged(name, f"has {stat.size:,} bytes instead of {size:,}")
+            self._found[path] = Found(f"{root}/{path}", stat.version)
+            return self._found[path]
+        raise damaged(self.describe(path), "is missing")
+
+    def find_all(self, paths: Iterable[str]) -> None:
+        in_parallel(self.find, [path for path in paths if path not in self._found], self.store.threads)
+
+    def _leads_outside(self, path: str) -> bool:
+        file, folder = self.store.local_path(path), self.store.local_path(self.roots[-1])
+        if file is None or folder is None:
+            return False
+        return not os.path.realpath(file).startswith(os.path.join(os.path.realpath(folder), ""))
+
+    def read(self, wanted: Mapping[str, Sequence[Target]]) -> None:
+        """Fill the targets, checking every block that they touch."""
+        self.find_all(wanted)
+        tasks = [
+            task
+            for path, targets in wanted.items()
+            for layer in _without_overlaps(targets)
+            for task in self._tasks(path, self._blocks(path, layer))
+        ]
+        self._run(tasks, "Loading")
+
+    def read_whole(self, paths: Iterable[str]) -> dict[str, bytearray]:
+        paths = list(paths)
+        self.find_all(paths)
+        contents = {path: bytearray(self.size(path)) for path in paths}
+        self.read({path: [(0, memoryview(data))] for path, data in contents.items()})
+        return contents
+
+    def check(self, paths: Iterable[str]) -> None:
+        """Check whichever blocks of these files have not been read yet."""
+        paths = list(paths)
+        self.find_all(paths)
+        tasks: list[_Task] = []
+        for path in paths:
+            size, checked = self.size(path), self._checked.get(path, ())
+            unread = (index for index in range(block_count(size)) if index not in checked)
+            tasks += self._tasks(path, {index: [min(BLOCK, size - index * BLOCK)] for index in unread})
+        self._run(tasks, "Checking")
+
+    def check_unread(self) -> None:
+        self.check(path for path in self.listing if path not in self._maps)
+
+    def map(self, path: str) -> memoryview | None:
+        """A local file as unchecked copy-on-write memory."""
+        if path not in self._maps:
+            local = self.store.local_path(self.find(path).path)
+            if local is None:
+                return None
+            try:
+                with local.open("rb") as file:
+                    self._maps[path] = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+            except FileNotFoundError:
+                raise damaged(self.describe(path), "is missing") from None
+        return self._maps[path]
+
+    def _blocks(self, path: str, targets: Sequence[Target]) -> dict[int, list[memoryview | int]]:
+        """Cut sorted, disjoint targets at the block boundaries, and pad them to whole blocks."""
+        size = self.size(path)
+        blocks: dict[int, list[memoryview | int]] = {}
+        pieces: list[memoryview | int] = []
+        position = end = 0
+        for offset, memory in targets:
+            if offset < 0 or offset + len(memory) > size:
+                raise damaged(self.describe(path), "is smaller than its record says")
+            while memory:
+                if offset >= end:
+                    if position < end:
+                        pieces.append(end - position)
+                    position = offset - offset % BLOCK
+                    end = min(position + BLOCK, size)
+                    pieces = blocks[position // BLOCK] = []
+                if position < offset:
+                    pieces.append(offset - position)
+                count = min(len(memory), end - offset)
+                pieces.append(memory[:count])
+                memory = memory[count:]
+                position = offset = offset + count
+        if position < end:
+            pieces.append(end - position)
+        return blocks
+
+    def _tasks(self, path: str, blocks: Mapping[int, list[memoryview | int]]) -> list[_Task]:
+        most = max(_BLOCKS_PER_TASK, self.store.read_size // BLOCK)
+        tasks: list[_Task] = []
+        for index, pieces in blocks.items():
+            if not tasks or tasks[-1].first + len(tasks[-1].blocks) != index or len(tasks[-1].blocks) == most:
+                tasks.append(_Task(path, index, []))
+            tasks[-1].blocks.append(pieces)
+        return tasks
+
+    def _run(self, tasks: Sequence[_Task], label: str) -> None:
+        with progress(label, BLOCK * sum(len(task.blocks) for task in tasks)) as advance:
+            in_parallel(lambda task: advance(self._read_task(task)), tasks, self.store.threads)
+
+    def _read_task(self, task: _Task) -> int:
+        """Read a little at a time, and hash it while it is still in the processor's cache."""
+        info, step = self.listing[task.path], self.store.read_size // BLOCK
+        spare = memoryview(b"")
+        for start in range(0, len(task.blocks), step):
+            planned = task.blocks[start : start + step]
+            unwanted = sum(piece for pieces in planned for piece in pieces if isinstance(piece, int))
+            if unwanted > len(spare):
+                spare = memoryview(bytearray(unwanted))
+            blocks = list(_with_memory(planned, spare))
+            first = task.first + start
+            self._read(task.path, first * BLOCK, [piece for pieces in blocks for piece in pieces])
+            for index, pieces in enumerate(blocks, first):
+                if not info.accepts(index, pieces):
+                    raise damaged(self.describe(task.path), f"fails its checksum from byte {index * BLOCK:,}")
+        self._checked.setdefault(task.path, set()).update(range(task.first, task.first + len(task.blocks)))
+        return BLOCK * len(task.blocks)
+
+    def _read(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        try:
+            try:
+                self.store.read(self.find(path).path, offset, buffers)
+            except FileNotFoundError:  # Its writer may just have moved it up beside the manifest.
+                self._found.pop(path, None)
+                self.store.read(self.find(path).path, offset, buffers)
+        except (FileNotFoundError, EOFError):
+            raise damaged(self.describe(path), "was cut short or removed while it was being read") from None
+
+
+def _with_memory(blocks: Iterable[list[memoryview | int]], spare: memoryview) -> Iterator[list[memoryview]]:
+    for block in blocks:
+        pieces = []
+        for piece in block:
+            if isinstance(piece, int):
+                pieces.append(spare[:piece])
+                spare = spare[piece:]
+            else:
+                pieces.append(piece)
+        yield pieces
+
+
+def _without_overlaps(targets: Sequence[Target]) -> list[list[Target]]:
+    """Sort targets into layers that one pass can fill: nearly always a single one."""
+    layers: list[list[Target]] = []
+    for target in sorted(targets, key=lambda target: target[0]):
+        for layer in layers:
+            if layer[-1][0] + len(layer[-1][1]) <= target[0]:
+                layer.append(target)
+                break
+        else:
+            layers.append([target])
+    return layers

@@ -1,0 +1,115 @@
+"""The names inside a checkpoint folder."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import secrets
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+import xxhash
+
+from stores import Entry
+
+RECORD = "record.json"
+"""A built-in record's description, inside its class folder."""
+
+RECORD_SUFFIX = "." + RECORD
+"""The description of a record that wrote its own files lies beside its class folder, under this ending."""
+
+_RANK = r"(\d{6,18})-([0-9a-f]{4,32})"
+_MANIFEST = re.compile(rf"manifest-{_RANK}\.json")
+_RANKED = re.compile(rf"(?:manifest|save|retired)-{_RANK}(?:\.json(?:\.tmp)?)?")
+_STEP = re.compile(r"step-(\d{6}|[1-9]\d{6,17})")
+_PORTABLE = re.compile(r"\w(?:[\w.+@=, -]*[\w+@=-])?", re.ASCII)
+_RESERVED = re.compile(
+    rf"(con|prn|aux|nul|com\d|lpt\d)(\..*)?|.*\.(json|safetensors|conf)|{_RANKED.pattern}", re.IGNORECASE
+)
+
+
+class Rank(NamedTuple):
+    """Orders the saves into one folder. The manifest of the highest rank is the checkpoint."""
+
+    number: int
+    id: str
+
+    @classmethod
+    def new(cls, number: int) -> Rank:
+        return cls(number, secrets.token_hex(4))
+
+    def __str__(self) -> str:
+        return f"{self.number:06d}-{self.id}"
+
+    @property
+    def manifest(self) -> str:
+        return f"manifest-{self}.json"
+
+    @property
+    def staging(self) -> str:
+        return f"save-{self}"
+
+    @property
+    def retired(self) -> str:
+        """A manifest that no longer counts, kept until the files that it lists are gone."""
+        return f"retired-{self}.json"
+
+
+def _ranks(pattern: re.Pattern[str], entries: Iterable[Entry]) -> list[Rank]:
+    matches = (pattern.fullmatch(entry.name) for entry in entries)
+    return sorted({Rank(int(match[1]), match[2]) for match in matches if match})
+
+
+def all_ranks(entries: Iterable[Entry]) -> list[Rank]:
+    """Every rank that left a trace, lowest first."""
+    return _ranks(_RANKED, entries)
+
+
+def committed_rank(entries: Iterable[Entry]) -> Rank | None:
+    return max(_ranks(_MANIFEST, entries), default=None)
+
+
+def is_ranked(name: str) -> bool:
+    return _RANKED.fullmatch(name) is not None
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+def step_numbers(entries: Iterable[Entry]) -> list[int]:
+    return sorted(int(match[1]) for entry in entries if (match := _STEP.fullmatch(entry.name)))
+
+
+def folder_name(key: Hashable, longest: int = 64) -> str:
+    """The key itself where every file system accepts it, else something like it with a digest."""
+    text = str(key) if isinstance(key, str | int | float | tuple) else type(key).__name__
+    if len(text) <= longest and _PORTABLE.fullmatch(text) and not _RESERVED.fullmatch(text):
+        return text
+    digest = xxhash.xxh3_64_hexdigest(text.encode(errors="backslashreplace"))[:8]
+    return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', text)[: longest - 9]}~{digest}"
+
+
+def is_safe_path(path: str) -> bool:
+    """Whether a relative path stays below its folder on every operating system."""
+    return not re.search(r"[\\\x00\ud800-\udfff]|^[A-Za-z]:", path) and not {"", ".", ".."} & {
+        *path.split("/")
+    }
+
+
+def folders_above(paths: Iterable[str]) -> set[str]:
+    folders: set[str] = set()
+    for path in paths:
+        while (path := posixpath.dirname(path)) and path not in folders:
+            folders.add(path)
+    return folders
+
+
+def is_record(path: str) -> bool:
+    return posixpath.basename(path) == RECORD or path.endswith(RECORD_SUFFIX)
+
+
+def records_in(folder: str, paths: Iterable[str]) -> list[str]:
+    """The records whose class folder lies directly in `folder`; those that saved themselves come first."""
+    pattern = re.compile(re.escape(f"{folder}/" if folder else "") + r"[^/]+[./]record\.json")
+    return sorted(filter(pattern.fullmatch, paths), key=lambda path: (path.count("/"), path))

@@ -1,0 +1,112 @@
+"""A plan: the files of a checkpoint, described without copying their bytes."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, TypeAlias
+
+from recordable.checkpoint.manifest import BLOCK, FileInfo, Manifest, checksum
+
+CHUNK = 4 * BLOCK
+_WORTH_RELEASING_THE_GIL = 128 << 10
+
+
+class LazyPart(Protocol):
+    """Bytes that do not lie ready in this process's memory."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def copy_to(self, target: memoryview, start: int) -> None:
+        """Fill `target` with the bytes from `start` on."""
+
+
+Part: TypeAlias = memoryview | LazyPart
+
+
+@dataclass(frozen=True)
+class LocalFile:
+    path: Path
+    nbytes: int
+
+    def copy_to(self, target: memoryview, start: int) -> None:
+        with self.path.open("rb") as file:
+            file.seek(start)
+            if file.readinto(target) != len(target):
+                raise OSError(f"{self.path} shrank while it was being saved")
+
+
+@dataclass(frozen=True)
+class File:
+    path: str
+    parts: Sequence[Part]
+    size: int
+    is_live: bool = False
+    """Whether the parts are the user's own memory, which can change once the save has returned."""
+
+    @classmethod
+    def of(cls, path: str, data: bytes | bytearray | memoryview) -> File:
+        return cls(path, [part := memoryview(data).cast("B")], len(part))
+
+    def chunks(self, buffer: memoryview) -> Iterator[memoryview]:
+        """Pass the file through `buffer`, yielding it each time that it is full and at the end."""
+        used, room = 0, len(buffer)
+        for part in self.parts:
+            size, start = part.nbytes, 0
+            while start < size:
+                count = min(size - start, room - used)
+                copy_part(part, start, buffer[used : used + count])
+                start, used = start + count, used + count
+                if used == room:
+                    yield buffer
+                    used = 0
+        if used:
+            yield buffer[:used]
+
+
+@dataclass(frozen=True)
+class Plan:
+    files: Sequence[File]
+    manifest: Manifest
+    """Complete but for its `files`, whose checksums come from writing them."""
+
+
+def copy_part(part: Part, start: int, target: memoryview) -> None:
+    if not isinstance(part, memoryview):
+        part.copy_to(target, start)
+    elif len(target) < _WORTH_RELEASING_THE_GIL:
+        target[:] = part[start : start + len(target)]
+    else:
+        import numpy as np
+
+        np.frombuffer(target, np.uint8)[:] = np.frombuffer(part, np.uint8, len(target), start)
+
+
+def aligned_buffer(size: int) -> memoryview:
+    """Page-aligned, for direct I/O, and shared rather than copied with forked workers."""
+    return memoryview(mmap.mmap(-1, max(size, 1)))
+
+
+class HashedChunks:
+    """A file's bytes, hashed on their way to a store.
+
+    What is hashed and written is one private copy, so the two agree even if the source changes meanwhile.
+    """
+
+    def __init__(self, file: File, buffer: memoryview, advance: Callable[[int], None]) -> None:
+        self._file, self._buffer, self._advance = file, buffer, advance
+        self._checksums: list[str] = []
+
+    def __iter__(self) -> Iterator[memoryview]:
+        self._checksums = []
+        for chunk in self._file.chunks(self._buffer):
+            self._checksums += [checksum([chunk[at : at + BLOCK]]) for at in range(0, len(chunk), BLOCK)]
+            yield chunk
+            self._advance(len(chunk))
+
+    @property
+    def info(self) -> FileInfo:
+        return FileInfo(self._file.size, "".join(self._checksums))

@@ -1,0 +1,175 @@
+"""Find the checkpoint that a location means, and read it as it was at one moment."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+from recordable import settings
+from recordable.checkpoint import layout
+from recordable.checkpoint.files import Files
+from recordable.checkpoint.layout import Rank
+from recordable.checkpoint.manifest import Manifest, damaged
+from recordable.checkpoint.steps import History, has_records
+from recordable.errors import CorruptError, NotFoundError, RecordableError, StorageError
+from stores import Entry, Location, locate
+
+T = TypeVar("T")
+
+_MOST_RESTARTS = 100
+
+
+class IncompleteError(NotFoundError, CorruptError):
+    """Files without a manifest: a first save that never finished looks just like a copy that didn't."""
+
+
+class NoManifestError(NotFoundError):
+    """A folder that this library did not write. An older program may have."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    manifest: Manifest
+    files: Files
+    within: str = ""
+    """The subfolder that was asked for, if not the whole."""
+
+    @property
+    def root(self) -> str:
+        """The record that was asked for."""
+        if not self.within:
+            return self.manifest.root
+        itself = [self.within + layout.RECORD_SUFFIX, f"{self.within}/{layout.RECORD}"]
+        listing = self.files.listing
+        records = [path for path in itself if path in listing] or layout.records_in(self.within, listing)
+        if not records:
+            raise NotFoundError(
+                f"{self.files.describe(self.within)} is not a record. Load the checkpoint's own folder, "
+                "and choose a part of it with `at`."
+            )
+        return records[0]
+
+
+@dataclass(frozen=True)
+class Pin:
+    """One manifest in one folder."""
+
+    folder: Location
+    rank: Rank
+    is_staged: bool = True
+    within: str = ""
+
+    def open(self) -> Checkpoint:
+        file = self.folder / self.rank.manifest
+        try:
+            manifest = Manifest.read(file)
+        except (FileNotFoundError, EOFError):
+            raise damaged(file, "is missing or cut short") from None
+        roots = [(self.folder / self.rank.staging).path] * self.is_staged + [self.folder.path]
+        files = Files(self.folder.store, roots, manifest.files, manifest.empty_folders)
+        return Checkpoint(manifest, files, self.within)
+
+    def is_current(self) -> bool:
+        return layout.committed_rank(self.folder.list()) == self.rank
+
+
+def location_of(where: settings.Where | Location) -> Location:
+    return locate(where, settings.current().storage_options)
+
+
+@contextmanager
+def storage_errors(action: str) -> Iterator[None]:
+    """Report the store's failures as ours. `action` completes "Could not ..."."""
+    try:
+        yield
+    except RecordableError:
+        raise
+    except (OSError, EOFError) as error:
+        failure = StorageError(f"Could not {action}: {error}. Fix the cause and try again.")
+        failure.errno = getattr(error, "errno", None)
+        raise failure from error
+
+
+def read(location: Location, use: Callable[[Checkpoint], T], *, unchecked: bool = False) -> T:
+    """Call `use` on the checkpoint, and again on its successor if a save replaced it meanwhile.
+
+    Checksums reveal a replacement. Where `use` reads `unchecked`, the manifest is looked at once more.
+    """
+    with storage_errors(f"read {location}"):
+        for _ in range(_MOST_RESTARTS):
+            pin = find(location)
+            try:
+                result = use(pin.open())
+            except Exception:
+                if pin.is_current():
+                    raise
+            else:
+                if not unchecked or pin.is_current():
+                    return result
+    raise StorageError(f"{location} is replaced faster than it can be read. Save less often, or use a Run.")
+
+
+def find(location: Location) -> Pin:
+    """The checkpoint in a folder, the latest step of the run in it, or the checkpoint around it."""
+    # A listing is no snapshot: one made during a commit can miss both the old and the new manifest.
+    for _ in range(3):
+        entries = location.list()
+        if pin := _pin(location, entries):
+            return pin
+        if layout.step_numbers(entries):
+            history = History(location)
+            history.refresh()
+            step = history.location(history.latest()) if history.ranks or history.orphaned else None
+            if step and (pin := _pin(step, step.list())):
+                return pin
+        elif not layout.all_ranks(entries):
+            break
+    if pin := _enclosing(location):
+        return pin
+    raise _why_not(location, entries)
+
+
+def _pin(folder: Location, entries: Sequence[Entry], within: str = "") -> Pin | None:
+    rank = layout.committed_rank(entries)
+    return rank and Pin(folder, rank, any(entry.name == rank.staging for entry in entries), within)
+
+
+def _enclosing(location: Location) -> Pin | None:
+    within, folder = location.name, location.parent
+    while folder is not None:
+        try:
+            pin = _pin(folder, folder.list(), within)
+        except PermissionError:
+            return None
+        if pin and (name := within.partition("/")[0]):
+            if layout.is_ranked(name):
+                within = within.removeprefix(pin.rank.staging).lstrip("/")
+            pin = Pin(folder, pin.rank, pin.is_staged, within)
+            if any(f"{path}/".startswith(posixpath.join(within, "")) for path in pin.open().files.listing):
+                return pin
+            return None
+        within, folder = f"{folder.name}/{within}", folder.parent
+    return None
+
+
+def _why_not(location: Location, entries: Sequence[Entry]) -> RecordableError:
+    if layout.step_numbers(entries):
+        return NotFoundError(f"The run in {location} has no finished step yet.")
+    if layout.all_ranks(entries):
+        return IncompleteError(
+            f"{location} holds no finished checkpoint: a save into it never reached its manifest, or a copy "
+            "left the manifest behind. Save again, or copy the whole folder."
+        )
+    if has_records(location, entries):
+        return damaged(location, "has records but no manifest-*.json, so it was only partly copied")
+    if entries:
+        return NoManifestError(f"{location} holds no checkpoint: it has no manifest-*.json. Check the path.")
+    if (local := location.local_path) and local.is_file():
+        return NotFoundError(
+            f"{location} is a file, and a checkpoint is a folder. Use `loads` on what `dump` wrote, "
+            "and `recordable convert` on what `torch.save` wrote."
+        )
+    return NotFoundError(f"There is no checkpoint at {location}. Check the path.")

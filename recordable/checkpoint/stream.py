@@ -1,0 +1,106 @@
+"""A checkpoint as one stream: a signature, then its files end to end, then its manifest.
+
+Each of the last two follows its own length, so a reader takes exactly one checkpoint from a pipe.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import BinaryIO
+
+from recordable.checkpoint import strict_json
+from recordable.checkpoint.files import Files
+from recordable.checkpoint.manifest import BLOCK, Manifest, damaged
+from recordable.checkpoint.plan import CHUNK, HashedChunks, Plan, aligned_buffer
+from recordable.checkpoint.reader import Checkpoint
+from stores import Stat
+
+_SIGNATURE = b"\x89recordable\r\n\x1a\n\0"
+_NAME = "the stream"
+
+
+def write_stream(plan: Plan, stream: BinaryIO) -> None:
+    def put(data: bytes | memoryview) -> None:
+        while data:  # An unbuffered file may take only a part.
+            written = stream.write(data)
+            data = data[len(data) if written is None else written :]
+
+    put(_SIGNATURE + sum(file.size for file in plan.files).to_bytes(8, "little"))
+    buffer, infos = aligned_buffer(CHUNK), {}
+    for file in plan.files:
+        chunks = HashedChunks(file, buffer, lambda _: None)
+        for chunk in chunks:
+            put(bytes(chunk))
+        infos[file.path] = chunks.info
+    manifest = dataclasses.replace(plan.manifest, files=infos).to_bytes()
+    put(len(manifest).to_bytes(8, "little") + manifest)
+
+
+@contextmanager
+def open_stream(stream: BinaryIO) -> Iterator[Checkpoint]:
+    """Afterwards the stream stands just past the checkpoint."""
+    if _take(stream, len(_SIGNATURE)).getvalue() != _SIGNATURE:
+        raise damaged(_NAME, "does not start like the output of `dump` or `dumps`")
+    size = _take_length(stream)
+    seekable = hasattr(stream, "seekable") and stream.seekable()
+    if seekable:
+        body, start = stream, stream.tell()
+        stream.seek(min(start + size, stream.seek(0, io.SEEK_END)))
+    else:
+        body, start = _take(stream, size), 0
+    length = _take_length(stream)
+    if length > strict_json.MAX_BYTES + 64:
+        raise damaged(_NAME, "declares too large a manifest")
+    manifest = Manifest.from_bytes(_take(stream, length).getvalue(), f"The manifest of {_NAME}")
+    if manifest.size != size:
+        raise damaged(_NAME, "is not as long as its manifest says")
+    end = stream.tell() if seekable else None
+    yield Checkpoint(
+        manifest, Files(_Body(body, start, manifest), [""], manifest.files, manifest.empty_folders)
+    )
+    if end is not None:
+        stream.seek(end)
+
+
+def _take(stream: BinaryIO, size: int) -> io.BytesIO:
+    """Read in pieces, so that a false size allocates nothing."""
+    taken = io.BytesIO()
+    while taken.tell() < size:
+        if not taken.write(stream.read(min(size - taken.tell(), CHUNK))):
+            raise damaged(_NAME, "is cut short")
+    return taken
+
+
+def _take_length(stream: BinaryIO) -> int:
+    return int.from_bytes(_take(stream, 8).getvalue(), "little")
+
+
+class _Body:
+    """The files in a stream, read as if from a store."""
+
+    threads = 1
+    read_size = BLOCK
+
+    def __init__(self, stream: BinaryIO, start: int, manifest: Manifest) -> None:
+        self._stream = stream
+        self._sizes = {f"/{path}": info.size for path, info in manifest.files.items()}
+        starts = itertools.accumulate(self._sizes.values(), initial=start)
+        self._starts = dict(zip(self._sizes, starts, strict=False))
+
+    def describe(self, path: str) -> str:
+        return f"{path[1:]} in {_NAME}"
+
+    def local_path(self, path: str) -> None:
+        return None
+
+    def stat(self, path: str) -> Stat:
+        return Stat(self._sizes[path])
+
+    def read(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        self._stream.seek(self._starts[path] + offset)
+        for buffer in buffers:
+            buffer[:] = _take(self._stream, len(buffer)).getbuffer()

@@ -1,0 +1,100 @@
+"""JSON that every parser accepts, and the plain values that it can hold."""
+
+from __future__ import annotations
+
+import json
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+from recordable.errors import UnsupportedError
+
+MAX_BYTES = 1 << 30
+"""The largest manifest or record description that is written or read."""
+
+MAX_DEPTH = 100
+"""How deeply objects may nest."""
+
+_LARGEST_INDENTED = 100_000  # Indenting is several times slower, and nobody reads a longer file by eye.
+
+
+def dumps(value: object, name: str) -> bytes:
+    text = json.dumps(value, allow_nan=False, ensure_ascii=False, check_circular=False, separators=(",", ":"))
+    if len(text) <= _LARGEST_INDENTED:
+        text = _indent(value, "\n")
+    data = text.encode() + b"\n"
+    if len(data) > MAX_BYTES:
+        raise UnsupportedError(f"{name} would pass 1 GiB of JSON. Keep bulk data in tensors or arrays.")
+    return data
+
+
+_one_line = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+
+
+def _indent(value: object, newline: str) -> str:
+    """Like `indent=1`, but what fits on a line stays on it."""
+    text = _one_line(value)
+    if len(text) <= 120:
+        return text
+    inner = newline + " "
+    if isinstance(value, dict):
+        lines = [f"{_one_line(key)}: {_indent(item, inner)}" for key, item in value.items()]
+        return "{" + inner + f",{inner}".join(lines) + newline + "}"
+    if isinstance(value, list) and isinstance(value[0], dict | list):
+        return "[" + inner + f",{inner}".join([_indent(item, inner) for item in value]) + newline + "]"
+    return text
+
+
+def loads(data: bytes | bytearray, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    """Raises only `ValueError`."""
+
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is not JSON")
+
+    try:
+        return json.loads(data.decode(), object_hook=object_hook, parse_constant=refuse)
+    except RecursionError:
+        raise ValueError("it nests too deeply") from None
+
+
+def from_plain(value: object, place: str, depth: int = 0) -> Any:
+    """Metadata and metrics as JSON, which anyone can read without importing anything."""
+    if getattr(value, "shape", None) in ((), (1,)) and hasattr(value, "item"):
+        value = value.item()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str) and is_text(value):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else {"$": "float", "value": repr(float(value))}
+    if depth < MAX_DEPTH and isinstance(value, list | tuple):
+        return [from_plain(item, f"{place}/{index}", depth + 1) for index, item in enumerate(value)]
+    if depth < MAX_DEPTH and isinstance(value, Mapping) and all(map(is_plain_key, value)):
+        return {key: from_plain(item, f"{place}/{key}", depth + 1) for key, item in value.items()}
+    raise UnsupportedError(
+        f"{place} is a {type(value).__name__} that JSON cannot hold. Use numbers, strings, lists and dicts "
+        "with string keys here, and save anything else as part of the state."
+    )
+
+
+def to_plain(node: Any) -> Any:
+    if isinstance(node, list):
+        return [to_plain(item) for item in node]
+    if isinstance(node, dict):
+        return float(node["value"]) if "$" in node else {key: to_plain(item) for key, item in node.items()}
+    return node
+
+
+def is_text(string: str) -> bool:
+    """False for the lone surrogates that `os.fsdecode` can leave, which UTF-8 cannot hold."""
+    try:
+        return string.isascii() or bool(string.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def is_plain_key(key: object) -> bool:
+    return type(key) is str and key[:1] != "$" and (key.isascii() or is_text(key))

@@ -1,0 +1,57 @@
+"""The dotted names under which classes and functions are stored."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+MAIN = ("__main__", "__mp_main__")
+
+
+def script_name() -> str:
+    """What another program would import the running script as. A notebook has no such name."""
+    main = sys.modules.get("__main__")
+    if spec := getattr(main, "__spec__", None):
+        return str(spec.name)
+    file = Path(getattr(main, "__file__", None) or "")
+    return file.stem if file.suffix == ".py" and "." not in file.stem else "__main__"
+
+
+def module_name(obj: Any) -> str:
+    module = getattr(obj, "__module__", None)
+    if module is None and hasattr(obj, "__objclass__"):  # A method of a class written in C.
+        module = obj.__objclass__.__module__
+    return script_name() if module in MAIN else str(module)
+
+
+def full_classname(cls: type) -> str:
+    """`package.module.Class`: the name of the folder that an instance is stored in."""
+    return f"{module_name(cls)}.{cls.__qualname__}"
+
+
+def instance_full_classname(obj: object) -> str:
+    """The `full_classname` of an object's class."""
+    return full_classname(type(obj))
+
+
+def importable_name(obj: Any) -> str | None:
+    """The name that leads back to this very class or function, if there is one."""
+    name = module_name(obj)
+    module = sys.modules.get("__main__" if name == script_name() else name)
+    # Functions written in C, such as `torch.relu`, are often found under their short name alone.
+    for qualname in filter(None, (getattr(obj, "__qualname__", None), getattr(obj, "__name__", None))):
+        for found in (module, sys.modules.get(getattr(obj, "__module__", ""))):
+            for part in qualname.split("."):
+                found = getattr(found, part, None)
+            if found is obj:
+                return f"{name}.{qualname}"
+    return None
+
+
+def is_within(name: str, prefix: str) -> bool:
+    return name == prefix or name.startswith(f"{prefix}.")
+
+
+def package_of(name: str) -> str:
+    return name.partition(".")[0]
