@@ -1,0 +1,15 @@
+"""NumPy's types."""
+
+import numpy as np
+
+from recordable.codecs.numpy import arrays, dtypes, generators
+from recordable.trust.vetted import vet
+
+__all__ = ["arrays", "dtypes", "generators"]
+
+vet(
+    "numpy",
+    "|".join(kind.__name__ for kind in np.sctypeDict.values()),
+    "|".join(name for name, value in vars(np).items() if isinstance(value, np.ufunc)),
+    "ndarray|mean|median|sum|prod|min|max|std|var|clip|round",
+)

@@ -1,0 +1,27 @@
+"""The types of Python itself, and any object that is built of them."""
+
+from recordable.codecs.python import (
+    binary,
+    callables,
+    containers,
+    generators,
+    objects,
+    own,
+    pickled,
+    registered,
+    scalars,
+    stateful,
+)
+
+__all__ = [
+    "binary",
+    "callables",
+    "containers",
+    "generators",
+    "objects",
+    "own",
+    "pickled",
+    "registered",
+    "scalars",
+    "stateful",
+]

@@ -1,0 +1,71 @@
+"""Compare a live value with a stored one, importing nothing and changing nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from recordable.checkpoint.records import Node, tag_of
+from recordable.engine.codec import has_state_dict
+from recordable.engine.decoder import Decoder
+from recordable.engine.restorer import Restorer
+from recordable.names import importable_name
+
+_DEEPEST = 4
+
+
+def is_same(live: Any, node: Node, restorer: Restorer, depth: int = 0) -> bool:
+    """False only for a difference that can be seen. Whatever has a `state_dict` is not looked into."""
+    node = restorer.records.follow(node)
+    tag = tag_of(node)
+    if type(node) not in (dict, list):
+        return isinstance(live, str | int | float | None) and bool(live == node)
+    if depth > _DEEPEST or tag in ("gap", "pickle", "method", "weakref") or has_state_dict(live):
+        return True
+    if tag == "global":
+        return bool(importable_name(live) == node["class"])
+    if tag == "enum":
+        return bool(getattr(live, "name", None) == node.get("name", getattr(live, "name", None)))
+    if tag is not None and "shape" in node and hasattr(live, "shape"):
+        return list(live.shape) == node["shape"] and _is_same_array(live, node, restorer)
+    if tag is None or tag in ("list", "dict", "tuple", "collection", "object"):
+        return _has_same_children(live, node, restorer, depth)
+    return "value" not in node or repr(live) == repr(_load(node, restorer, default=live))
+
+
+def _has_same_children(live: Any, node: Node, restorer: Restorer, depth: int) -> bool:
+    saved = restorer.records.children(node)
+    if isinstance(live, set | frozenset):
+        return len(live) == len(saved) and all(isinstance(item, dict) or item in live for _, item in saved)
+    if isinstance(live, Mapping | list | tuple) and not (tag_of(node) and "attributes" in node):
+        items = list(live.values() if isinstance(live, Mapping) else live)
+        if len(items) != len(saved):
+            return False
+        if not isinstance(live, Mapping) or any(isinstance(key, dict) for key, _ in saved):
+            return all(is_same(a, b, restorer, depth + 1) for a, (_, b) in zip(items, saved, strict=True))
+    elif tag_of(node) not in ("object", "collection"):
+        return False
+    fields = {**getattr(live, "__dict__", {}), **(live if isinstance(live, Mapping) else {})}
+    named = [(key, child) for key, child in saved if not isinstance(key, dict)]
+    return all(
+        is_same(fields[key], child, restorer, depth + 1) if key in fields else tag_of(node) == "object"
+        for key, child in named
+    )
+
+
+def _is_same_array(live: Any, node: Node, restorer: Restorer) -> bool:
+    if "at" not in node or id(node) in restorer.bound.built or getattr(live, "is_meta", False):
+        return True
+    saved = _load(node, restorer, default=live)
+    live = live.cpu() if hasattr(live, "cpu") else live
+    try:
+        return bool(((live == saved) | ((live != live) & (saved != saved))).all())
+    except (TypeError, RuntimeError):
+        return False
+
+
+def _load(node: Node, restorer: Restorer, default: Any) -> Any:
+    needs = restorer.source.survey([node])
+    if needs.names or needs.gaps or needs.pickles:
+        return default
+    return Decoder(restorer.source, device="cpu").load([node])[0]

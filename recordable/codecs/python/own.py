@@ -1,0 +1,118 @@
+"""Objects with their own `save` and `load`, which get a real local folder."""
+
+from __future__ import annotations
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+from recordable import settings
+from recordable.checkpoint import folders
+from recordable.checkpoint.files import Files
+from recordable.checkpoint.manifest import FileInfo
+from recordable.checkpoint.records import Node, Tagged, class_folder, tag_of
+from recordable.codecs.python.stateful import can_load_state
+from recordable.engine import joining
+from recordable.engine.codec import Apply, Codec, Folder, add, codec_by_type, codec_named
+from recordable.engine.decoder import Decoder
+from recordable.engine.encoder import Encoder
+from recordable.engine.restorer import Restorer
+from recordable.errors import RebuildError, StorageError, UnsupportedError
+from recordable.names import full_classname, module_name, package_of
+from recordable.paths import TreePath, show
+from stores import locate
+
+
+def saves_itself(cls: type) -> bool:
+    if joining.inherits_recordable(cls):
+        methods = (joining.written_method(cls, name) for name in ("save", "load"))
+        return not all(method and method.is_builtin for method in methods)
+    # Modules, and the models of other libraries, often have unrelated methods of these names.
+    return has_save_and_load(cls) and codec_by_type(cls).tag in ("object", "collection")
+
+
+def has_save_and_load(cls: type) -> bool:
+    load = inspect.getattr_static(cls, "load", None)
+    return callable(getattr(cls, "save", None)) and isinstance(load, classmethod)
+
+
+def is_own(node: Node) -> bool:
+    codec = codec_named(str(tag)) if (tag := tag_of(node)) else None
+    return codec is not None and codec.runs_user_code
+
+
+class OwnCodec(Codec):
+    tag = "own"
+    runs_user_code = True
+
+    def folder(self, obj: Any) -> Folder:
+        return Folder.ALWAYS
+
+    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        name = node["class"] = encoder.name(type(obj))
+        where = f"The `save` of {name}, at {show(encoder.path)},"
+        given = encoder.job.scratch() / "output"
+        given.mkdir()
+        with joining.holding(joining.saving, joining.Saving(given, encoder.job, tuple(encoder.path))):
+            if joining.call(obj, "save", given) is False:
+                raise StorageError(f"{where} returned False, so nothing was saved.")
+        if beside := [path.name for path in given.parent.iterdir() if path != given]:
+            raise UnsupportedError(f"{where} wrote {beside[0]} beside its directory. Write inside it.")
+        is_conventional = list(given.iterdir()) == [given / name] and (given / name).is_dir()
+        node["given"] = "parent" if is_conventional else "folder"
+        files, empty = folders.collect(given / name if is_conventional else given, encoder.draft.folder)
+        encoder.draft.files += files
+        encoder.draft.empty_folders += empty
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        cls = decoder.importer.resolve_class(node["class"])
+        if not has_save_and_load(cls):
+            raise RebuildError(f"{node['class']} saved itself, but has no `save` and classmethod `load` now.")
+        stored = class_folder(node["$in"].path)
+        method = joining.written_method(cls, "load")
+        appends_name = node.get("given") == "parent" and not (method and method.is_builtin)
+        name = full_classname(cls) if appends_name else stored.rpartition("/")[2]
+        folder = folders.local_folder(decoder.records.files, stored, name)
+        context = joining.Loading(
+            folder.parent, name, _as_handed(decoder.records.files, stored, folder), decoder.source
+        )
+        package = package_of(module_name(cls))
+        with (
+            settings.options(
+                trusted=() if package == "recordable" else package, aliases={full_classname(cls): cls}
+            ),
+            joining.holding(joining.loading, context),
+        ):
+            return joining.call(cls, "load", folder.parent if node.get("given") == "parent" else folder)
+
+    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+        if not is_own(node):  # It had no `save` of its own when it was stored.
+            return codec_by_type(type(live)).restore(live, node, path, restorer)
+        if not can_load_state(live):
+            restorer.replaced_records.append(path)
+            return restorer.by_convention(live, node, path)
+        restorer.pair(live, node)
+        (loaded,) = restorer.stored.load([node])
+        if not can_load_state(loaded):
+            return restorer.wrong_kind(live, node, path)
+        state = loaded.state_dict()
+
+        def apply() -> Any:
+            live.load_state_dict(state)
+            return live
+
+        return apply
+
+
+def _as_handed(files: Files, stored: str, folder: Path) -> Files:
+    def renamed(path: str) -> str:
+        return folder.name + path.removeprefix(stored)
+
+    below = {path: info for path, info in files.listing.items() if path.startswith(f"{stored}/")}
+    listing = {renamed(path): FileInfo(info.size, None) for path, info in below.items()}
+    empty = [renamed(path) for path in files.empty_folders if f"{path}/".startswith(f"{stored}/")]
+    base = locate(folder.parent)
+    return Files(base.store, [base.path], listing, empty)
+
+
+add(OwnCodec(), when=saves_itself)

@@ -1,0 +1,61 @@
+"""The last resort, on request only: cloudpickle."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from typing import Any
+
+from recordable import settings
+from recordable.checkpoint.records import Tagged
+from recordable.engine.codec import Codec, Unstorable, codec, has_state_dict
+from recordable.engine.decoder import Decoder
+from recordable.engine.encoder import Encoder
+from recordable.errors import UnsupportedError, UntrustedError
+
+
+@codec
+class PickleCodec(Codec):
+    """Modules and tensors inside a pickled value are stored as usual, so that they keep their identity."""
+
+    tag = "pickle"
+
+    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        try:
+            import cloudpickle
+        except ImportError as error:
+            raise UnsupportedError(
+                "pickle_fallback=True needs cloudpickle: install the extra `pickle`."
+            ) from error
+        outside: list[object] = []
+
+        def persistent_id(value: object) -> int | None:
+            is_tensor = type(value).__module__ in ("torch", "torch.nn.parameter") and hasattr(
+                value, "data_ptr"
+            )
+            is_stored = id(value) in encoder.seen and has_state_dict(value)
+            if value is obj or not (is_tensor or is_stored):
+                return None
+            outside.append(value)
+            return len(outside) - 1
+
+        data = io.BytesIO()
+        pickler = cloudpickle.Pickler(data)
+        pickler.persistent_id = persistent_id
+        try:
+            pickler.dump(obj)
+        except Exception as error:
+            raise Unstorable(f"it cannot be pickled ({error})") from error
+        node["path"] = [str(key) for key in encoder.path]
+        node["data"] = encoder.encode(data.getvalue(), "pickle")
+        node["outside"] = encoder.encode_items(outside)
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        if not settings.current().allow_pickle:
+            raise UntrustedError(f"{node['$in'].path} holds a pickle, which needs allow_pickle=True.")
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, index: int) -> Any:
+                return decoder.decode(node["outside"][index])
+
+        return Unpickler(io.BytesIO(decoder.decode(node["data"]))).load()

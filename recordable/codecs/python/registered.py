@@ -1,0 +1,148 @@
+"""Types that are supported through a pair of functions: the extension point for users and integrations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from recordable.checkpoint import layout
+from recordable.checkpoint.records import Node, Tagged, tag_of
+from recordable.codecs.python.stateful import StatefulCodec, can_load_state, restore_state_dict
+from recordable.engine.codec import Apply, Codec, Folder, Unstorable, add, codec, codec_for, has_state_dict
+from recordable.engine.decoder import Decoder
+from recordable.engine.encoder import Encoder
+from recordable.engine.restorer import Restorer
+from recordable.errors import RebuildError, UnsupportedError
+from recordable.names import full_classname, module_name, package_of
+from recordable.paths import TreePath
+
+T = TypeVar("T")
+
+_registered: dict[str, Converter] = {}
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """Data that becomes a file of its own in the record's folder, for other tools to read."""
+
+    name: str
+    data: bytes | bytearray | memoryview
+
+
+@codec
+class AttachmentCodec(Codec):
+    tag = "attachment"
+    types = (Attachment,)
+
+    def encode(self, obj: Attachment, node: Tagged, encoder: Encoder) -> None:
+        if not layout.is_safe_path(obj.name):
+            raise Unstorable(f"{obj.name!r} is not a name that other systems can hold")
+        node["name"], node["file"] = obj.name, encoder.attach(obj.name, obj.data)
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        return Attachment(node["name"], decoder.attachment(node, node["file"]))
+
+
+class Converter(StatefulCodec):
+    """Stores an object as the data that `to_data` turns it into."""
+
+    def to_data(self, obj: Any) -> Any:
+        raise NotImplementedError
+
+    def from_data(self, data: Any, version: int) -> Any:
+        raise NotImplementedError
+
+    def folder(self, obj: Any) -> Folder:
+        return Folder.AS_ENTRY
+
+    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        node["type"] = full_classname(type(obj))
+        encoder.job.packages.add(package_of(module_name(type(obj))))
+        with encoder.scope(allows_gaps=None if has_state_dict(obj) else False, splits_records=False):
+            data = self.to_data(obj)
+            if data is obj:
+                raise UnsupportedError(f"The `encode` registered for {node['type']} returned its argument.")
+            node["data"] = encoder.encode_here(data)
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        return self.from_data(decoder.decode(node["data"]), decoder.version(node))
+
+    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+        if can_load_state(live):
+            return restore_state_dict(live, node, path, restorer)
+        if tag_of(node) != self.tag or not self.can_refill(live, node):
+            return restorer.by_convention(live, node, path)
+        restorer.pair(live, node)
+        data, made = restorer.later(node["data"]), []
+        restorer.before_changes(lambda: made.append(self.rebuild(data(), node, restorer.bound)))
+
+        def apply() -> Any:
+            self.refill(live, made[0])
+            return live
+
+        return apply
+
+    def rebuild(self, data: Any, node: Tagged, decoder: Decoder) -> Any:
+        return self.from_data(data, decoder.version(node))
+
+    def can_refill(self, live: Any, node: Tagged) -> bool:
+        """Whether `refill` can make the live object equal to the stored one. Otherwise it is replaced."""
+        return False
+
+    def refill(self, live: Any, loaded: Any) -> None:
+        vars(live).clear()
+        vars(live).update(vars(loaded))
+
+
+class _Registered(Converter):
+    """All registered types share a tag, so their nodes carry the type's name and its version."""
+
+    tag = "registered"
+
+    def __init__(self, *types: type, functions: Any = None, data_version: int = 1) -> None:
+        self.types, self._functions, self._data_version = types, functions, data_version
+
+    def to_data(self, obj: Any) -> Any:
+        return self._functions[0](obj)
+
+    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        node["version"] = self._data_version
+        super().encode_structure(obj, node, encoder)
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        return self.rebuild(decoder.decode(node["data"]), node, decoder)
+
+    def rebuild(self, data: Any, node: Tagged, decoder: Decoder) -> Any:
+        name = decoder.importer.renamed(node["type"])
+        owner = _registered.get(name)
+        if not isinstance(owner, _Registered):
+            raise RebuildError(f"{name} was saved through `recordable.register`. Call that before loading.")
+        if node["version"] > owner._data_version:
+            raise UnsupportedError(
+                f"{name} was saved in version {node['version']}, and version {owner._data_version} is "
+                "registered. Upgrade the code that registers it."
+            )
+        return owner._functions[1](data, node["version"])
+
+
+def register(
+    cls: type[T], encode: Callable[[T], Any], decode: Callable[[Any, int], T], *, version: int = 1
+) -> None:
+    """Support a type that you don't own. Its subclasses are not included.
+
+    `encode(obj)` returns anything that can be stored, and `decode(data, version)` gets it back with the
+    `version` that it was saved in. The loading program must register the type too.
+    """
+    if not (isinstance(cls, type) and callable(encode) and callable(decode)):
+        raise TypeError("`register` takes a class, then the functions that encode and decode its instances.")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"`version` is a whole number from 1 on, not {version!r}.")
+    if cls in (object, type, bool, int, float, str, bytes, list, tuple, dict, type(None)):
+        raise ValueError(f"The format is built of {cls.__name__}, so it cannot be registered.")
+    codec_for(cls)  # A built-in codec for the class is added first, so that this one overrides it.
+    _registered[full_classname(cls)] = _Registered(cls, functions=(encode, decode), data_version=version)
+    add(_registered[full_classname(cls)])
+
+
+add(_Registered())

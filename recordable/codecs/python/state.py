@@ -1,0 +1,56 @@
+"""An instance's own state, as `__getstate__` and `__setstate__` define it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from recordable.checkpoint.records import Tagged
+from recordable.checkpoint.strict_json import is_plain_key
+from recordable.engine.codec import Unstorable
+from recordable.engine.decoder import Decoder
+from recordable.engine.encoder import Encoder
+
+
+def get_state(obj: object) -> Any:
+    """Slots are merged into the attributes, unless the class has a `__setstate__` to read them."""
+    try:
+        state = type(obj).__getstate__(obj)
+    except (TypeError, NotImplementedError, RuntimeError) as error:
+        raise Unstorable(f"{type(obj).__name__} refuses to give its state ({error})") from error
+    return merged_slots(obj, state)
+
+
+def merged_slots(obj: object, state: Any) -> Any:
+    if type(state) is tuple and len(state) == 2 and not hasattr(type(obj), "__setstate__"):
+        return {**(state[0] or {}), **(state[1] or {})}
+    return state
+
+
+def is_attributes(state: object) -> bool:
+    return type(state) is dict and all(map(is_plain_key, state))
+
+
+def encode_state(state: Any, node: Tagged, encoder: Encoder) -> None:
+    if is_attributes(state):
+        node["attributes"] = encoder.encode_fields(state)
+    elif state is not None:
+        node["state"] = encoder.encode_here(state)
+
+
+def decode_state(obj: object, node: Tagged, decoder: Decoder) -> None:
+    if "attributes" in node:
+        set_state(obj, decoder.decode_fields(node["attributes"]))
+    elif "state" in node:
+        set_state(obj, decoder.decode(node["state"]))
+
+
+def set_state(obj: object, state: Any) -> None:
+    cls = type(obj)
+    if hasattr(cls, "__setstate__"):
+        obj.__setstate__(state)  # type: ignore[attr-defined]
+        return
+    for name, value in state.items():
+        if type(getattr(cls, name, None)).__name__ == "member_descriptor":
+            object.__setattr__(obj, name, value)
+        else:
+            vars(obj)[name] = value

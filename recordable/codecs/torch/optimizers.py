@@ -1,0 +1,216 @@
+"""Optimizers and schedulers."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from recordable.checkpoint.records import Node, Tagged, tag_of
+from recordable.codecs.python.objects import ObjectCodec
+from recordable.codecs.python.state import decode_state, encode_state, get_state
+from recordable.codecs.python.stateful import StatefulCodec, compare_state, restore_state_dict
+from recordable.codecs.torch import private
+from recordable.codecs.torch.tensors import is_tensor_node
+from recordable.codecs.torch.values import constant
+from recordable.engine.codec import Apply, codec
+from recordable.engine.decoder import Decoder
+from recordable.engine.encoder import Encoder
+from recordable.engine.restorer import Restorer, keep, shape_difference
+from recordable.paths import TreePath
+
+
+def _wrong_class(live: object, node: Node, restorer: Restorer) -> bool:
+    if tag_of(node) is None or "state_dict" not in node:
+        return True
+    return "class" in node and not restorer.source.importer.means(node["class"], type(live))
+
+
+@codec
+class SchedulerCodec(ObjectCodec):
+    tag = "torch.scheduler"
+    types = (LRScheduler,)
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        scheduler = super().decode(node, decoder)
+        if isinstance(optimizer := getattr(scheduler, "optimizer", None), Optimizer):
+            private.mark_as_scheduled(optimizer)
+        return scheduler
+
+    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+        if _wrong_class(live, node, restorer):
+            return restorer.wrong_kind(live, node, path)
+        return restore_state_dict(live, node, path, restorer)
+
+
+@codec
+class OptimizerCodec(StatefulCodec):
+    tag = "torch.optimizer"
+    types = (Optimizer,)
+    takes_subclasses = True
+    is_stateful = True
+    unread_fields = ("state_dict", "params")
+
+    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        node["class"] = encoder.name(type(obj))
+        if obj.__getstate__.__func__ is not Optimizer.__getstate__:
+            state = get_state(obj)
+        else:  # The stock one drops the attributes of subclasses, without which LBFGS cannot step.
+            state = {
+                name: value
+                for name, value in vars(obj).items()
+                if name not in private.OPTIMIZER_TRANSIENTS and (not private.is_hook_table(name) or value)
+            }
+        encode_state(state, node, encoder)
+        encoder.tie(node, obj, lambda: None)
+
+    def encode_state_dict(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        super().encode_state_dict(obj, node, encoder)
+        node["params"] = [encoder.encode_items(group["params"]) for group in obj.param_groups]
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        cls = decoder.importer.resolve_class(node["class"], Optimizer)
+        optimizer = decoder.remember(node, cls.__new__(cls))
+        decode_state(optimizer, node, decoder)
+        private.reserve_hook_ids(vars(optimizer))
+        _fill_defaults(optimizer)
+        return optimizer
+
+    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+        if _wrong_class(live, node, restorer):
+            return restorer.wrong_kind(live, node, path)
+        saved = restorer.records.follow(node["state_dict"])
+        if tag_of(saved) is not None or not {"state", "param_groups"} <= saved.keys():
+            return restore_state_dict(live, node, path, restorer)
+        restorer.pair(live, node)
+        return _OptimizerPlan(live, node, saved, path, restorer).apply
+
+
+class _OptimizerPlan:
+    """Each parameter's state is filled in place, or into new tensors on the parameter's device."""
+
+    def __init__(
+        self, live: Optimizer, node: Tagged, saved: Tagged, path: TreePath, restorer: Restorer
+    ) -> None:
+        self._live, self._node, self._saved, self._path, self._restorer = live, node, saved, path, restorer
+        self._orders: list[list[int]] = []
+        """For each live parameter of each group, its position in the stored group."""
+        self._state_dict = keep(None)
+        restorer.after_pairing(self._plan)  # The model may come later in the mapping.
+
+    def _plan(self) -> None:
+        restorer, records = self._restorer, self._restorer.records
+        stored = [[records.follow(each) for each in group] for group in self._node["params"]]
+        sizes = [len(group["params"]) for group in self._live.param_groups]
+        if sizes != list(map(len, stored)):
+            problem = f"stored with groups of {list(map(len, stored))} parameters, but the target has {sizes}"
+            restorer.mismatch(self._live, self._path, problem)
+            return
+        states = dict(records.children(self._saved["state"]))
+        for number, group in records.children(self._saved["param_groups"]):
+            parameters, nodes = self._live.param_groups[number]["params"], stored[number]
+            keys = [key for _, key in records.children(dict(records.children(group))["params"])]
+            self._orders.append(self._order(parameters, nodes, (*self._path, "param_groups", number)))
+            for parameter, position in zip(parameters, self._orders[-1], strict=True):
+                key = keys[position]
+                self._plan_parameter(
+                    parameter, nodes[position], states.get(key, {}), (*self._path, "state", key)
+                )
+        for _ in compare_state({"param_groups": self._live.param_groups}, self._saved, self._path, restorer):
+            pass  # Only its filling of gaps is wanted: groups may differ in their keys.
+        self._state_dict = restorer.later(self._saved)
+
+    def _order(self, parameters: list[torch.Tensor], nodes: list[Tagged], path: TreePath) -> list[int]:
+        """Go by the names in the model, where that is restored too, and otherwise by position."""
+        paired = [self._counterpart(node) for node in nodes]
+        if any(each is None for each in paired):
+            return list(range(len(nodes)))
+        positions = {id(parameter): position for position, parameter in enumerate(paired)}
+        if positions.keys() != set(map(id, parameters)):
+            problem = "holds other parameters of the model than the stored group did"
+            self._restorer.mismatch(self._live, path, problem)
+            return list(range(len(nodes)))
+        return [positions[id(parameter)] for parameter in parameters]
+
+    def _counterpart(self, node: Tagged) -> Any:
+        bound = self._restorer.bound
+        if "tie" in node and id(node) not in bound.built and self._restorer.replaced_records:
+            problem = (
+                "holds parameters of a record that `restore` would replace; give that a `load_state_dict`"
+            )
+            self._restorer.mismatch(self._live, self._path, problem)
+        if (
+            "of" in node
+            and id(node) not in bound.built
+            and id(bound.records.follow(node["of"])) in bound.built
+        ):
+            return bound.decode(node)
+        return bound.built.get(id(node))
+
+    def _plan_parameter(self, parameter: torch.Tensor, node: Tagged, state: Node, path: TreePath) -> None:
+        restorer = self._restorer
+        if (
+            "shape" in node
+            and not torch.nn.parameter.is_lazy(parameter)
+            and list(parameter.shape) != node["shape"]
+        ):
+            restorer.mismatch(parameter, path, f"its parameter was {shape_difference(parameter, node)}")
+            return
+        restorer.pair(parameter, node)
+        for key, child in restorer.records.children(state):
+            child = restorer.records.follow(child)
+            if is_tensor_node(child) and child.get("layout") is None and "shape" in child:
+                target = _target(parameter, self._live.state.get(parameter, {}).get(key), child)
+                restorer.plan_whole(target, child, (*path, key))
+
+    def apply(self) -> Any:
+        live, state = self._live, dict(self._state_dict())
+        before = [dict(group) for group in live.param_groups]
+        state["param_groups"] = [
+            group
+            | {key: [group[key][at] for at in order] for key in ("params", "param_names") if key in group}
+            for group, order in zip(state["param_groups"], self._orders, strict=True)
+        ]
+        live.load_state_dict(state)
+        for group, old, stored in zip(live.param_groups, before, state["param_groups"], strict=True):
+            group.update({key: value for key, value in old.items() if key not in group})
+            for parameter, key in zip(group["params"], stored["params"], strict=True):
+                _undo_casts(live.state.get(parameter, {}), state["state"].get(key, {}))
+        return live
+
+
+def _target(parameter: torch.Tensor, current: object, node: Tagged) -> torch.Tensor:
+    dtype, shape = constant(node["dtype"]), tuple(node["shape"])
+    if isinstance(current, torch.Tensor) and current.dtype == dtype and current.shape == shape:
+        return current
+    if shape and not torch.nn.parameter.is_lazy(parameter) and parameter.shape == shape:
+        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+    return torch.empty(shape, dtype=dtype, device=parameter.device if shape else "cpu")
+
+
+def _undo_casts(state: dict[Any, Any], stored: Any) -> None:
+    """`load_state_dict` casts state to the parameter's dtype, and garbles strings."""
+    for key, value in stored.items() if isinstance(stored, dict) else ():
+        now = state.get(key)
+        if isinstance(value, str):
+            state[key] = value
+        elif isinstance(value, torch.Tensor) and isinstance(now, torch.Tensor) and now.dtype != value.dtype:
+            state[key] = value.to(now.device)
+
+
+def _fill_defaults(optimizer: Optimizer) -> None:
+    """A newer torch may read keys that the saving one did not have."""
+    parameters = inspect.signature(type(optimizer).__init__).parameters
+    defaults = getattr(optimizer, "defaults", {})
+    if type(optimizer).__module__.startswith("torch."):  # There, each keyword is a key of the groups.
+        defaults = {
+            name: each.default for name, each in parameters.items() if each.default is not each.empty
+        } | defaults
+    for group in getattr(optimizer, "param_groups", ()):
+        # `__setstate__` adds "differentiable" to the defaults of optimizers that have no such setting.
+        group.update(
+            {key: value for key, value in defaults.items() if key not in group and key in parameters}
+        )

@@ -1,0 +1,233 @@
+"""Restore a module by the names in its `state_dict`."""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from recordable.checkpoint.records import Node, Records, Tagged, tag_of, walk
+from recordable.codecs.python.comparing import is_same
+from recordable.codecs.python.stateful import compare_state
+from recordable.codecs.torch import private
+from recordable.codecs.torch.tensors import is_tensor_node
+from recordable.codecs.torch.values import constant_name
+from recordable.codecs.torch.wrappers import Weights, longest_prefix, unwrap
+from recordable.engine.codec import Apply
+from recordable.engine.restorer import Restorer
+from recordable.paths import TreePath
+
+_PLAIN_VERSION = {"version": 1}
+
+
+@dataclass(frozen=True)
+class _Saved:
+    nodes: dict[str, Node]
+    versions: dict[str, Any]
+
+
+def restore_module(live: nn.Module, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+    module = unwrap(live)
+    saved = _saved_weights(node, restorer)
+    if saved is None:
+        return restorer.wrong_kind(live, node, path)
+    _compare_structure(module, node, path, restorer)
+    finish = _ModulePlan(module, saved, path, restorer).finish
+
+    def apply() -> Any:
+        finish()
+        return live
+
+    return apply
+
+
+class _ModulePlan:
+    """Plain weights are filled in place. A module that loads in its own way gets `load_state_dict`."""
+
+    def __init__(self, module: nn.Module, saved: _Saved, path: TreePath, restorer: Restorer) -> None:
+        self._module, self._saved, self._path, self._restorer = module, saved, path, restorer
+        self._weights = weights = Weights(module)
+        overrides = type(module).load_state_dict is not nn.Module.load_state_dict
+        custom = [prefix for prefix, each in weights.modules.items() if private.loads_in_its_own_way(each)]
+        self._custom = ("",) if overrides else tuple(custom)
+        self._handed: dict[str, Node] = {}
+        """What `load_state_dict` gets as new values."""
+        self._withheld: set[str] = set()
+        self._new_buffers: dict[str, Apply] = {}
+
+        names = [
+            name for name in {**weights.values, **saved.nodes} if restorer.selection.includes(self._at(name))
+        ]
+        doubts = [doubt for name in names for doubt in self._plan(name)]
+        self._values = dict(zip(self._handed, restorer.stored.load(list(self._handed.values())), strict=True))
+        self._settle(doubts)
+
+    def _at(self, name: str) -> TreePath:
+        return (*self._path, *name.split("."))
+
+    def _plan(self, name: str) -> Iterator[tuple[str, str]]:
+        """Plan one entry, and yield what seems wrong with it."""
+        restorer, is_custom = self._restorer, name.startswith(self._custom)
+        if name not in self._saved.nodes:
+            self._withheld.add(name)
+            yield name, "missing"
+            return
+        node = restorer.records.follow(self._saved.nodes[name])
+        if name not in self._weights.values:
+            if is_tensor_node(node) and self._is_unset_buffer(name):
+                self._new_buffers[name] = restorer.later(node)
+                return
+            if is_custom:
+                self._handed[name] = node
+            yield name, "unexpected"
+        elif self._weights.owns(name) and not is_custom:
+            restorer.plan(self._weights.values[name], node, self._at(name))
+        else:
+            live = self._weights.values[name]
+            self._handed[name] = node
+            if self._weights.owns(name):
+                restorer.pair(live, node)
+            if not (isinstance(live, torch.Tensor) and nn.parameter.is_lazy(live)):
+                differences = compare_state(live, node, (), restorer, keeps_gaps_in=restorer.stored)
+                yield from ((name, problem) for place, problem in differences if not place)
+
+    def _is_unset_buffer(self, name: str) -> bool:
+        """In torch's own layers a buffer that is None is switched off, rather than not created yet."""
+        prefix = longest_prefix(name, self._weights.modules)
+        owner = self._weights.modules[prefix]
+        is_unset = private.buffers(owner).get(name[len(prefix) :], False) is None
+        return is_unset and not type(owner).__module__.startswith("torch.")
+
+    def _settle(self, doubts: list[tuple[str, str]]) -> None:
+        """A module with its own loading may rename or resize, so a copy of it is asked."""
+        is_settled = any(name.startswith(self._custom) for name, _ in doubts) and self._rehearse(doubts)
+        for name, problem in doubts:
+            if is_settled and name.startswith(self._custom):
+                continue
+            self._withheld.discard(name)
+            if problem == "missing":
+                self._restorer.missing(self._at(name))
+            elif problem == "unexpected":
+                self._values.pop(name, None)
+                self._restorer.unexpected(self._at(name))
+            else:
+                self._restorer.mismatch(self._module, self._at(name), problem)
+
+    def _rehearse(self, doubts: list[tuple[str, str]]) -> bool:
+        self._withheld &= {name for name, _ in doubts if name.startswith(self._custom)}
+        try:
+            stand_in, state = copy.deepcopy((self._module, self._state_dict()))
+            stand_in.load_state_dict(state)
+        except Exception:
+            return False
+        return True
+
+    def _state_dict(self) -> OrderedDict[str, Any]:
+        """The live entries, which loading leaves as they are, overlaid with the new values."""
+        weights = self._weights
+        entries = {name: value for name, value in weights.values.items() if name not in self._withheld}
+        state = OrderedDict(
+            (weights.live_name(name), value) for name, value in (entries | self._values).items()
+        )
+        versions = {
+            weights.live_name(prefix).removesuffix("."): dict(
+                self._saved.versions.get(prefix, _PLAIN_VERSION)
+            )
+            for prefix in weights.modules
+        }
+        private.set_state_dict_versions(state, versions)
+        return state
+
+    def finish(self) -> None:
+        if self._values or self._withheld:
+            self._module.load_state_dict(self._state_dict())
+        for name, value in self._new_buffers.items():
+            prefix = longest_prefix(name, self._weights.modules)
+            devices = (
+                each.device for each in self._weights.values.values() if isinstance(each, torch.Tensor)
+            )
+            tensor = value()
+            setattr(
+                self._weights.modules[prefix], name[len(prefix) :], tensor.to(next(devices, tensor.device))
+            )
+
+
+def _saved_weights(node: Node, restorer: Restorer) -> _Saved | None:
+    if tag_of(node) is None:  # A plain `state_dict`.
+        return _Saved(node, {}) if isinstance(node, dict) else None
+    if "members" in node or node["$"] == "own":
+        return _loaded_weights(node, restorer)
+    if "state_dict" in node:
+        return _listed_weights(node, "", restorer)
+    if node.get("base") == "dict":
+        (versions,) = restorer.stored.load([node.get("attributes", {}).get("_metadata", {})])
+        nodes = dict(restorer.records.children(node["items"]))
+        return _Saved(nodes, {name and f"{name}.": version for name, version in versions.items()})
+    # A submodule's weights are listed by the outermost module around it.
+    for outer in walk(node["$in"].root):
+        if "state_dict" in outer and (prefix := _prefix_of(node, outer, restorer.records, set())):
+            return _listed_weights(outer, prefix, restorer)
+    return None
+
+
+def _listed_weights(node: Tagged, prefix: str, restorer: Restorer) -> _Saved:
+    def below(entries: Any) -> dict[str, Any]:
+        return {name.removeprefix(prefix): value for name, value in entries if name.startswith(prefix)}
+
+    (versions,) = restorer.stored.load([node.get("versions", {})])
+    return _Saved(below(restorer.records.children(node["state_dict"])), below(versions.items()))
+
+
+def _prefix_of(wanted: Tagged, node: Node, records: Records, visited: set[int]) -> str | None:
+    node = records.follow(node)
+    if node is wanted:
+        return ""
+    if tag_of(node) is not None and id(node) not in visited:
+        visited.add(id(node))
+        for name, child in node.get("modules", {}).items():
+            if (rest := _prefix_of(wanted, child, records, visited)) is not None:
+                return f"{name}.{rest}"
+    return None
+
+
+def _loaded_weights(node: Tagged, restorer: Restorer) -> _Saved | None:
+    """Only its own `load` can read a module that saved itself, so load one and take its weights."""
+    (loaded,) = restorer.stored.load([node])
+    if not isinstance(loaded, nn.Module):
+        return None
+    weights, nodes = Weights(loaded), {}
+    for name, value in weights.values.items():
+        nodes[name] = stand_in = node.get("members", {}).get(name) or {
+            "$": "torch.member",
+            "$in": node["$in"],
+        }
+        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
+            stand_in.update(dtype=constant_name(value.dtype), shape=list(value.shape))
+        restorer.stored.remember(stand_in, value)
+    return _Saved(nodes, weights.versions)
+
+
+def _compare_structure(module: nn.Module, node: Node, path: TreePath, restorer: Restorer) -> None:
+    """Pair the submodules, and report the attributes that keep another value than the stored one."""
+    if tag_of(node) is None or node.get("base") or id(node) in restorer.bound.built:
+        return
+    restorer.pair(module, node)
+    restorer.supply(module)
+    unlisted = private.non_persistent_buffers(module)
+    live = vars(module) | unlisted
+    saved = node.get("attributes", {}) | {
+        name: each for name, each in node.get("buffers", {}).items() if name in unlisted
+    }
+    for name, child in saved.items():
+        is_compared = not private.is_hook_table(name) and restorer.selection.includes((*path, name))
+        if is_compared and not (name in live and is_same(live[name], child, restorer)):
+            restorer.different((*path, name))
+    for name, child in node.get("modules", {}).items():
+        if private.children(module).get(name) is not None and restorer.selection.includes((*path, name)):
+            child = restorer.records.follow(child)
+            _compare_structure(unwrap(private.children(module)[name]), child, (*path, name), restorer)

@@ -1,0 +1,262 @@
+"""Tensors and parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from recordable.checkpoint.manifest import checksum
+from recordable.checkpoint.plan import CHUNK, File
+from recordable.checkpoint.records import Node, Tagged, tag_of
+from recordable.codecs.torch import private
+from recordable.codecs.torch.memory import memory_of, row_major_bytes, storage_bytes
+from recordable.codecs.torch.values import constant, constant_name, device_for
+from recordable.engine.codec import Apply, Unstorable, codec
+from recordable.engine.decoder import Decoder
+from recordable.engine.encoder import Encoder
+from recordable.engine.fills import Fill
+from recordable.engine.memory import ask_for_huge_pages
+from recordable.engine.packing import Array
+from recordable.engine.restorer import Restorer, keep
+from recordable.engine.unpacking import ArrayCodec, Span
+from recordable.paths import TreePath
+
+SAFETENSORS = {
+    "float64": "F64",
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "complex64": "C64",
+    "bool": "BOOL",
+} | {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+
+_PLAIN = (torch.Tensor, nn.Parameter)
+_NAMES: dict[torch.dtype, str] = {
+    each: constant_name(each) for each in vars(torch).values() if type(each) is torch.dtype
+}
+_STORAGE_START = (
+    4096  # Off the CPU, addresses are counted within each storage, from any aligned number but 0.
+)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie in its own storage, one by one."""
+    if type(tensor) not in _PLAIN and (
+        nn.parameter.is_lazy(tensor) or private.has_own_dispatch(type(tensor))
+    ):
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
+
+
+def is_tensor_node(node: Node) -> bool:
+    return str(tag_of(node)).startswith("torch.") and "dtype" in node
+
+
+def describe(tensor: torch.Tensor, node: Tagged, encoder: Encoder) -> None:
+    """What every kind of tensor has besides its shape and its elements."""
+    node["dtype"] = _NAMES[tensor.dtype]
+    if type(tensor) is nn.Parameter:
+        node["parameter"] = True
+    elif type(tensor) is not torch.Tensor and not nn.parameter.is_lazy(tensor):
+        node["class"] = encoder.name(type(tensor))
+    if tensor.requires_grad:
+        node["requires_grad"] = True
+    if not tensor.is_cpu:
+        node["device"] = str(tensor.device)
+    if attributes := vars(tensor):
+        node["attributes"] = encoder.encode_fields(attributes)
+
+
+def dress(tensor: torch.Tensor, node: Tagged, decoder: Decoder) -> torch.Tensor:
+    """The inverse of `describe`."""
+    requires_grad = node.get("requires_grad", False)
+    if "parameter" in node:
+        tensor = nn.Parameter(tensor, requires_grad)
+    elif "class" in node:
+        cls = decoder.importer.resolve_class(node["class"], torch.Tensor)
+        tensor = private.as_subclass(cls, tensor, requires_grad)
+    elif requires_grad:
+        tensor.requires_grad_()
+    if "attributes" in node:
+        vars(decoder.remember(node, tensor)).update(decoder.decode_fields(node["attributes"]))
+    return tensor
+
+
+@codec
+class TensorCodec(ArrayCodec):
+    tag = "torch.tensor"
+    types = (torch.Tensor,)
+    takes_subclasses = True
+    allocates_spans = True
+
+    def encode(self, obj: torch.Tensor, node: Tagged, encoder: Encoder) -> None:
+        if not is_ordinary(obj):
+            special = next((each for each in special_codecs if each.accepts(obj)), None)
+            if special is None:
+                kind = obj.layout if type(obj) in _PLAIN else type(obj).__name__
+                raise Unstorable(
+                    f"it is a {kind} tensor, whose elements are not in its storage", is_essential=True
+                )
+            encoder.delegate(special, obj, node)
+            return
+        describe(obj, node, encoder)
+        node["shape"] = list(obj.shape)
+        array = _array(
+            obj.resolve_conj().resolve_neg() if obj.is_conj() or obj.is_neg() else obj, node, encoder
+        )
+        if type(obj) is not torch.Tensor and isinstance(obj, nn.Parameter):
+            array.is_frozen = not obj.requires_grad
+            encoder.tie(node, obj, lambda: _content(array))
+        encoder.add_array(array)
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        return dress(decoder.array(node), node, decoder)
+
+    def restore(self, live: torch.Tensor, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+        if not is_tensor_node(node):
+            return restorer.wrong_kind(live, node, path)
+        restorer.pair(live, node)
+        if nn.parameter.is_lazy(live) and "shape" not in node:
+            return keep(live)
+        if nn.parameter.is_lazy(live) or _is_placeholder(live, node):
+            restorer.fills.add(Fill(node, lambda tensor: _take_on(live, tensor)))
+        elif problem := misfit(live, node):
+            restorer.mismatch(live, path, problem)
+        elif not live.is_meta:
+            _plan_copy(live, node, path, restorer)
+        return keep(live)
+
+    def itemsize(self, node: Tagged) -> int:
+        return int(constant(node["dtype"]).itemsize)
+
+    def device(self, node: Tagged, decoder: Decoder) -> str:
+        return device_for(node.get("device", "cpu"), decoder)
+
+    def allocate(self, node: Tagged, nbytes: int) -> tuple[Any, memoryview]:
+        tensor = torch.empty(node["shape"], dtype=_dtype(node), device="cpu")
+        ask_for_huge_pages(tensor.data_ptr(), nbytes)
+        return tensor, memory_of(tensor)
+
+    def allocate_span(self, nbytes: int) -> Span:
+        tensor, memory = self.allocate({"shape": [nbytes], "dtype": "uint8"}, nbytes)
+        return Span(memory, {"cpu": tensor})
+
+    def view(self, node: Tagged, span: Span, offset: int, strides: Sequence[int] | None, device: str) -> Any:
+        if "cpu" not in span.owners:
+            span.owners["cpu"] = torch.frombuffer(span.memory, dtype=torch.uint8)
+        if device not in span.owners:
+            span.owners[device] = span.owners["cpu"].to(device)
+        view = torch.empty(0, dtype=_dtype(node), device=device)
+        steps = [stride // view.itemsize for stride in strides or ()]
+        return view.set_(span.owners[device].untyped_storage(), offset // view.itemsize, node["shape"], steps)
+
+    def arranged(self, array: Any, strides: Sequence[int] | None, device: str) -> Any:
+        if strides is None:
+            return array.to(device)
+        steps = [stride // array.itemsize for stride in strides]
+        result = torch.empty_strided(array.shape, steps, dtype=array.dtype, device=device)
+        _copy(array, result)
+        return result
+
+
+special_codecs: list[Any] = []
+"""For tensors that are not ordinary. Each has an `accepts(tensor)`."""
+
+
+def _dtype(node: Tagged) -> torch.dtype:
+    dtype = constant(node["dtype"])
+    if type(dtype) is not torch.dtype or node["dtype"].startswith("q"):
+        raise ValueError(f"{dtype} is not the type of an ordinary tensor")
+    return dtype
+
+
+def _array(tensor: torch.Tensor, node: Tagged, encoder: Encoder) -> Array:
+    itemsize, address = tensor.itemsize, tensor.data_ptr()
+    if tensor.is_cpu and not tensor.untyped_storage().nbytes() and tensor.numel():
+        raise Unstorable("its storage has been freed", is_essential=True)
+    name, dtype = encoder.array_name(), SAFETENSORS.get(node["dtype"])
+    array = Array(node, encoder.draft, name, dtype, node["shape"], itemsize, row_major_bytes(tensor))
+    if not tensor.is_contiguous():
+        array.strides = [stride * itemsize for stride in tensor.stride()]
+    if tensor.is_cpu:
+        array.address = 0 if address % itemsize else address
+        return array
+    if tensor.is_cuda:  # Other threads do the copying, and know nothing of this one's stream.
+        torch.cuda.current_stream(tensor.device).synchronize()
+    storage = tensor.untyped_storage()
+    array.device = f"{tensor.device} {id(storage)}"
+    array.address = _STORAGE_START + int(tensor.storage_offset()) * itemsize
+    array.memory = lambda start, size: row_major_bytes(
+        storage_bytes(storage)[start - _STORAGE_START :][:size]
+    )
+    return array
+
+
+def _content(array: Array) -> Hashable:
+    size = array.data.nbytes
+    return checksum(File("", [array.data], size).chunks(memoryview(bytearray(min(size, CHUNK)))))
+
+
+def misfit(live: torch.Tensor, node: Tagged) -> str | None:
+    """Why the stored tensor cannot be copied into the live one."""
+    if "shape" not in node:
+        return "stored before it was initialised, but the target has been"
+    if list(live.shape) != node["shape"]:
+        return f"stored with shape {node['shape']}, but the target has {list(live.shape)}"
+    if live.is_meta != (node["$"] == "torch.meta"):
+        stored = "the stored tensor is on the meta device, and has no values"
+        return "the target is on the meta device: call `to_empty` first" if live.is_meta else stored
+    if (layout := node.get("layout", "strided")) != constant_name(live.layout):
+        return f"stored as {layout}, but the target is {constant_name(live.layout)}"
+    dtype = constant(node["dtype"])
+    if dtype != live.dtype and (
+        live.is_quantized or node["dtype"][0] == "q" or not torch.can_cast(dtype, live.dtype)
+    ):
+        return f"stored as {dtype}, but the target has {live.dtype}"
+    return None
+
+
+def _plan_copy(live: torch.Tensor, node: Tagged, path: TreePath, restorer: Restorer) -> None:
+    is_same_dtype = node["dtype"] == _NAMES[live.dtype]
+    if not is_same_dtype:
+        restorer.different(path)
+    if (other := restorer.fills.source_of(live, node)) is not node:
+        if not torch.equal(*Decoder(restorer.source, device="cpu").load([other, node])):
+            restorer.mismatch(
+                live, path, "tied to another tensor in the target, but stored with other values"
+            )
+        return
+    assign: Callable[[torch.Tensor], None] = lambda tensor: _copy(tensor, live)  # noqa: E731
+    is_direct = is_same_dtype and live.is_cpu and is_ordinary(live) and live.is_contiguous()
+    if is_direct and not (live.is_conj() or live.is_neg()):
+        restorer.fills.add(Fill(node, assign, memory_of(live), live.data_ptr()))
+        if not live.is_inference():  # Autograd must learn that values it may have saved are gone.
+            restorer.fills.before_running(lambda: torch.autograd.graph.increment_version(live))
+    else:
+        restorer.fills.add(Fill(node, assign))
+
+
+def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        if is_ordinary(target) and 0 in target.stride():  # `copy_` refuses to write an element twice.
+            once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+            source, target = source[once], target[once]
+        target.copy_(source)
+
+
+def _is_placeholder(live: torch.Tensor, node: Tagged) -> bool:
+    """`torch.empty(0)` stands for state that has not been created yet."""
+    return live.shape == (0,) and not live.requires_grad and node["$"] == TensorCodec.tag
+
+
+def _take_on(live: Any, tensor: torch.Tensor) -> None:
+    if nn.parameter.is_lazy(live):
+        live.materialize(tensor.shape, dtype=tensor.dtype)
+        _copy(tensor, live)
+    else:
+        live.data = tensor.to(live.device, copy=True)

@@ -1,0 +1,76 @@
+"""Look through `torch.compile`, `DistributedDataParallel` and `DataParallel`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from recordable.codecs.torch import private
+
+
+def unwrap(module: Any) -> Any:
+    while name := private.wrapped_child(module):
+        module = private.children(module)[name]
+    return module
+
+
+class Weights:
+    """A module's `state_dict` under the names that it would have without any wrapper."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.modules: dict[str, nn.Module] = {}
+        """Each submodule, by the prefix of its names."""
+        self._live_prefixes: dict[str, str] = {}
+        for prefix, live_prefix, submodule in _walk(module, "", "", ()):
+            self.modules[prefix], self._live_prefixes[prefix] = submodule, live_prefix
+        plain_prefixes = {live: plain for plain, live in self._live_prefixes.items()}
+        self._is_wrapped = any(plain != live for live, plain in plain_prefixes.items())
+
+        parameters = inspect.signature(module.state_dict).parameters.values()
+        keeps = any(each.name == "keep_vars" or each.kind is each.VAR_KEYWORD for each in parameters)
+        state = module.state_dict(keep_vars=True) if keeps else module.state_dict()
+        self.values: dict[str, Any] = {
+            self._renamed(key, plain_prefixes): value for key, value in state.items()
+        }
+        self.versions = {
+            plain_prefixes[prefix]: dict(version)
+            for name, version in private.state_dict_versions(state).items()
+            if (prefix := name and f"{name}.") in plain_prefixes
+        }
+
+    def live_name(self, name: str) -> str:
+        return self._renamed(name, self._live_prefixes)
+
+    def _renamed(self, name: str, prefixes: Mapping[str, str]) -> str:
+        if not self._is_wrapped:
+            return name
+        prefix = longest_prefix(name, prefixes)
+        return prefixes[prefix] + name[len(prefix) :] if prefix in prefixes else name
+
+    def owns(self, name: str) -> bool:
+        """Whether the entry is the very parameter or buffer that the name leads to."""
+        prefix = longest_prefix(name, self.modules)
+        module, short = self.modules[prefix], name[len(prefix) :]
+        own = private.parameters(module).get(short, private.buffers(module).get(short))
+        return own is not None and own is self.values.get(name)
+
+
+def longest_prefix(name: str, prefixes: Mapping[str, object]) -> str:
+    end = name.rfind(".")
+    while end >= 0 and name[: end + 1] not in prefixes:
+        end = name.rfind(".", 0, end)
+    return name[: end + 1]
+
+
+def _walk(
+    module: Any, prefix: str, live: str, above: tuple[int, ...]
+) -> Iterator[tuple[str, str, nn.Module]]:
+    while name := private.wrapped_child(module):
+        module, live = private.children(module)[name], f"{live}{name}."
+    yield prefix, live, module
+    for name, child in private.children(module).items():
+        if child is not None and id(child) not in above:
+            yield from _walk(child, f"{prefix}{name}.", f"{live}{name}.", (*above, id(module)))

@@ -1,0 +1,211 @@
+"""Build objects from records: first check all that it takes, then read the arrays, then build."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from recordable import settings
+from recordable.checkpoint.manifest import Package
+from recordable.checkpoint.records import LINKS, Node, Record, Records, Tagged
+from recordable.engine.codec import Codec, codec_named
+from recordable.engine.survey import Needs, survey
+from recordable.engine.unpacking import Request, unpack
+from recordable.errors import RebuildError, RecordableError, UntrustedError
+from recordable.feedback import warn
+from recordable.names import package_of
+from recordable.paths import Selector, TreePath, show
+from recordable.trust.importer import Importer
+from recordable.trust.versions import version_warning
+
+_MISSING = object()
+
+
+@dataclass
+class Source:
+    """What all the decoding of one call shares."""
+
+    records: Records
+    importer: Importer
+    packages: Mapping[str, Package] = field(default_factory=dict)
+    at: TreePath = ()
+    ties: dict[int, tuple[object, set[str]]] = field(default_factory=dict)
+    """Objects that joined saves wrote several times, with the records that they were loaded from."""
+    devices: dict[str, str] = field(default_factory=dict)
+    """Where the tensors that were saved on each device go."""
+    warned: set[str] = field(default_factory=set)
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self.warned:
+            self.warned.add(topic)
+            warn(message)
+
+    def survey(self, nodes: Iterable[Node], known: Mapping[int, object] | None = None) -> Needs:
+        return survey(nodes, self.records, self.packages, known or ())
+
+    @contextmanager
+    def parsing(self, record: str) -> Iterator[None]:
+        """Nodes are used without checking their form first, so a malformed one surfaces as any error."""
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
+            raise self.records.malformed(record, error) from error
+
+
+class Decoder:
+    def __init__(
+        self, source: Source, *, device: settings.Device | None = None, mapped: bool = False
+    ) -> None:
+        self.source, self.device, self._mapped = source, device, mapped
+        self.records, self.importer = source.records, source.importer
+        self.built: dict[int, Any] = {}
+        """The identity table, by the id of each node."""
+        self._arrays: dict[int, Any] = {}
+        self._cache: dict[int, Any] = {}
+        self._kept: list[Node] = []  # Nodes that no record holds must outlive the use of their ids.
+
+    def load(self, nodes: Sequence[Node]) -> list[Any]:
+        self._kept += nodes
+        needs = self.source.survey(nodes, self.built)
+        self._check(needs)
+        requests = [Request(node, codec, codec.device(node, self)) for node, codec in needs.arrays]
+        self._arrays.update(
+            (id(node), array) for node, array in unpack(requests, self.records, mapped=self._mapped)
+        )
+        return [self.decode(node) for node in nodes]
+
+    def _check(self, needs: Needs) -> None:
+        self.importer.scripts |= needs.scripts
+        self.importer.check(needs.names)
+        for package in needs.packages | set(map(package_of, needs.names)):
+            if message := version_warning(package, self.source.packages.get(package)):
+                self.source.warn_once(package, message)
+        if needs.pickles and not settings.current().allow_pickle:
+            places = ", ".join(show(node["path"]) for node in needs.pickles)
+            raise UntrustedError(
+                f"{places} is stored as a pickle, which can run any code. If you trust the checkpoint's "
+                "source, pass allow_pickle=True."
+            )
+        unfilled = {}
+        for gap in needs.gaps:
+            value = _provided(tuple(gap["path"]), self.source.at)
+            if value is _MISSING:
+                unfilled[show(gap["path"])] = gap["reason"]
+            else:
+                self.remember(gap, value)
+        if unfilled:
+            listed = "".join(f"\n  {place}: {reason}" for place, reason in unfilled.items())
+            template = ", ".join(f"{place!r}: ..." for place in unfilled)
+            raise RebuildError(
+                f"These values could not be stored:{listed}\n"
+                f"Pass provide={{{template}}}, or `restore` into live objects."
+            )
+
+    # What codecs call.
+
+    def decode(self, node: Node) -> Any:
+        kind = type(node)
+        if kind is not dict and kind is not list:
+            return node
+        if (built := self.built.get(id(node), _MISSING)) is not _MISSING:
+            return built
+        if kind is list:
+            items = self.built[id(node)] = []
+            items += [self.decode(item) for item in node]
+            return items
+        if "$" not in node:
+            fields: dict[str, Any] = self.remember(node, {})
+            fields.update(self.decode_fields(node))
+            return fields
+        if node["$"] in LINKS:
+            return self.decode(self.records.follow(node))
+        codec = codec_named(node["$"])
+        if codec is None:
+            raise self.records.malformed(node["$in"].path, f"unexpected {node['$']!r}")
+        return self._run_codec(node, codec)
+
+    def decode_fields(self, fields: Mapping[str, Node]) -> dict[str, Any]:
+        return {name: self.decode(node) for name, node in fields.items()}
+
+    def decode_pairs(self, node: Tagged) -> list[tuple[Any, Any]]:
+        """The entries of what `Encoder.encode_dict` made."""
+        if "$" not in node:
+            return list(self.decode_fields(node).items())
+        return [(self.decode(key), self.decode(value)) for key, value in node["pairs"]]
+
+    def remember(self, node: Node, obj: Any) -> Any:
+        self.built[id(node)] = obj
+        self._kept.append(node)
+        return obj
+
+    def cached(self, obj: object, compute: Callable[[], Any]) -> Any:
+        """Something that many nodes need to know about one built object."""
+        if id(obj) not in self._cache:
+            self._cache[id(obj)] = compute()
+        return self._cache[id(obj)]
+
+    def array(self, node: Tagged) -> Any:
+        return self._arrays[id(node)]
+
+    def attachment(self, node: Tagged, name: str) -> bytearray:
+        (data,) = self.records.files.read_whole([node["$in"].resolve(name)]).values()
+        return data
+
+    def version(self, node: Tagged) -> int:
+        record: Record = node["$in"]
+        return record.codecs.get(node["$"], 1)
+
+    def _run_codec(self, node: Tagged, codec: Codec) -> Any:
+        if "tie" in node and (tied := self._tied(node)) is not _MISSING:
+            return self.remember(node, tied)
+        try:
+            obj = codec.decode(node, self)
+        except (RecordableError, OSError, RecursionError):
+            raise
+        except Exception as error:
+            if codec.runs_user_code:
+                raise
+            raise RebuildError(
+                f"Cannot rebuild the {node.get('class', codec.tag)} in "
+                f"{self.records.files.describe(node['$in'].path)}: {error!r}. If its class has changed, migrate "
+                "the state in `__setstate__`, or `restore` into a live object."
+            ) from error
+        if "tie" in node:
+            self.source.ties.setdefault(node["tie"], (obj, {self.records.files.describe(node["$in"].path)}))
+        # A tuple in a cycle is built twice, and the inner one is already in use.
+        return self.built.setdefault(id(node), obj)
+
+    def _tied(self, node: Tagged) -> Any:
+        """A record that is loaded a second time gives new objects, as it would anywhere else."""
+        obj, origins = self.source.ties.get(node["tie"], (_MISSING, set()))
+        origin = self.records.files.describe(node["$in"].path)
+        if origin in origins:
+            return _MISSING
+        origins.add(origin)
+        return obj
+
+
+def _provided(gap: TreePath, at: TreePath) -> Any:
+    """What the caller provides for a gap, or for something that holds it."""
+    for spec, value in settings.current().provide.items():
+        parts = tuple(map(str, Selector.parse(spec).parts))
+        for start in (parts, (*map(str, at), *parts)):
+            if gap[: len(start)] == start:
+                return descend(value, Selector(gap[len(start) :], exact=False))
+    return _MISSING
+
+
+def descend(value: Any, selector: Selector, depth: int = 0) -> Any:
+    """Follow the rest of a path through live objects."""
+    for index in range(depth, len(selector.parts)):
+        if isinstance(value, Mapping):
+            value = dict(value.items())[selector.pick(index, value)]
+        elif isinstance(value, list | tuple):
+            value = value[selector.pick(index, range(len(value)))]  # type: ignore[call-overload]
+        else:
+            part = str(selector.parts[index])
+            names = [part] if hasattr(value, part) else getattr(value, "__dict__", ())
+            value = getattr(value, str(selector.pick(index, names)))
+    return value

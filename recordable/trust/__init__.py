@@ -1,0 +1,1 @@
+"""Which stored names may be imported, and importing them."""
