@@ -1,0 +1,129 @@
+"""A directory-based checkpoint store for PyTorch.
+
+Each name is imported when it is first used, so `import recordable` imports neither torch nor a cloud client.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from recordable import feedback as _feedback  # noqa: F401  It turns logging off before the user can turn it on.
+
+if TYPE_CHECKING:
+    from recordable.api.inspecting import inspect, verify
+    from recordable.api.loading import load, loads
+    from recordable.api.restoring import restore
+    from recordable.api.saving import dump, dumps, save
+    from recordable.codecs.python.registered import register
+    from recordable.errors import (
+        CorruptError,
+        MismatchError,
+        NotFoundError,
+        RebuildError,
+        RecordableError,
+        StorageError,
+        UnsupportedError,
+        UntrustedError,
+    )
+    from recordable.names import full_classname, instance_full_classname
+    from recordable.protocol.base import Recordable
+    from recordable.protocol.configs import ConfigFileRecordable, HoconConfigRecordable
+    from recordable.protocol.functions import (
+        runtime_import,
+        runtime_load_recordable,
+        runtime_load_recordable_mapping,
+        runtime_load_recordable_module,
+        save_recordable_mapping,
+    )
+    from recordable.protocol.modules import RecordableTorchModule, RecordableTorchModuleMapping
+    from recordable.protocol.records import DictRecordable, NoneRecordable, RecordableMapping
+    from recordable.settings import options
+    from recordable.training.loader import ResumableLoader
+    from recordable.training.rng import RngState
+    from recordable.training.run import Run
+
+_MODULES = {
+    "api.inspecting": ("inspect", "verify"),
+    "api.loading": ("load", "loads"),
+    "api.restoring": ("restore",),
+    "api.saving": ("dump", "dumps", "save"),
+    "codecs.python.registered": ("register",),
+    "errors": (
+        "CorruptError",
+        "MismatchError",
+        "NotFoundError",
+        "RebuildError",
+        "RecordableError",
+        "StorageError",
+        "UnsupportedError",
+        "UntrustedError",
+    ),
+    "names": ("full_classname", "instance_full_classname"),
+    "protocol.base": ("Recordable",),
+    "protocol.configs": ("ConfigFileRecordable", "HoconConfigRecordable"),
+    "protocol.functions": (
+        "runtime_import",
+        "runtime_load_recordable",
+        "runtime_load_recordable_mapping",
+        "runtime_load_recordable_module",
+        "save_recordable_mapping",
+    ),
+    "protocol.modules": ("RecordableTorchModule", "RecordableTorchModuleMapping"),
+    "protocol.records": ("DictRecordable", "NoneRecordable", "RecordableMapping"),
+    "settings": ("options",),
+    "training.loader": ("ResumableLoader",),
+    "training.rng": ("RngState",),
+    "training.run": ("Run",),
+}
+
+__all__ = [
+    "ConfigFileRecordable",
+    "CorruptError",
+    "DictRecordable",
+    "HoconConfigRecordable",
+    "MismatchError",
+    "NoneRecordable",
+    "NotFoundError",
+    "RebuildError",
+    "Recordable",
+    "RecordableError",
+    "RecordableMapping",
+    "RecordableTorchModule",
+    "RecordableTorchModuleMapping",
+    "ResumableLoader",
+    "RngState",
+    "Run",
+    "StorageError",
+    "UnsupportedError",
+    "UntrustedError",
+    "dump",
+    "dumps",
+    "full_classname",
+    "inspect",
+    "instance_full_classname",
+    "load",
+    "loads",
+    "options",
+    "register",
+    "restore",
+    "runtime_import",
+    "runtime_load_recordable",
+    "runtime_load_recordable_mapping",
+    "runtime_load_recordable_module",
+    "save",
+    "save_recordable_mapping",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _MODULES.items():
+        if name in names:
+            globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

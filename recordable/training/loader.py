@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Protocol, Self
 
 from torch.utils.data import IterableDataset
 
+from recordable.codecs.python.stateful import stored_as_state
 from recordable.errors import MismatchError, RebuildError
 from recordable.training.indexed import IndexedSource
 from recordable.training.position import Position, Split
@@ -19,6 +20,7 @@ _BATCHING = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "
 _POSITION_KEYS = tuple(field.name for field in fields(Position))
 
 
+@stored_as_state
 class ResumableLoader:
     """Like `DataLoader`, but iterating continues from a position that can be saved and restored.
 

@@ -12,11 +12,13 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
+from recordable.codecs.python.stateful import stored_as_state
 from recordable.errors import MismatchError
 
 _GENERATORS = ("python", "numpy", "torch", "cuda")
 
 
+@stored_as_state
 class RngState:
     """Stands for the global Python, NumPy and torch (CPU and CUDA) generators.
 

@@ -1,0 +1,1 @@
+"""The `Recordable` protocol, and the records and functions that come with it."""

@@ -1,0 +1,141 @@
+"""The records that hold HOCON configs."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from pyhocon import ConfigTree
+
+from recordable import hocon
+from recordable.checkpoint import folders, layout
+from recordable.checkpoint.manifest import damaged
+from recordable.checkpoint.records import Node, Tagged
+from recordable.codecs.pyhocon import decode_tree, encode_tree, restore_tree
+from recordable.codecs.python.state import decode_state, encode_state
+from recordable.engine.codec import Apply, Codec, Folder, codec
+from recordable.engine.decoder import Decoder
+from recordable.engine.encoder import Encoder
+from recordable.engine.restorer import Restorer
+from recordable.paths import TreePath
+from recordable.protocol.base import Recordable, public
+from recordable.protocol.older import read_older
+
+
+@public
+class HoconConfigRecordable(Recordable):
+    """A config tree, stored resolved as `config.conf`. That includes any secret substituted into it."""
+
+    def __init__(self, config: ConfigTree) -> None:
+        if not isinstance(config, ConfigTree):
+            raise TypeError(
+                f"Expected a ConfigTree, not a {type(config).__name__}: see pyhocon's ConfigFactory."
+            )
+        super().__init__()
+        self.config = config
+
+    @classmethod
+    def _load_older(cls, folder: Path) -> Self:
+        loaded = cls.__new__(cls)
+        with read_older(folder / "config.conf") as file:
+            loaded.config = hocon.parse_stored(file.read_bytes(), str(file))
+        return loaded
+
+
+@public
+class ConfigFileRecordable(Recordable):
+    """A config file as it was written, with the local files that it includes. Nothing is substituted."""
+
+    _stored: tuple[Path, Any] | None = None
+    """For a loaded one: the folder that its includes are confined to, and where each of them leads."""
+
+    def __init__(self, conf_file: str | os.PathLike[str]) -> None:
+        super().__init__()
+        self.conf_file = conf_file
+
+    def get_config(self) -> ConfigTree:
+        return hocon.parse(Path(self.conf_file).expanduser(), **self._confinement())
+
+    def _confinement(self) -> dict[str, Any]:
+        if self._stored and Path(self.conf_file).is_relative_to(self._stored[0]):
+            return {"confined_to": self._stored[0], "includes": self._stored[1]}
+        return {}
+
+    def _unpack(self, bundle: hocon.Bundle) -> None:
+        """Keep a copy: the checkpoint may be replaced or pruned while this object is still in use."""
+        folder = folders.lasting_folder()
+        if bundle.main not in bundle.files or not all(map(layout.is_safe_path, bundle.files)):
+            raise damaged(f"The stored config {bundle.main!r}", "names a file outside its folder")
+        for name, data in bundle.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
+        self.conf_file, self._stored = folder / bundle.main, (folder, bundle.includes)
+
+    @classmethod
+    def _load_older(cls, folder: Path) -> Self:
+        files = sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
+        if len(files) != 1:
+            raise damaged(folder, f"holds {len(files)} files instead of one config file")
+        loaded = cls.__new__(cls)
+        loaded._unpack(hocon.Bundle(files[0].name, {files[0].name: files[0].read_bytes()}, {}))
+        return loaded
+
+
+class _ConfigCodec(Codec):
+    takes_subclasses = True
+    own_attributes: tuple[str, ...] = ()
+
+    def folder(self, obj: Any) -> Folder:
+        return Folder.ALWAYS
+
+    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        node["class"] = encoder.name(type(obj))
+        others = {name: value for name, value in vars(obj).items() if name not in self.own_attributes}
+        encode_state(others or None, node, encoder)
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        cls = decoder.importer.resolve_class(node["class"], self.types[0])
+        obj = decoder.remember(node, cls.__new__(cls))
+        decode_state(obj, node, decoder)
+        return obj
+
+
+@codec
+class TreeRecordCodec(_ConfigCodec):
+    tag = "config.tree"
+    types = (HoconConfigRecordable,)
+    own_attributes = ("config",)
+
+    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        super().encode(obj, node, encoder)
+        encode_tree(obj.config, node, encoder)
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        obj = super().decode(node, decoder)
+        obj.config = decode_tree(node, decoder)
+        return obj
+
+    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+        if vars(live).keys() != {"config"}:
+            return restorer.by_convention(live, node, path)
+        return restore_tree(live, live.config, node, path, restorer)
+
+
+@codec
+class FileRecordCodec(_ConfigCodec):
+    tag = "config.file"
+    types = (ConfigFileRecordable,)
+    own_attributes = ("conf_file", "_stored")
+
+    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        super().encode(obj, node, encoder)
+        bundle = hocon.bundle(Path(obj.conf_file).expanduser(), **obj._confinement())
+        node["main"], node["includes"] = bundle.main, encoder.encode_here(bundle.includes)
+        node["files"] = [[name, encoder.attach(name, data)] for name, data in bundle.files.items()]
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        obj = super().decode(node, decoder)
+        files = {name: bytes(decoder.attachment(node, stored)) for name, stored in node["files"]}
+        obj._unpack(hocon.Bundle(node["main"], files, decoder.decode(node["includes"])))
+        return obj

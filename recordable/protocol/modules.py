@@ -1,0 +1,78 @@
+"""The records that are torch modules."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from recordable import settings
+from recordable.codecs.torch import private
+from recordable.codecs.torch.modules import ModuleCodec
+from recordable.engine.codec import add
+from recordable.errors import MismatchError, RebuildError
+from recordable.names import full_classname
+from recordable.protocol.base import Recordable, public
+from recordable.protocol.functions import runtime_load_recordable_mapping
+from recordable.protocol.older import load_pickled_module, read_older
+
+
+@public
+class RecordableTorchModule(nn.Module, Recordable):
+    """An `nn.Module` that saves itself, whatever its constructor takes."""
+
+    @classmethod
+    def _load_older(cls, folder: Path) -> Self:
+        module: Self
+        if (folder / "model.bin").exists() and not (folder / "state_dict.pth").exists():
+            module = load_pickled_module(folder / "model.bin")
+            return module
+        with read_older(folder / "state_dict.pth") as file:
+            state = torch.load(file, map_location="cpu", weights_only=True)
+        try:
+            module = cls()
+        except TypeError as error:
+            raise RebuildError(
+                f"{file} holds weights alone, and {full_classname(cls)}() needs arguments. Build the module, "
+                "and give it `torch.load(file, weights_only=True)` through `load_state_dict`."
+            ) from error
+        try:
+            module.load_state_dict(state)
+        except RuntimeError as error:
+            raise MismatchError(f"{file} does not fit {full_classname(cls)}(): {error}") from error
+        return module.to(settings.current().device)
+
+
+@public
+class RecordableTorchModuleMapping(nn.ModuleDict, RecordableTorchModule):
+    """An `nn.ModuleDict` of records, each in a subfolder."""
+
+    def __init__(self, records: Mapping[str, nn.Module] | None = None) -> None:
+        super().__init__(records)
+
+    @property
+    def records(self) -> dict[str, Any]:
+        return private.children(self)
+
+    @records.setter
+    def records(self, records: Mapping[str, nn.Module]) -> None:
+        replacements = dict(records)
+        self.clear()
+        self.update(replacements)
+
+    @classmethod
+    def _load_older(cls, folder: Path) -> Self:
+        return cls(runtime_load_recordable_mapping(folder))
+
+
+class ModuleMappingCodec(ModuleCodec):
+    """Its nodes are those of any module."""
+
+    types = (RecordableTorchModuleMapping,)
+    claims_weights = False
+
+
+add(ModuleMappingCodec())

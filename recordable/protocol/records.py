@@ -1,0 +1,87 @@
+"""The records that need neither torch nor pyhocon."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from recordable.checkpoint.records import Tagged
+from recordable.codecs.python.containers import CollectionCodec
+from recordable.engine.codec import Folder, add
+from recordable.engine.decoder import Decoder
+from recordable.engine.encoder import Encoder
+from recordable.protocol.base import Recordable, public
+from recordable.protocol.functions import runtime_load_recordable_mapping
+from recordable.protocol.older import read_older
+
+
+@public
+class NoneRecordable(Recordable):
+    """An entry with no state."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    @classmethod
+    def _load_older(cls, folder: Path) -> Self:
+        return cls()
+
+
+@public
+class DictRecordable(Recordable, dict[Any, Any]):
+    """A `dict`, stored as `state_dict.json`."""
+
+    def __init__(self, state: Mapping[Any, Any] | None = None) -> None:
+        super().__init__({} if state is None else state)
+
+    @classmethod
+    def _load_older(cls, folder: Path) -> Self:
+        loaded = cls.__new__(cls)  # A subclass's constructor may take anything.
+        with read_older(folder / "state_dict.json") as file:
+            dict.update(loaded, json.loads(file.read_bytes()))
+        return loaded
+
+
+@public
+class RecordableMapping(Recordable, dict[Any, Any]):
+    """A `dict` of records, each in a subfolder. A subclass is rebuilt as `cls(records)`."""
+
+    def __init__(self, records: Mapping[Any, Any] | None = None) -> None:
+        super().__init__({} if records is None else records)
+
+    @classmethod
+    def _load_older(cls, folder: Path) -> Self:
+        return cls(runtime_load_recordable_mapping(folder))
+
+
+class DictRecordableCodec(CollectionCodec):
+    tag = "protocol.dict"
+    types = (DictRecordable,)
+
+    def folder(self, obj: Any) -> Folder:
+        return Folder.ALWAYS
+
+    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        super().encode_structure(obj, node, encoder)
+        encoder.draft.field_files["items"] = encoder.reserve_file("state_dict.json")
+
+
+class MappingCodec(CollectionCodec):
+    tag = "protocol.mapping"
+    types = (RecordableMapping,)
+
+    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        node["base"], node["class"] = "dict", encoder.name(type(obj))
+        node["items"] = encoder.encode_dict(dict(dict.items(obj)))
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        cls = decoder.importer.resolve_class(node["class"], RecordableMapping)
+        mapping = decoder.remember(node, cls.__new__(cls))
+        mapping.__init__(dict(decoder.decode_pairs(node["items"])))
+        return mapping
+
+
+add(DictRecordableCodec())
+add(MappingCodec())
