@@ -50,7 +50,7 @@ class ObjectCodec(StatefulCodec):
                 raise Unstorable(f"it is a {full_classname(cls)} that cannot be imported by its name")
             node.update({"$": "global", "class": encoder.name(obj, name)})
             return
-        make, arguments, state, *items = (*recipe, None)
+        make, arguments, state, *items = [*recipe, None]
         is_new = make is getattr(copyreg, "__newobj__", None) and arguments[0] is cls
         if not (is_new or make is cls) or any(each is not None for each in items):
             raise Unstorable(f"it is a {full_classname(cls)}, which only pickle knows how to rebuild")
