@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ def script_name() -> str:
     if spec := getattr(main, "__spec__", None):
         return str(spec.name)
     file = Path(getattr(main, "__file__", None) or "")
-    return file.stem if file.suffix == ".py" and "." not in file.stem else "__main__"
+    return file.stem if file.suffix == ".py" and re.fullmatch(r"[\w-]+", file.stem) else "__main__"
 
 
 def module_name(obj: Any) -> str:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from recordable.paths import PathSpec
+from recordable.paths import PathSpec, Selector
 
 if TYPE_CHECKING:
     import torch
@@ -61,14 +62,19 @@ def options(
     `trusted`, `aliases` and `provide` add to those of enclosing blocks. For the rest the innermost
     value wins, and a call's own keyword wins over all.
     """
-    outer = current()
-    names = (trusted,) if isinstance(trusted, str) else tuple(trusted)
+    names = (trusted,) if isinstance(trusted, str) or not isinstance(trusted, Iterable) else tuple(trusted)
     if not all(isinstance(name, str) for name in (*names, *(aliases or ()))):
         raise TypeError("`trusted` and the keys of `aliases` are dotted names, such as 'package.Class'.")
+    if not all(isinstance(new, str | ModuleType) or callable(new) for new in (aliases or {}).values()):
+        raise TypeError("The values of `aliases` are dotted names, classes, functions or modules.")
+    if not isinstance(allow_pickle, bool | None):  # The string "false" must not allow it.
+        raise TypeError(f"`allow_pickle` is True or False, not {allow_pickle!r}.")
+    for spec in provide or ():
+        Selector.parse(spec)
     given: dict[str, Any] = {
-        "trusted": outer.trusted + names,
-        "aliases": {**outer.aliases, **(aliases or {})},
-        "provide": {**outer.provide, **(provide or {})},
+        "trusted": names,
+        "aliases": aliases,
+        "provide": provide,
         "allow_pickle": allow_pickle,
         "device": device,
         "mmap": mmap,
@@ -78,7 +84,29 @@ def options(
         "storage_options": storage_options,
         "progress": progress,
     }
-    token = _settings.set(dataclasses.replace(outer, **{k: v for k, v in given.items() if v is not None}))
+    with _holding(_layered(current(), {name: value for name, value in given.items() if value is not None})):
+        yield
+
+
+def beneath(outer: Settings) -> AbstractContextManager[None]:
+    """Put settings under the present ones. A new thread starts without those of the call that it works for."""
+    default = vars(Settings())
+    own = {name: value for name, value in vars(current()).items() if value != default[name]}
+    return _holding(_layered(outer, own))
+
+
+def _layered(outer: Settings, given: Mapping[str, Any]) -> Settings:
+    added = {
+        "trusted": (*outer.trusted, *given.get("trusted", ())),
+        "aliases": {**outer.aliases, **given.get("aliases", {})},
+        "provide": {**outer.provide, **given.get("provide", {})},
+    }
+    return Settings(**{**vars(outer), **given, **added})
+
+
+@contextmanager
+def _holding(settings: Settings) -> Iterator[None]:
+    token = _settings.set(settings)
     try:
         yield
     finally:

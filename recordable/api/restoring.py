@@ -3,48 +3,96 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from recordable.api import opening
 from recordable.api.loading import rebuild
 from recordable.api.opening import Opened
 from recordable.api.saving import dumps
 from recordable.api.selecting import node_at
-from recordable.checkpoint.reader import location_of
+from recordable.checkpoint.reader import location_of, storage_errors
 from recordable.checkpoint.stream import open_stream
+from recordable.distributed import ranks
+from recordable.distributed.team import Team, team_for
+from recordable.engine import joining
 from recordable.engine.restorer import Restorer, RestoreReport
-from recordable.errors import MismatchError
+from recordable.errors import MismatchError, StorageError
+from recordable.feedback import warn
 from recordable.paths import PathSpec, Selection, Selector
 from recordable.settings import Aliases, Where, options
+from stores import Location
+
+T = TypeVar("T")
 
 
-def fill(
-    target: object,
-    opened: Opened,
-    selection: Selection,
-    *,
-    at: PathSpec | None = None,
-    strict: bool = True,
-    generators: object = None,
-) -> RestoreReport:
-    selector = Selector.parse(() if at is None else at)
+@dataclass(frozen=True)
+class Request:
+    """What to restore into."""
+
+    target: object
+    selection: Selection = field(default_factory=lambda: Selection(None, None))
+    at: PathSpec | None = None
+    strict: bool = True
+    generators: object = None
+
+
+def restore_from(location: Location, request: Request, team: Team) -> RestoreReport:
+    if not team.is_collective:
+        return opening.read(location, lambda opened: _prepare(request, opened, team)())
+
+    from recordable.codecs.torch.sharded import shards
+
+    def guarded(call: Callable[[], T]) -> T:
+        with (
+            storage_errors(f"read {location}"),
+            opened.source.parsing(opened.path),
+            joining.holding(shards, []),
+        ):
+            return call()
+
+    def check_same(times: list[object]) -> list[object]:
+        if len(set(times)) > 1:
+            raise StorageError(
+                f"The ranks see different checkpoints in {location}. Is a job still saving there?"
+            )
+        return times
+
+    opened = team.together(lambda: opening.read(location, lambda opened: opened))
+    team.exchange(lambda: opened.manifest and opened.manifest.created, check_same)
+    apply = team.together(lambda: guarded(lambda: _prepare(request, opened, team)))
+    return team.together(lambda: guarded(apply))
+
+
+def _prepare(request: Request, opened: Opened, team: Team) -> Callable[[], RestoreReport]:
+    """Check everything, and return the call that changes the target."""
+    selector, records = Selector.parse(() if request.at is None else request.at), opened.source.records
     node, depth = node_at(opened.root, selector, opened.source)
     if opened.is_older or depth < len(selector.parts):
         # Only loading can open this, so load it, and restore from a checkpoint of the result.
-        with open_stream(io.BytesIO(dumps(rebuild(opened, at)))) as checkpoint:
-            return fill(target, opening.open_checkpoint(checkpoint), selection, strict=strict)
+        with open_stream(io.BytesIO(dumps(rebuild(opened, request.at)))) as checkpoint:
+            return _prepare(replace(request, at=None), opening.open_checkpoint(checkpoint), team)
 
-    targets = [(target, node, ())]
-    if generators is not None:
+    targets = [(request.target, node, ())]
+    if request.generators is not None:
         if not (opened.manifest and opened.manifest.generators):
-            place = opened.source.records.files.describe("")
+            place = records.files.describe("")
             raise MismatchError(f"{place} holds no random generators, as no Run saved it. Use `restore`.")
-        targets.append((generators, opened.source.records[opened.manifest.generators].root, ()))
-    restorer = Restorer(opened.source, selection, strict=strict)
+        targets.append((request.generators, records[opened.manifest.generators].root, ()))
+    generators = ranks.take_own(records, team.rank, [node for _, node, _ in targets[1:]])
+
+    restorer = Restorer(opened.source, request.selection, strict=request.strict)
     steps = restorer.check(targets)
-    is_everything = at is None and selection.is_everything and not restorer.report.unexpected
-    return restorer.apply(steps, opened.check_the_rest if is_everything else lambda: None)
+    saved_ranks = len(ranks.saved_lists(records.files.listing)) or 1
+    if saved_ranks != team.size and any(id(node) in restorer.bound.built for node in generators):
+        warn(
+            f"This was saved by {saved_ranks} processes and is restored by {team.size}, so the random streams "
+            "will differ from those of an unbroken run."
+        )
+    is_everything = request.at is None and request.selection.is_everything and not restorer.report.unexpected
+    checks_rest = is_everything and not team.is_collective  # A rank reads only its share.
+    return lambda: restorer.apply(steps, opened.check_the_rest if checks_rest else lambda: None)
 
 
 def restore(
@@ -55,6 +103,7 @@ def restore(
     only: Iterable[PathSpec] | None = None,
     exclude: Iterable[PathSpec] | None = None,
     strict: bool = True,
+    distributed: bool = False,
     trusted: Iterable[str] = (),
     aliases: Aliases | None = None,
     allow_pickle: bool | None = None,
@@ -67,13 +116,12 @@ def restore(
         only: Restore just these paths, counted from `target`.
         exclude: Leave these paths as they are.
         strict: If false, missing and unexpected names go in the report instead of raising.
+        distributed: Restore as a collective of all `torch.distributed` ranks, each reading its own share.
 
     The other keywords are those of `load`.
     """
-    selection = Selection(only, exclude)
+    request = Request(target, Selection(only, exclude), at, strict)
     with options(
         trusted=trusted, aliases=aliases, allow_pickle=allow_pickle, storage_options=storage_options
     ):
-        return opening.read(
-            location_of(where), lambda opened: fill(target, opened, selection, at=at, strict=strict)
-        )
+        return restore_from(location_of(where), request, team_for(distributed))

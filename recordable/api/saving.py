@@ -7,8 +7,8 @@ import io
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,14 +16,19 @@ from typing import Any, BinaryIO
 from recordable import settings
 from recordable.checkpoint import layout, strict_json
 from recordable.checkpoint.commit import Attempt
-from recordable.checkpoint.manifest import Manifest
-from recordable.checkpoint.plan import CHUNK, Plan
+from recordable.checkpoint.files import Files
+from recordable.checkpoint.layout import Rank
+from recordable.checkpoint.manifest import FileInfo, StepInfo
+from recordable.checkpoint.plan import CHUNK, File, Plan
 from recordable.checkpoint.reader import location_of, storage_errors
+from recordable.checkpoint.snapshot import Snapshots
 from recordable.checkpoint.stream import write_stream
 from recordable.checkpoint.writer import Reuse
+from recordable.distributed.team import Team, team_for
 from recordable.engine import joining
 from recordable.engine.codec import codec_by_type, codec_for
 from recordable.engine.encoder import Encoder, Job
+from recordable.errors import CorruptError, StorageError
 from recordable.feedback import human_size, log, warn
 from recordable.names import full_classname
 from recordable.settings import Where, options
@@ -42,13 +47,15 @@ class Content:
     ignores_own_save: bool = False
     """For `super().save()`, which asks for the built-in way."""
     generators: object = None
+    run: StepInfo | None = None
 
     @property
     def class_name(self) -> str:
         obj = codec_for(type(self.obj)).unwrap(self.obj)
         return BARE_MAPPING if self.is_bare else full_classname(codec_for(type(obj)).stored_class(obj))
 
-    def encode(self, encoder: Encoder, bare_name: str = BARE_MAPPING) -> Plan:
+    def start(self, encoder: Encoder, bare_name: str = BARE_MAPPING) -> Callable[[list[File] | None], Plan]:
+        """Give an encoder its roots. The result makes the plan, with the tensor files if they are laid out."""
         metadata = settings.current().metadata or {}
         if not isinstance(metadata, Mapping):
             raise TypeError(f"`metadata` is a dict, not a {type(metadata).__name__}.")
@@ -56,14 +63,23 @@ class Content:
         if self.is_bare:
             root = encoder.add_bare_root(self.obj, bare_name)
         else:
-            root = encoder.add_root(
-                self.obj, codec=codec_by_type(type(self.obj)) if self.ignores_own_save else None
-            )
+            codec = codec_by_type(type(self.obj)) if self.ignores_own_save else None
+            root = encoder.add_root(self.obj, codec=codec)
         generators = None
         if self.generators is not None:
             generators = encoder.add_root(self.generators, folder="generators").file
-        plan = encoder.finish(root, self.class_name)
-        return Plan(plan.files, dataclasses.replace(plan.manifest, metadata=metadata, generators=generators))
+
+        def finish(tensor_files: list[File] | None) -> Plan:
+            plan = encoder.finish(root, self.class_name, tensor_files)
+            manifest = dataclasses.replace(
+                plan.manifest, metadata=metadata, generators=generators, run=self.run
+            )
+            return Plan(plan.files, manifest)
+
+        return finish
+
+    def encode(self, encoder: Encoder, bare_name: str = BARE_MAPPING) -> Plan:
+        return self.start(encoder, bare_name)(None)
 
 
 class Scratch:
@@ -85,44 +101,85 @@ class Scratch:
 class Save:
     """One save in two halves. `write` touches none of the user's objects, so another thread may call it."""
 
-    def __init__(self, content: Content, folder: Location, lowest_number: int = 1) -> None:
+    def __init__(
+        self,
+        content: Content,
+        folder: Location,
+        team: Team,
+        *,
+        lowest_number: int = 1,
+        snapshots: Snapshots | None = None,
+    ) -> None:
         self._started = time.perf_counter()
-        with storage_errors(f"save {folder}"):
-            root_class = None if settings.current().replace else content.class_name
-            self.attempt = Attempt.begin(folder, root_class, lowest_number)
+        self._folder, self._is_leader = folder, team.rank == 0
+
+        def begin() -> tuple[Rank, bool]:
+            with storage_errors(f"save {folder}"):
+                attempt = Attempt.begin(
+                    folder, None if settings.current().replace else content.class_name, lowest_number
+                )
+            return attempt.rank, attempt.folder_is_new
+
+        self.attempt = Attempt(folder, *team.lead(begin))
         self._scratch = Scratch(self.attempt.staging.local_path)
         self.job = Job(self._scratch.make)
-        self.plan: Plan | None = None
-        """None if a later save overtook this one while it was being encoded."""
-        with self.guarded():
-            self.plan = content.encode(Encoder(self.job))
+        self._plan: Plan | None = None  # It stays so if a later save overtakes this one meanwhile.
+        with self._guarded():
+            if team.is_collective:
+                from recordable.distributed.planning import plan_together
 
-    def write(self, reuse: Reuse | None = None) -> Manifest | None:
-        with self.guarded():
-            if self.plan:
-                files = self.attempt.write(self.plan, reuse)
-                self._scratch.clear()
-                manifest = self.attempt.commit(self.plan.manifest, files)
-                seconds = time.perf_counter() - self._started
-                log(f"Saved {self.attempt.folder}: {human_size(manifest.size)} in {seconds:.2f} s")
-                return manifest
-        self._scratch.clear()
-        return None
+                plan = plan_together(content.start, self.job, team)
+            else:
+                plan = content.encode(Encoder(self.job))
+            self._plan = team.together(lambda: snapshots.take(plan)) if snapshots else plan
+
+    def write(self, team: Team, reuse: Callable[[], Reuse | None] = lambda: None) -> bool:
+        """Every rank writes its files, and then rank 0 commits. False if a later save overtook this one."""
+        plan, self._plan = self._plan, None
+
+        def write_own(plan: Plan) -> dict[str, FileInfo]:
+            with storage_errors(f"save {self._folder}"):
+                files = self.attempt.write(plan, reuse())
+            self._scratch.clear()
+            return files
+
+        with self._guarded():
+            if plan:
+                team.exchange(
+                    lambda: write_own(plan), lambda written: [self._commit(plan, written)] * team.size
+                )
+                return True
+        return False
+
+    def _commit(self, plan: Plan, written: list[dict[str, FileInfo]]) -> bool:
+        staging = self.attempt.staging
+        of_others = {path: info for files in written[1:] for path, info in files.items()}
+        with storage_errors(f"save {self._folder}"):
+            try:
+                Files(staging.store, [staging.path], of_others).find_all(of_others)
+            except CorruptError:
+                raise StorageError(
+                    f"Rank 0 cannot see what the other ranks wrote to {self._folder}. Use a place that all share."
+                ) from None
+            manifest = self.attempt.commit(plan.manifest, written[0] | of_others)
+        log(
+            f"Saved {self._folder}: {human_size(manifest.size)} in {time.perf_counter() - self._started:.2f} s"
+        )
+        return True
 
     @contextmanager
-    def guarded(self) -> Iterator[None]:
+    def _guarded(self) -> Iterator[None]:
         """Leave nothing behind if the block fails."""
-        attempt = self.attempt
-        try:
-            with (
-                storage_errors(f"save {attempt.folder}"),
-                attempt.cleared_on_failure(),
-                attempt.unless_superseded(),
-            ):
+        with ExitStack() as stack:
+            stack.enter_context(storage_errors(f"save {self._folder}"))
+            if self._is_leader:
+                stack.enter_context(self.attempt.cleared_on_failure())
+                stack.enter_context(self.attempt.unless_superseded())
+            try:
                 yield
-        except BaseException:
-            self._scratch.clear()
-            raise
+            except BaseException:
+                self._scratch.clear()
+                raise
 
 
 def warn_of_gaps(gaps: Mapping[str, str]) -> None:
@@ -134,14 +191,15 @@ def warn_of_gaps(gaps: Mapping[str, str]) -> None:
         )
 
 
-def save_content(content: Content, where: Where) -> None:
+def save_content(content: Content, where: Where, *, distributed: bool = False) -> None:
     folder = location_of(where)
     outer, local = joining.saving.get(), folder.local_path
     if outer and local and local.resolve().is_relative_to(outer.folder):
         _join(content, local, outer)
         return
-    saving = Save(content, folder)
-    saving.write()
+    team = team_for(distributed)
+    saving = Save(content, folder, team)
+    saving.write(team)
     warn_of_gaps(saving.job.gaps)
 
 
@@ -167,6 +225,7 @@ def save(
     metadata: Mapping[str, object] | None = None,
     replace: bool | None = None,
     pickle_fallback: bool | None = None,
+    distributed: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Save an object as the checkpoint in a folder: atomically, durably and with checksums.
@@ -175,12 +234,13 @@ def save(
         metadata: JSON values that `inspect` returns without loading anything.
         replace: Allow overwriting a checkpoint whose root has another class.
         pickle_fallback: Store with cloudpickle what cannot be stored otherwise.
+        distributed: Save as a collective of all `torch.distributed` ranks, each writing its own share.
         storage_options: Passed to the fsspec file system of a URL.
     """
     with options(
         metadata=metadata, replace=replace, pickle_fallback=pickle_fallback, storage_options=storage_options
     ):
-        save_content(Content(obj), where)
+        save_content(Content(obj), where, distributed=distributed)
 
 
 def dump(

@@ -13,6 +13,7 @@ next save can tell what is left to clear.
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ from recordable.checkpoint.plan import Plan
 from recordable.checkpoint.writer import Reuse, sync_folders, write_files
 from recordable.errors import CorruptError, MismatchError, UnsupportedError
 from recordable.feedback import log, warn
-from stores import Location
+from stores import Entry, Location
 
 
 @dataclass
@@ -47,7 +48,8 @@ class Attempt:
         elif layout.step_numbers(entries):
             raise MismatchError(f"{folder} holds the steps of a Run. Use `Run.save`, or another folder.")
         numbers = [rank.number + 1 for rank in layout.all_ranks(entries)]
-        attempt = cls(folder, Rank.new(max([lowest_number, *numbers])), folder_is_new=not entries)
+        is_new = not entries and not (folder.local_path and os.path.lexists(folder.local_path))
+        attempt = cls(folder, Rank.new(max([lowest_number, *numbers])), is_new)
         folder.store.make_folder(attempt.staging.path)
         return attempt
 
@@ -66,16 +68,24 @@ class Attempt:
     def commit(self, manifest: Manifest, files: Mapping[str, FileInfo]) -> Manifest:
         """Steps 3 to 5: publish the manifest, delete lower ranks, and move the files up beside it."""
         manifest = dataclasses.replace(manifest, files=files)
-        data, store = manifest.to_bytes(), self.folder.store
-        with store.lock(self.folder.path) as locked:
+        data = manifest.to_bytes()
+        with self.folder.store.lock(self.folder.path) as locked:
             if not self._is_superseded():
-                self.may_be_committed = True
-                store.publish((self.folder / self.rank.manifest).path, data)
+                self._publish(data, locked)
             try:
                 self._tidy(locked)
-            except OSError as error:
+            except (OSError, EOFError) as error:
                 warn(f"Saved {self.folder}, but older files remain until the next save: {error}")
         return manifest
+
+    def _publish(self, data: bytes, locked: bool) -> None:
+        self.may_be_committed = True
+        try:
+            self.folder.store.publish((self.folder / self.rank.manifest).path, data)
+        except OSError:
+            if locked:  # On a local disk nothing takes effect later, so a full one can have its room back.
+                self.may_be_committed = Entry(self.rank.manifest, False) in self.folder.list()
+            raise
 
     def _tidy(self, locked: bool) -> None:
         if self._is_superseded():
@@ -120,11 +130,17 @@ class Attempt:
             raise
 
 
-def remove(folder: Location) -> None:
-    """Delete the checkpoint in a folder, and the folder if that is all it held."""
-    if ranks := layout.all_ranks(folder.list()):
-        with folder.store.lock(folder.path) as locked:
-            _clear(folder, Rank(ranks[-1].number + 1, ""), locked)
+def remove(folder: Location, up_to: int | None = None) -> None:
+    """Delete the checkpoint in a folder, and the folder if that is all it held. Of a link, just the link.
+
+    Ranks with a higher number than `up_to`, which began after the caller looked, are spared.
+    """
+    local = folder.local_path
+    if local and local.is_file():
+        return
+    if not (local and local.is_symlink()) and (ranks := layout.all_ranks(folder.list())):
+        with suppress(FileNotFoundError), folder.store.lock(folder.path) as locked:
+            _clear(folder, Rank((ranks[-1].number if up_to is None else up_to) + 1, ""), locked)
     folder.store.delete(folder.path)
 
 
@@ -132,8 +148,9 @@ def clear_debris(folder: Location) -> None:
     """Delete what ranks below the checkpoint's have left behind."""
     with folder.store.lock(folder.path) as locked:
         if committed := layout.committed_rank(folder.list()):
-            in_use = _moved_up(folder, committed, Manifest.read(folder / committed.manifest))
-            _clear(folder, committed, locked, in_use)
+            folder.store.sync(folder.path)  # Its writer may have died before doing so.
+            listed = Manifest.read(folder / committed.manifest).files
+            _clear(folder, committed, locked, listed.keys() - _staged(folder, committed))
 
 
 def _check_same_class(file: Location, root_class: str) -> None:
@@ -180,25 +197,35 @@ def _retire(manifest: Location, retired: Location, can_move: bool) -> None:
             store.publish(retired.path, bytes(manifest.read_bytes(store.stat(manifest.path).size)))
 
 
-def _moved_up(folder: Location, rank: Rank, manifest: Manifest) -> set[str]:
-    return set(manifest.files) - {entry.name for entry in (folder / rank.staging).walk()}
+def _staged(folder: Location, rank: Rank) -> set[str]:
+    return {entry.name for entry in (folder / rank.staging).walk()}
 
 
 def _delete_listed(folder: Location, rank: Rank, in_use: Set[str]) -> None:
-    store, retired = folder.store, folder / rank.retired
+    """Delete the files that a retired manifest moved up. One that is still staged has a stranger's name."""
+    store, retired, staged = folder.store, folder / rank.retired, _staged(folder, rank)
     with suppress(FileNotFoundError, CorruptError, UnsupportedError):
         manifest = Manifest.read(retired)
+        files = manifest.files.keys() - staged - in_use
         folders = layout.folders_above([*manifest.files, *manifest.empty_folders]) | {*manifest.empty_folders}
-        links = tuple(
-            f"{name}/" for name in folders if (at := (folder / name).local_path) and at.is_symlink()
-        )
-        paths = [path for path in _moved_up(folder, rank, manifest) - in_use if not path.startswith(links)]
-        in_parallel(store.delete, [(folder / path).path for path in paths], store.threads)
-        for name in sorted(folders, reverse=True):
-            if not f"{name}/".startswith(links):
-                store.delete((folder / name).path)
+        found = set(_entries_within(folder, folders))
+        paths = [(folder / name).path for name, is_folder in found if name in files and not is_folder]
+        in_parallel(store.delete, paths, store.threads)
+        # Once the list is gone, a file that a power cut brought back would pass for a stranger's.
+        for name in sorted((name for name in folders if Entry(name, True) in found), reverse=True):
+            store.sync((folder / name).path)
+            store.delete((folder / name).path)
         store.sync(folder.path)
     store.delete(retired.path)
+    store.sync(folder.path)
+
+
+def _entries_within(folder: Location, subfolders: Set[str], prefix: str = "") -> Iterator[Entry]:
+    """What lies in a folder and in some of its subfolders. A link is no folder, so none is followed."""
+    for name, is_folder in (folder / prefix.rstrip("/")).list():
+        yield Entry(prefix + name, is_folder)
+        if is_folder and prefix + name in subfolders:
+            yield from _entries_within(folder, subfolders, f"{prefix}{name}/")
 
 
 def _move_up(source: Location, target: Location) -> None:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from recordable.checkpoint.manifest import BLOCK, FileInfo, block_count, damaged
 from recordable.checkpoint.parallel import in_parallel
 from recordable.errors import CorruptError
 from recordable.feedback import progress
 from stores import Stat
+
+T = TypeVar("T")
 
 Target: TypeAlias = tuple[int, memoryview]
 """An offset in a file, and the memory for the bytes from there on."""
@@ -58,14 +60,15 @@ class Files:
         empty_folders: Sequence[str] = (),
     ) -> None:
         self.store, self.roots, self.listing, self.empty_folders = store, roots, listing, empty_folders
+        self.is_lent = False
+        """Whether anything reads the files in place, where no checksum would notice a replacement."""
         self._found: dict[str, Found] = {}
         self._checked: dict[str, set[int]] = {}
         self._maps: dict[str, memoryview] = {}
 
     def describe(self, path: str) -> str:
-        return self.store.describe(
-            self._found[path].path if path in self._found else f"{self.roots[0]}/{path}"
-        )
+        found = self._found.get(path)
+        return self.store.describe(found.path if found else f"{self.roots[0]}/{path}")
 
     def size(self, path: str) -> int:
         if path not in self.listing:
@@ -74,31 +77,23 @@ class Files:
 
     def find(self, path: str) -> Found:
         """Where a file lies, once its real size is known to be the listed one."""
-        if path in self._found:
-            return self._found[path]
+        if found := self._found.get(path):
+            return found
         size = self.size(path)
-        for root in self.roots:
+        for place in (f"{root}/{path}" for root in self.roots):
             try:
-                stat = self.store.stat(f"{root}/{path}")
+                stat = self.store.stat(place)
             except FileNotFoundError:
                 continue
-            name = self.store.describe(f"{root}/{path}")
-            if self._leads_outside(f"{root}/{path}"):
-                raise CorruptError(f"{name} is a link out of the checkpoint. Copy it with `cp -rL`.")
+            check_is_inside(self.store, place, self.roots[-1])
             if stat.size != size:
-                raise damaged(name, f"has {stat.size:,} bytes instead of {size:,}")
-            self._found[path] = Found(f"{root}/{path}", stat.version)
-            return self._found[path]
+                raise damaged(self.store.describe(place), f"has {stat.size:,} bytes instead of {size:,}")
+            found = self._found[path] = Found(place, stat.version)
+            return found
         raise damaged(self.describe(path), "is missing")
 
     def find_all(self, paths: Iterable[str]) -> None:
         in_parallel(self.find, [path for path in paths if path not in self._found], self.store.threads)
-
-    def _leads_outside(self, path: str) -> bool:
-        file, folder = self.store.local_path(path), self.store.local_path(self.roots[-1])
-        if file is None or folder is None:
-            return False
-        return not os.path.realpath(file).startswith(os.path.join(os.path.realpath(folder), ""))
 
     def read(self, wanted: Mapping[str, Sequence[Target]]) -> None:
         """Fill the targets, checking every block that they touch."""
@@ -132,17 +127,18 @@ class Files:
     def check_unread(self) -> None:
         self.check(path for path in self.listing if path not in self._maps)
 
+    def lend(self, paths: Iterable[str]) -> None:
+        """Check files that other code is about to read in place."""
+        self.is_lent = True
+        self.check(paths)
+
     def map(self, path: str) -> memoryview | None:
         """A local file as unchecked copy-on-write memory."""
         if path not in self._maps:
-            local = self.store.local_path(self.find(path).path)
-            if local is None:
+            if self.store.local_path(self.roots[-1]) is None:
                 return None
-            try:
-                with local.open("rb") as file:
-                    self._maps[path] = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-            except FileNotFoundError:
-                raise damaged(self.describe(path), "is missing") from None
+            self.is_lent = True
+            self._maps[path] = self._using(path, lambda place: _map(place, self.size(path)))
         return self._maps[path]
 
     def _blocks(self, path: str, targets: Sequence[Target]) -> dict[int, list[memoryview | int]]:
@@ -203,14 +199,30 @@ class Files:
         return BLOCK * len(task.blocks)
 
     def _read(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        self._using(path, lambda place: self.store.read(place, offset, buffers))
+
+    def _using(self, path: str, use: Callable[[str], T]) -> T:
         try:
             try:
-                self.store.read(self.find(path).path, offset, buffers)
+                return use(self.find(path).path)
             except FileNotFoundError:  # Its writer may just have moved it up beside the manifest.
                 self._found.pop(path, None)
-                self.store.read(self.find(path).path, offset, buffers)
+                return use(self.find(path).path)
         except (FileNotFoundError, EOFError):
             raise damaged(self.describe(path), "was cut short or removed while it was being read") from None
+
+
+def check_is_inside(store: Readable, path: str, folder: str) -> None:
+    file, around = store.local_path(path), store.local_path(folder)
+    if file and around and not Path(os.path.realpath(file)).is_relative_to(os.path.realpath(around)):
+        raise CorruptError(f"{store.describe(path)} is a link out of the checkpoint. Copy it with `cp -rL`.")
+
+
+def _map(path: str, size: int) -> memoryview:
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size < size:
+            raise EOFError
+        return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY))
 
 
 def _with_memory(blocks: Iterable[list[memoryview | int]], spare: memoryview) -> Iterator[list[memoryview]]:

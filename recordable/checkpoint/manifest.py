@@ -88,6 +88,8 @@ class Manifest:
         return sum(info.size for info in self.files.values())
 
     def to_bytes(self) -> bytes:
+        if stray := _stray_path([*self.files, *self.empty_folders]):
+            raise UnsupportedError(f"{stray} is not a name that a checkpoint can hold. Rename it.")
         document = {
             "format": FORMAT,
             "created": self.created.isoformat(),
@@ -114,7 +116,7 @@ class Manifest:
             document = strict_json.loads(data)
             check_format(document["format"], name)
             return _parse(document)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except strict_json.MALFORMED as error:
             raise damaged(name, f"is malformed ({error!r})") from None
 
     @classmethod
@@ -151,6 +153,13 @@ def _strings(value: object) -> list[str]:
     return [_typed(item, str) for item in _typed(value, list)]
 
 
+def _stray_path(paths: Iterable[str]) -> str | None:
+    for path in paths:
+        if not layout.is_safe_path(path) or layout.is_ranked(path.partition("/")[0].lower()):
+            return repr(path)
+    return None
+
+
 def _parse(document: dict[str, Any]) -> Manifest:
     files = {
         path: FileInfo(_typed(info["size"], int), _typed(info["xxh3"], str))
@@ -160,9 +169,8 @@ def _parse(document: dict[str, Any]) -> Manifest:
         if size < 0 or len(checksums or "") != block_count(size) * _DIGITS:
             raise ValueError(f"the size and the checksums of {path} disagree")
     empty_folders = _strings(document["empty_folders"])
-    for path in (*files, *empty_folders):
-        if not layout.is_safe_path(path) or layout.is_ranked(path.partition("/")[0]):
-            raise ValueError(f"the path {path!r} leads out of the checkpoint")
+    if stray := _stray_path([*files, *empty_folders]):
+        raise ValueError(f"the path {stray} leads out of the checkpoint")
     run = None if document["run"] is None else _parse_step(strict_json.to_plain(document["run"]))
     if document["root"] not in files or document["generators"] not in (None, *files):
         raise ValueError("it does not list its root record")

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TypeVar
 
 from recordable import settings
 from recordable.checkpoint import layout
-from recordable.checkpoint.files import Files
+from recordable.checkpoint.files import Files, check_is_inside
 from recordable.checkpoint.layout import Rank
 from recordable.checkpoint.manifest import Manifest, damaged
 from recordable.checkpoint.steps import History, has_records
@@ -64,6 +66,7 @@ class Pin:
 
     def open(self) -> Checkpoint:
         file = self.folder / self.rank.manifest
+        check_is_inside(file.store, file.path, self.folder.path)
         try:
             manifest = Manifest.read(file)
         except (FileNotFoundError, EOFError):
@@ -73,7 +76,11 @@ class Pin:
         return Checkpoint(manifest, files, self.within)
 
     def is_current(self) -> bool:
-        return layout.committed_rank(self.folder.list()) == self.rank
+        """Whether no writer has replaced, removed or moved its files."""
+        if self.is_staged:
+            with suppress(OSError), self.folder.store.lock(self.folder.path):
+                pass  # Its writer may be halfway through moving them up.
+        return _pin(self.folder, self.folder.list(), self.within) == self
 
 
 def location_of(where: settings.Where | Location) -> Location:
@@ -96,18 +103,19 @@ def storage_errors(action: str) -> Iterator[None]:
 def read(location: Location, use: Callable[[Checkpoint], T], *, unchecked: bool = False) -> T:
     """Call `use` on the checkpoint, and again on its successor if a save replaced it meanwhile.
 
-    Checksums reveal a replacement. Where `use` reads `unchecked`, the manifest is looked at once more.
+    Checksums reveal a replacement. Where `use` reads without them, the manifest is looked at once more.
     """
     with storage_errors(f"read {location}"):
         for _ in range(_MOST_RESTARTS):
             pin = find(location)
             try:
-                result = use(pin.open())
+                checkpoint = pin.open()
+                result = use(checkpoint)
             except Exception:
                 if pin.is_current():
                     raise
             else:
-                if not unchecked or pin.is_current():
+                if not (unchecked or checkpoint.files.is_lent) or pin.is_current():
                     return result
     raise StorageError(f"{location} is replaced faster than it can be read. Save less often, or use a Run.")
 
@@ -138,20 +146,31 @@ def _pin(folder: Location, entries: Sequence[Entry], within: str = "") -> Pin | 
 
 
 def _enclosing(location: Location) -> Pin | None:
-    within, folder = location.name, location.parent
-    while folder is not None:
+    """The nearest checkpoint above a location, if it has files there."""
+    if local := location.local_path:
+        location = Location(location.store, Path(os.path.realpath(local)).as_posix())
+    for _ in range(_MOST_RESTARTS):
+        if (pin := _pin_above(location)) is None:
+            return None
         try:
-            pin = _pin(folder, folder.list(), within)
-        except PermissionError:
-            return None
-        if pin and (name := within.partition("/")[0]):
-            if layout.is_ranked(name):
-                within = within.removeprefix(pin.rank.staging).lstrip("/")
-            pin = Pin(folder, pin.rank, pin.is_staged, within)
-            if any(f"{path}/".startswith(posixpath.join(within, "")) for path in pin.open().files.listing):
-                return pin
-            return None
-        within, folder = f"{folder.name}/{within}", folder.parent
+            listing = pin.open().files.listing
+        except CorruptError:
+            if pin.is_current():
+                raise
+        else:
+            prefix = posixpath.join(pin.within, "")
+            return pin if any(f"{path}/".startswith(prefix) for path in listing) else None
+    return None
+
+
+def _pin_above(location: Location) -> Pin | None:
+    within, folder = location.name, location.parent
+    with suppress(PermissionError):
+        while folder is not None:
+            if pin := _pin(folder, folder.list()):
+                first, _, rest = within.partition("/")
+                return replace(pin, within=rest if first == pin.rank.staging else within)
+            within, folder = f"{folder.name}/{within}", folder.parent
     return None
 
 
@@ -160,8 +179,8 @@ def _why_not(location: Location, entries: Sequence[Entry]) -> RecordableError:
         return NotFoundError(f"The run in {location} has no finished step yet.")
     if layout.all_ranks(entries):
         return IncompleteError(
-            f"{location} holds no finished checkpoint: a save into it never reached its manifest, or a copy "
-            "left the manifest behind. Save again, or copy the whole folder."
+            f"{location} holds no finished checkpoint: a save into it never finished, or a copy left "
+            "its manifest-*.json behind. Save again, or copy the whole folder."
         )
     if has_records(location, entries):
         return damaged(location, "has records but no manifest-*.json, so it was only partly copied")

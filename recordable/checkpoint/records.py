@@ -58,7 +58,7 @@ class Records:
         for path, data in self._read({path for path in paths if path not in self._parsed}).items():
             try:
                 self._parsed[path] = self._parse(Record(path), data)
-            except (ValueError, LookupError, TypeError, AttributeError) as error:
+            except strict_json.MALFORMED as error:
                 raise self.malformed(path, error) from None
 
     def malformed(self, path: str, error: object) -> CorruptError:

@@ -54,7 +54,8 @@ class History:
         """Steps that a save or a removal is, or was, in the middle of."""
         self.orphaned: set[int] = set()
         """Steps that have records but lost their manifest."""
-        self._went_back: list[tuple[int, int]] = []
+        self.went_back: list[tuple[int, int]] = []
+        """The abandoned stretches, from going back until a new step's manifest holds them."""
         self._infos: dict[tuple[int, Rank], StepInfo | None] = {}
 
     def location(self, step: int) -> Location:
@@ -107,8 +108,8 @@ class History:
 
     def abandoned(self) -> Sequence[tuple[int, int]]:
         """The stretches that the run went back over, as its newest readable step tells them."""
-        if self._went_back and self._went_back[-1][1] == self.last_sequence:
-            return self._went_back
+        if self.went_back and self.went_back[-1][1] == self.last_sequence:
+            return self.went_back
         infos = (self.info(number) for number in reversed(self._in_order()))
         return next((info.abandoned for info in infos if info), ())
 
@@ -116,9 +117,9 @@ class History:
         """Count what was saved after a step as abandoned. The next step's manifest makes that lasting."""
         info, sequence = self.info(step), self.ranks[step].number
         if sequence < self.last_sequence:
-            self._went_back = [*(info.abandoned if info else ()), (sequence + 1, self.last_sequence)]
+            self.went_back = [*(info.abandoned if info else ()), (sequence + 1, self.last_sequence)]
         else:
-            self._went_back = []
+            self.went_back = []
 
     def steps(self, *, with_metrics: bool = False) -> list[Step]:
         """Every committed step, in the order of saving."""
@@ -136,7 +137,7 @@ class History:
     def tip(self) -> int | None:
         """The step that the run would go on from."""
         counting = (
-            [step.number for step in self.steps() if not step.is_abandoned] if self._went_back else None
+            [step.number for step in self.steps() if not step.is_abandoned] if self.went_back else None
         )
         return max((counting or self._in_order())[-1:], default=None)
 

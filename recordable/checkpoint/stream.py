@@ -6,6 +6,7 @@ Each of the last two follows its own length, so a reader takes exactly one check
 from __future__ import annotations
 
 import dataclasses
+import errno
 import io
 import itertools
 from collections.abc import Iterator, Sequence
@@ -17,16 +18,25 @@ from recordable.checkpoint.files import Files
 from recordable.checkpoint.manifest import BLOCK, Manifest, damaged
 from recordable.checkpoint.plan import CHUNK, HashedChunks, Plan, aligned_buffer
 from recordable.checkpoint.reader import Checkpoint
+from recordable.errors import CorruptError
 from stores import Stat
 
 _SIGNATURE = b"\x89recordable\r\n\x1a\n\0"
 _NAME = "the stream"
+_DECOMPRESSORS = {"bz2", "compression", "gzip", "lzma", "tarfile", "zipfile"}
+"""Their files claim to seek, but go back by starting over, or fail to on a pipe."""
+
+
+class EndOfStreamError(CorruptError, EOFError):
+    """Nothing is left. As with `pickle.load`, a loop over several checkpoints can catch `EOFError`."""
 
 
 def write_stream(plan: Plan, stream: BinaryIO) -> None:
     def put(data: bytes | memoryview) -> None:
         while data:  # An unbuffered file may take only a part.
             written = stream.write(data)
+            if written is None and isinstance(stream, io.RawIOBase):
+                raise BlockingIOError(errno.EAGAIN, "the file is non-blocking, and full")
             data = data[len(data) if written is None else written :]
 
     put(_SIGNATURE + sum(file.size for file in plan.files).to_bytes(8, "little"))
@@ -43,10 +53,13 @@ def write_stream(plan: Plan, stream: BinaryIO) -> None:
 @contextmanager
 def open_stream(stream: BinaryIO) -> Iterator[Checkpoint]:
     """Afterwards the stream stands just past the checkpoint."""
-    if _take(stream, len(_SIGNATURE)).getvalue() != _SIGNATURE:
+    if not (first := _read(stream, 1)):
+        raise EndOfStreamError("The stream is at its end. To read what was just written, `seek(0)` first.")
+    if first + _take(stream, len(_SIGNATURE) - 1).getvalue() != _SIGNATURE:
         raise damaged(_NAME, "does not start like the output of `dump` or `dumps`")
     size = _take_length(stream)
-    seekable = hasattr(stream, "seekable") and stream.seekable()
+    decompresses = type(stream).__module__.partition(".")[0] in _DECOMPRESSORS
+    seekable = not decompresses and hasattr(stream, "seekable") and stream.seekable()
     if seekable:
         body, start = stream, stream.tell()
         stream.seek(min(start + size, stream.seek(0, io.SEEK_END)))
@@ -59,18 +72,26 @@ def open_stream(stream: BinaryIO) -> Iterator[Checkpoint]:
     if manifest.size != size:
         raise damaged(_NAME, "is not as long as its manifest says")
     end = stream.tell() if seekable else None
-    yield Checkpoint(
-        manifest, Files(_Body(body, start, manifest), [""], manifest.files, manifest.empty_folders)
-    )
-    if end is not None:
-        stream.seek(end)
+    files = Files(_Body(body, start, manifest), [""], manifest.files, manifest.empty_folders)
+    try:
+        yield Checkpoint(manifest, files)
+    finally:
+        if end is not None:
+            stream.seek(end)
+
+
+def _read(stream: BinaryIO, size: int) -> bytes:
+    data: bytes | None = stream.read(size)
+    if data is None:
+        raise BlockingIOError(errno.EAGAIN, "the file is non-blocking, and empty")
+    return data
 
 
 def _take(stream: BinaryIO, size: int) -> io.BytesIO:
     """Read in pieces, so that a false size allocates nothing."""
     taken = io.BytesIO()
     while taken.tell() < size:
-        if not taken.write(stream.read(min(size - taken.tell(), CHUNK))):
+        if not taken.write(_read(stream, min(size - taken.tell(), CHUNK))):
             raise damaged(_NAME, "is cut short")
     return taken
 

@@ -16,6 +16,9 @@ MAX_BYTES = 1 << 30
 MAX_DEPTH = 100
 """How deeply objects may nest."""
 
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+"""What using a JSON value of an unexpected form can raise."""
+
 _LARGEST_INDENTED = 100_000  # Indenting is several times slower, and nobody reads a longer file by eye.
 
 
@@ -66,7 +69,7 @@ def from_plain(value: object, place: str, depth: int = 0) -> Any:
         return value
     if isinstance(value, str) and is_text(value):
         return value
-    if isinstance(value, numbers.Integral):
+    if isinstance(value, numbers.Integral) and int(value).bit_length() < 1024:  # Others read it as a float.
         return int(value)
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else {"$": "float", "value": repr(float(value))}

@@ -37,12 +37,7 @@ def restore_tree(live: Any, tree: ConfigTree, node: Node, path: TreePath, restor
         return restorer.wrong_kind(live, node, path)
     restorer.pair(live, node)
     saved = decode_tree(node, restorer.stored)
-
-    def apply() -> Any:
-        hocon.fill_tree(tree, saved)
-        return live
-
-    return apply
+    return restorer.in_place(live, lambda: hocon.fill_tree(tree, saved))
 
 
 @codec

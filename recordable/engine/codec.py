@@ -57,6 +57,9 @@ class Codec:
     is_stateful = False
     """Whether `restore` treats a missing or surplus one as a mismatch rather than as changed data."""
 
+    checks_ties = False
+    """Whether `restore` checks for itself that one live object can stand for two stored ones."""
+
     goes_first = False
     """Whether its records are encoded ahead of others, so that what they share is described in them."""
 

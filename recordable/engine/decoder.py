@@ -9,7 +9,9 @@ from typing import Any
 
 from recordable import settings
 from recordable.checkpoint.manifest import Package
+from recordable.checkpoint.parallel import on_a_new_stack
 from recordable.checkpoint.records import LINKS, Node, Record, Records, Tagged
+from recordable.engine import blame
 from recordable.engine.codec import Codec, codec_named
 from recordable.engine.survey import Needs, survey
 from recordable.engine.unpacking import Request, unpack
@@ -21,6 +23,8 @@ from recordable.trust.importer import Importer
 from recordable.trust.versions import version_warning
 
 _MISSING = object()
+_LEVELS_PER_STACK = 64
+"""References can chain objects far more deeply than they nest, and what was saved has to load."""
 
 
 @dataclass
@@ -47,11 +51,15 @@ class Source:
 
     @contextmanager
     def parsing(self, record: str) -> Iterator[None]:
-        """Nodes are used without checking their form first, so a malformed one surfaces as any error."""
+        """Turn whatever reading a record's nodes raises into one of this library's errors."""
         try:
             yield
-        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
-            raise self.records.malformed(record, error) from error
+        except (RecordableError, OSError, MemoryError, Warning):
+            raise
+        except Exception as error:
+            if blame.is_users(error):
+                raise
+            raise blame.explained(error, record, self.records) from error
 
 
 class Decoder:
@@ -65,11 +73,13 @@ class Decoder:
         self._arrays: dict[int, Any] = {}
         self._cache: dict[int, Any] = {}
         self._kept: list[Node] = []  # Nodes that no record holds must outlive the use of their ids.
+        self._depth, self._deepest = 0, 16 * _LEVELS_PER_STACK
 
     def load(self, nodes: Sequence[Node]) -> list[Any]:
         self._kept += nodes
         needs = self.source.survey(nodes, self.built)
         self._check(needs)
+        self._deepest += 4 * needs.node_count
         requests = [Request(node, codec, codec.device(node, self)) for node, codec in needs.arrays]
         self._arrays.update(
             (id(node), array) for node, array in unpack(requests, self.records, mapped=self._mapped)
@@ -111,7 +121,18 @@ class Decoder:
             return node
         if (built := self.built.get(id(node), _MISSING)) is not _MISSING:
             return built
-        if kind is list:
+        self._depth += 1
+        try:
+            if self._depth % _LEVELS_PER_STACK:
+                return self._build(node)
+            if self._depth > self._deepest:
+                raise RecursionError("the references form a loop")
+            return on_a_new_stack(lambda: self._build(node))
+        finally:
+            self._depth -= 1
+
+    def _build(self, node: Node) -> Any:
+        if type(node) is list:
             items = self.built[id(node)] = []
             items += [self.decode(item) for item in node]
             return items
@@ -162,10 +183,12 @@ class Decoder:
             return self.remember(node, tied)
         try:
             obj = codec.decode(node, self)
-        except (RecordableError, OSError, RecursionError):
+        except (RecordableError, OSError, RecursionError, MemoryError, Warning):
             raise
         except Exception as error:
             if codec.runs_user_code:
+                blame.mark_as_users(error)
+            if blame.is_users(error):
                 raise
             raise RebuildError(
                 f"Cannot rebuild the {node.get('class', codec.tag)} in "

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import posixpath
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 from recordable.checkpoint import layout, strict_json
 from recordable.checkpoint.manifest import FORMAT
@@ -13,6 +15,29 @@ from recordable.checkpoint.records import Node, Tagged
 from recordable.paths import TreePath
 
 _DEEPEST_FOLDER = 8  # Keys below this are left out of the folders, so that paths stay short.
+_LARGEST_INT = 1 << 63
+
+
+def is_plain(value: Any) -> bool:
+    """Whether JSON holds it exactly, so that it is its own node."""
+    kind = type(value)
+    if kind is str:
+        return bool(value.isascii()) or strict_json.is_text(value)
+    if kind is int:
+        return bool(-_LARGEST_INT <= value < _LARGEST_INT)
+    return math.isfinite(value) if kind is float else value is None or kind is bool
+
+
+class Mark:
+    """The sizes of tables that grow at their end."""
+
+    def __init__(self, *tables: dict[Any, Any] | list[Any]) -> None:
+        self._tables, self._sizes = tables, list(map(len, tables))
+
+    def roll_back(self) -> None:
+        for table, size in zip(self._tables, self._sizes, strict=True):
+            while len(table) > size:
+                table.popitem() if isinstance(table, dict) else table.pop()
 
 
 @dataclass(eq=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,9 +14,9 @@ from recordable.checkpoint import layout
 from recordable.checkpoint.manifest import Manifest
 from recordable.checkpoint.plan import File, Plan
 from recordable.checkpoint.records import Node, Tagged
-from recordable.checkpoint.strict_json import MAX_DEPTH, is_plain_key, is_text
+from recordable.checkpoint.strict_json import MAX_DEPTH, is_plain_key
 from recordable.engine.codec import Codec, Folder, Unstorable, codec_for, codec_named
-from recordable.engine.drafts import Draft, FolderNames
+from recordable.engine.drafts import Draft, FolderNames, Mark, is_plain
 from recordable.engine.packing import Array, lay_out
 from recordable.errors import RecordableError, UnsupportedError
 from recordable.names import MAIN, full_classname, package_of, script_name
@@ -25,7 +24,6 @@ from recordable.paths import TreePath, show
 from recordable.trust.origins import installed
 
 _MOST_OPTIONAL_RECORDS = 1000
-_LARGEST_INT = 1 << 63
 
 
 @dataclass
@@ -72,6 +70,7 @@ class Encoder:
         self._waiting: list[_Waiting] = []
         self._folders = FolderNames()
         self._depth = 0
+        self._unbuilt: set[int] = set()
         self.pickles = settings.current().pickle_fallback
 
     def add_root(self, obj: object, *, folder: str = "", codec: Codec | None = None) -> Draft:
@@ -84,15 +83,20 @@ class Encoder:
         draft.folder, draft.file, draft.tensor_stem = "", name + layout.RECORD_SUFFIX, name
         return draft
 
-    def finish(self, root: Draft, root_class: str) -> Plan:
+    def walk(self) -> None:
+        """Encode the roots, and all that they hold."""
         # Every entry of a mapping is reserved before any is encoded. So a scheduler that is listed
         # before its optimizer refers to the optimizer's record instead of swallowing it.
         while self._waiting:
             batch, self._waiting = self._waiting, []
             for waiting in sorted(batch, key=lambda each: not each.codec.goes_first):
                 self._encode_record(waiting)
+
+    def finish(self, root: Draft, root_class: str, tensor_files: list[File] | None = None) -> Plan:
+        """The plan. `tensor_files` are for a caller that has laid out the arrays itself."""
+        self.walk()
         self._mark_ties()
-        files = lay_out(self.arrays.values())
+        files = lay_out(self.arrays.values()) if tensor_files is None else list(tensor_files)
         for draft in self._drafts:
             files += [*draft.files, *draft.description()]
         job = self.job
@@ -112,7 +116,7 @@ class Encoder:
 
     def encode(self, value: object, key: Hashable) -> Node:
         """The node for the value that lies under `key`."""
-        if _is_plain(value):
+        if is_plain(value):
             return value
         self.path.append(key)
         try:
@@ -122,9 +126,11 @@ class Encoder:
 
     def encode_here(self, value: object) -> Node:
         """The node for a value that adds no step to the path."""
-        if _is_plain(value):
+        if is_plain(value):
             return value
         if seen := self.seen.get(id(value)):
+            if id(value) in self._unbuilt:
+                raise Unstorable(f"it is a {type(value).__name__} that would have to be built out of itself")
             return self.draft.reference(seen.draft, seen.node)
         codec = codec_for(type(value))
         if (inner := codec.unwrap(value)) is not value:
@@ -135,11 +141,19 @@ class Encoder:
             return {"$": "record", "record": self.draft.relative(draft.file)}
         return self._fill(value, codec, _blank(value, codec))
 
+    # These two use no comprehension, whose frames would bring the deepest tree to Python's own limit.
+
     def encode_items(self, items: Iterable[object]) -> list[Node]:
-        return [self.encode(item, index) for index, item in enumerate(items)]
+        nodes = []
+        for index, item in enumerate(items):
+            nodes.append(self.encode(item, index))
+        return nodes
 
     def encode_fields(self, fields: Mapping[str, object]) -> dict[str, Node]:
-        return {name: self.encode(value, name) for name, value in fields.items()}
+        nodes = {}
+        for name, value in fields.items():
+            nodes[name] = self.encode(value, name)
+        return nodes
 
     def encode_dict(self, items: Mapping[Any, object]) -> Tagged:
         """A JSON object where the keys allow it. The mapping's own identity is not recorded."""
@@ -211,23 +225,41 @@ class Encoder:
         finally:
             self.allows_gaps, self.splits_records = before
 
+    @contextmanager
+    def ingredients_of(self, obj: object) -> Iterator[None]:
+        """Around what has to exist before `obj` can, and so cannot refer to it."""
+        self._unbuilt.add(id(obj))
+        try:
+            yield
+        finally:
+            self._unbuilt.discard(id(obj))
+
+    def mark(self) -> Mark:
+        """Note how much has been encoded, so that what follows can be forgotten if it is unstorable."""
+        job = self.job
+        tables = (self.seen, self.arrays, job.gaps, job.classes)
+        return Mark(*tables, self._drafts, self._waiting, self.draft.files, job.pickled)
+
+    def replace(self, value: object, node: Tagged, failure: Unstorable) -> Tagged:
+        """Make the node a pickle or a gap, in place, since other records may refer to it."""
+        if self.pickles and (pickler := codec_named("pickle")):
+            become(node, {"$": pickler.tag})
+            mark = self.mark()
+            try:
+                self._run_codec(value, pickler, node)
+            except Unstorable:
+                mark.roll_back()
+            else:
+                self.job.pickled.append(show(self.path))
+                return node
+        if failure.is_essential or not self.allows_gaps:
+            raise failure
+        become(node, self.gap(str(failure)))
+        return node
+
     def gap(self, reason: str) -> Tagged:
         self.job.gaps.setdefault(show(self.path), reason)
         return {"$": "gap", "path": [str(key) for key in self.path], "reason": reason}
-
-    def attempt(self, encode: Callable[[], None]) -> Unstorable | None:
-        """Call `encode`, and forget all that it did if it meets something unstorable."""
-        tables: tuple[dict[Any, Any], ...] = (self.seen, self.arrays, self.job.gaps, self.job.classes)
-        queues: tuple[Any, ...] = (self._drafts, self._waiting, self.draft.files, self.job.pickled)
-        sizes = [len(each) for each in (*tables, *queues)]
-        try:
-            encode()
-        except Unstorable as failure:
-            for each, size in zip((*tables, *queues), sizes, strict=True):
-                while len(each) > size:
-                    each.popitem() if isinstance(each, dict) else each.pop()
-            return failure
-        return None
 
     # The walk.
 
@@ -242,7 +274,7 @@ class Encoder:
         folder = f"{parent}/{name}" if parent else name
         file = folder + layout.RECORD_SUFFIX if codec.runs_user_code else f"{folder}/{layout.RECORD}"
         draft = Draft(folder, file, tuple(self.path), _blank(obj, codec))
-        if codec.has_identity and not _is_plain(obj):
+        if codec.has_identity and not is_plain(obj):
             self.seen[id(obj)] = Seen(obj, draft, draft.root)
         self._drafts.append(draft)
         self._waiting.append(_Waiting(obj, codec, draft, self.allows_gaps))
@@ -252,7 +284,7 @@ class Encoder:
         obj, codec, self.draft, self.allows_gaps = waiting
         self.path = list(self.draft.place)
         try:
-            self.draft.root = obj if _is_plain(obj) else self._fill(obj, codec, self.draft.root)
+            self.draft.root = obj if is_plain(obj) else self._fill(obj, codec, self.draft.root)
         except Unstorable as failure:
             raise UnsupportedError(
                 f"Cannot store {show(failure.path or ())}: {failure}. Leave it out, add support for its type "
@@ -263,21 +295,12 @@ class Encoder:
         if not (self.allows_gaps or self.pickles):
             self._run_codec(value, codec, node)
             return node
-        failure = self.attempt(lambda: self._run_codec(value, codec, node))
-        if failure is None:
-            return node
-        return self._replace(value, node if isinstance(node, dict) else {}, failure)
-
-    def _replace(self, value: object, node: Tagged, failure: Unstorable) -> Tagged:
-        """Make the node a pickle or a gap, in place, since other records may refer to it."""
-        if self.pickles and (pickler := codec_named("pickle")):
-            become(node, {"$": pickler.tag})
-            if self.attempt(lambda: self._run_codec(value, pickler, node)) is None:
-                self.job.pickled.append(show(self.path))
-                return node
-        if failure.is_essential or not self.allows_gaps:
-            raise failure
-        become(node, self.gap(str(failure)))
+        mark = self.mark()
+        try:
+            self._run_codec(value, codec, node)
+        except Unstorable as failure:
+            mark.roll_back()
+            return self.replace(value, node if isinstance(node, dict) else {}, failure)
         return node
 
     def _run_codec(self, value: object, codec: Codec, node: Node) -> None:
@@ -314,16 +337,6 @@ class Encoder:
 def become(node: Tagged, other: Tagged) -> None:
     node.clear()
     node.update(other)
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether JSON holds it exactly."""
-    kind = type(value)
-    if kind is str:
-        return bool(value.isascii()) or is_text(value)
-    if kind is int:
-        return bool(-_LARGEST_INT <= value < _LARGEST_INT)
-    return math.isfinite(value) if kind is float else value is None or kind is bool
 
 
 def _blank(value: object, codec: Codec) -> Node:

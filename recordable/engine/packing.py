@@ -82,7 +82,7 @@ def lay_out(arrays: Iterable[Array]) -> list[File]:
 
 def _entries(arrays: list[Array]) -> Iterator[_Entry]:
     """Arrays that overlap in memory share an entry, and so overlap again when loaded."""
-    group_of = {array: group for group in _overlapping(arrays) for array in group}
+    group_of = {array: group for group in overlapping(arrays) for array in group}
     for array in arrays:
         group = group_of.get(array)
         if group is None:
@@ -91,7 +91,8 @@ def _entries(arrays: list[Array]) -> Iterator[_Entry]:
             yield _together(group)
 
 
-def _overlapping(arrays: list[Array]) -> Iterator[list[Array]]:
+def overlapping(arrays: list[Array]) -> Iterator[list[Array]]:
+    """The groups of arrays that share memory."""
     placed = [(a.device, *a.bounds(), index) for index, a in enumerate(arrays) if a.address and a.data.nbytes]
     runs: list[list[int]] = []
     last_device, last_end = "", 0

@@ -10,6 +10,7 @@ from recordable.checkpoint.records import Node, tag_of
 from recordable.engine.codec import Apply, codec_for, has_state_dict
 from recordable.engine.decoder import Decoder, Source
 from recordable.engine.fills import Fills
+from recordable.engine.live import holds_state, reachable
 from recordable.errors import CorruptError, MismatchError, RecordableError
 from recordable.names import full_classname, importable_name
 from recordable.paths import Selection, TreePath, show
@@ -43,15 +44,19 @@ class Restorer:
         self._supplied: set[type] = set()
         self._problems: list[str] = []
         self._planned: dict[tuple[int, int], tuple[object, Node, list[Apply]]] = {}
+        self._first_nodes: dict[int, Node] = {}
+        self._postponed: list[Callable[[], None]] = []
         self._after_pairing: list[Callable[[], None]] = []
         self._before_changes: list[Callable[[], None]] = []
         self._later: list[Node] = []
+        self._changes: list[Callable[[], object]] = []
+        self._handovers: list[Callable[[], object]] = []
 
     def check(self, targets: Iterable[tuple[object, Node, TreePath]]) -> list[Apply]:
         """Plan the restore, and build the new values that it needs. No live object changes."""
         steps = [self.plan(*target) for target in targets]
-        for check in self._after_pairing:
-            check()
+        while queue := self._postponed or self._after_pairing:
+            queue.pop(0)()
         self.selection.check_all_matched()
         self._raise_for_differences()
         self.bound.load(self._later)
@@ -65,7 +70,7 @@ class Restorer:
         try:
             self.fills.run()
             then()
-            for step in steps:
+            for step in (*self._changes, *steps, *self._handovers):
                 step()
         except CorruptError as error:
             raise CorruptError(
@@ -103,7 +108,7 @@ class Restorer:
     def plan_whole(self, live: Any, node: Node, path: TreePath) -> Apply:
         """The same for a value that selectors cannot leave out."""
         node = self.records.follow(node)
-        if tag_of(node) == "gap" and "state_dict" not in node:
+        if tag_of(node) == "gap":
             self.bound.remember(node, live)
             return keep(live)
         self.supply(live)
@@ -112,6 +117,11 @@ class Restorer:
             return codec.restore(live, node, path, self)
         if (id(live), id(node)) in self._planned:  # Shared, or a cycle. It is restored once.
             return _once(self._planned[id(live), id(node)][2], live)
+        is_taken = self._first_nodes.setdefault(id(live), node) is not node
+        if is_taken and not (codec.checks_ties or isinstance(live, tuple)):
+            if holds_state(live, counts_arrays=False):
+                return self.mismatch(live, path, "one object in the target, but stored as two")
+            return self.by_convention(live, node, path)
         steps: list[Apply] = []
         self._planned[id(live), id(node)] = live, node, steps
         steps.append(codec.restore(live, node, path, self))
@@ -128,12 +138,27 @@ class Restorer:
         is_stateful = isinstance(node, dict) and "$" in node and "state_dict" in node
         if live is not None and (is_stateful or has_state_dict(live)):
             return self.wrong_kind(live, node, path)
+        self.supply_all(live)
         return self.later(node)
+
+    def in_place(self, live: object, change: Callable[[], object]) -> Apply:
+        """Change a live object once the arrays are filled."""
+        self._changes.append(change)
+        return keep(live)
+
+    def hand_over(self, live: Any, state: Apply) -> Apply:
+        """Call `load_state_dict` last of all, since the state may refer to anything else that is restored."""
+        self._handovers.append(lambda: live.load_state_dict(state()))
+        return keep(live)
 
     def later(self, node: Node) -> Apply:
         """A new value, built once everything is paired and checked."""
         self._later.append(node)
         return lambda: self.bound.decode(node)
+
+    def postpone(self, plan: Callable[[], None]) -> None:
+        """Plan something once the rest of the target has been paired."""
+        self._postponed.append(plan)
 
     def after_pairing(self, check: Callable[[], None]) -> None:
         self._after_pairing.append(check)
@@ -153,6 +178,10 @@ class Restorer:
             self.source.importer.supply(full_classname(type(live)), type(live))
         if callable(live) and not has_state_dict(live) and (name := importable_name(live)):
             self.source.importer.supply(name, live)
+
+    def supply_all(self, live: object) -> None:
+        for each in reachable(live):
+            self.supply(each)
 
     def missing(self, path: TreePath) -> None:
         self.report.missing.append(show(path))

@@ -21,6 +21,7 @@ class Needs:
     gaps: list[Tagged] = field(default_factory=list)
     pickles: list[Tagged] = field(default_factory=list)
     arrays: list[tuple[Tagged, ArrayCodec]] = field(default_factory=list)
+    node_count: int = 0
     holds_state: bool = False
     """Whether a module, an optimizer or the like is among the nodes."""
 
@@ -69,6 +70,7 @@ def survey(
                 needs.packages.add(package_of(codec.tag))
                 needs.scripts.update(filter(None, [node["$in"].script]))
             stack += _note(node, codec, needs)
+    needs.node_count = len(visited)
     return needs
 
 

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 import signal
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from recordable.api import opening
 from recordable.api.loading import load
-from recordable.api.restoring import fill
+from recordable.api.restoring import Request, restore_from
 from recordable.api.saving import Content, Save, warn_of_gaps
 from recordable.checkpoint import reader, strict_json
 from recordable.checkpoint.manifest import FileInfo, StepInfo
-from recordable.checkpoint.plan import Plan
-from recordable.checkpoint.pruning import dead_attempts, remove_steps
-from recordable.checkpoint.reader import location_of, storage_errors
+from recordable.checkpoint.reader import location_of
 from recordable.checkpoint.retention import Retention
 from recordable.checkpoint.snapshot import Snapshots
-from recordable.checkpoint.steps import History, best
 from recordable.checkpoint.writer import Reuse
+from recordable.distributed.team import Team, team_for, world_size
 from recordable.errors import CorruptError, MismatchError, NotFoundError
 from recordable.feedback import warn
-from recordable.paths import Selection
 from recordable.settings import Where, options
 from recordable.training.background import Task
+from recordable.training.ledger import Ledger
 from recordable.training.preemption import Preemption
 from recordable.training.rng import RngState
 
@@ -42,6 +37,8 @@ class Run:
         mode: Whether its "min" or its "max" is best.
         background: Return from `save` once the state is copied, and write it on another thread.
         reuse: Link or copy in the store the files that are the same as in the previous step.
+        distributed: Whether `save`, `resume` and `preempted` are collectives of all `torch.distributed`
+            ranks. A job of several ranks has to say.
         storage_options: Passed to the fsspec file system of a URL.
     """
 
@@ -56,19 +53,21 @@ class Run:
         mode: Literal["min", "max"] | None = None,
         background: bool = False,
         reuse: bool = True,
+        distributed: bool | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._retention = Retention(keep_last, keep_best, keep_every, metric, mode)
+        retention = Retention(keep_last, keep_best, keep_every, metric, mode)
         with options(storage_options=storage_options):
-            self._history = History(location_of(where))
+            self._ledger = Ledger(location_of(where), retention)
+        self._history = self._ledger.history
+        self._distributed, self._reuses = distributed, reuse
+        self._check_told()
         self._snapshots = Snapshots() if background else None
-        self._reuses = reuse
-        self._sound_files: set[tuple[FileInfo, str]] = set()
+        self._background_team: Team | None = None
         self._in_flight: Task | None = None
         self._preemption: Preemption | None = None
-        self._resumed_at: int | None = None
-        self._written: set[int] = set()
-        self._warned: set[str] = set()
+        self._sound_files: set[tuple[FileInfo, str]] = set()
+        self._known_gaps: set[str] = set()
 
     def __repr__(self) -> str:
         return f"Run({str(self._history.folder)!r})"
@@ -85,66 +84,60 @@ class Run:
 
     def steps(self) -> list[int]:
         """The finished steps in the order of saving, less those abandoned by going back."""
-        with self._current() as history:
-            return [step.number for step in history.steps() if not step.is_abandoned]
+        self.wait()
+        return self._ledger.steps()
 
     def load(self, which: int | Literal["latest", "best"] = "latest", **keywords: Any) -> Any:
         """Rebuild a step's state, leaving the generators alone. The keywords are those of `recordable.load`."""
-        with self._current() as history:
-            number = (
-                history.latest()
-                if which == "latest"
-                else self._best()
-                if which == "best"
-                else self._known(which)
-            )
-        return load(history.location(number), **keywords)  # type: ignore[arg-type]
+        self.wait()
+        named = {"latest": self._ledger.latest, "best": self._ledger.best}
+        step = named[which]() if which in named else self._ledger.existing(_step_number(which))
+        return load(self._history.location(step), **keywords)  # type: ignore[arg-type]
 
     def resume(self, state: object, step: int | None = None) -> int:
         """Restore the latest sound step, or the given one, with its generators. Returns it, or 0 for a new run."""
-        with self._current() as history:
-            if step is not None:
-                return self._resume_from(self._known(step), state)
-            counting = [each.number for each in history.steps() if not each.is_abandoned]
-            lost = [number for number in sorted(history.orphaned) if number > max(counting[-1:], default=-1)]
-            faults = []
-            for number in reversed([*counting, *lost]):
-                try:
-                    self._resume_from(number, state)
-                except CorruptError as error:
-                    faults.append(f"step {number}: {error}")
-                    continue
-                if faults:
-                    warn(f"Resumed from step {number}, passing over damage in {' '.join(faults)}")
-                return number
+        self.wait()
+        team, ledger, faults = self._team(), self._ledger, list[str]()
+        resumed = None
+        for number in team.lead(
+            lambda: ledger.resumable() if step is None else [ledger.existing(_step_number(step))]
+        ):
+            try:
+                restore_from(self._history.location(number), Request(state, generators=RngState()), team)
+            except CorruptError as error:
+                if step is not None:
+                    raise
+                faults.append(f"step {number}: {error}")
+            else:
+                resumed = number
+                break
+        if faults and resumed is None:
+            raise CorruptError(f"No step in {self._history.folder} is sound.\n  " + "\n  ".join(faults))
+        self._history.went_back = team.lead(lambda: ledger.note_resumed(resumed))
         if faults:
-            raise CorruptError(f"No step in {history.folder} is sound.\n  " + "\n  ".join(faults))
-        self._resumed_at = 0
-        return 0
+            warn(f"Resumed from step {resumed}, passing over damage in {' '.join(faults)}")
+        return resumed or 0
 
     def save(self, step: int, state: object, *, metrics: Mapping[str, Any] | None = None) -> None:
         """Save the state and the generators as a step, then remove the steps that are no longer kept."""
-        step, values = _step_number(step), _metric_values(metrics or {})
-        with self._current(thoroughly=False) as history:
-            self._check_order(step)
-            parent = history.tip()
-            rules = self._retention
-            info = StepInfo(step, parent, history.abandoned(), values, rules.metric, rules.mode)
+        self.wait()
+        team = self._team()
+        info, sequence = team.exchange(
+            lambda: (_step_number(step), _metric_values(metrics or {})),
+            lambda given: [self._ledger.begin(*_agreed(given))] * team.size,
+        )
+        content = Content(state, generators=RngState(), run=info)
         with options(replace=True):
-            saving = Save(
-                Content(state, generators=RngState()), history.location(step), history.last_sequence + 1
-            )
-        with saving.guarded():
-            if plan := saving.plan:
-                plan = Plan(plan.files, dataclasses.replace(plan.manifest, run=info))
-                saving.plan = self._snapshots.take(plan) if self._snapshots else plan
-        self._written.add(step)
+            folder = self._history.location(info.step)
+            saving = Save(content, folder, team, lowest_number=sequence, snapshots=self._snapshots)
         if self._snapshots:
-            self._in_flight = Task(lambda: self._finish(saving, info))
+            background = self._background_team = self._background_team or team.for_background()
+            self._in_flight = Task(lambda: self._finish(saving, info, background))
         else:
-            self._finish(saving, info)
-        warn_of_gaps({place: why for place, why in saving.job.gaps.items() if place not in self._warned})
-        self._warned.update(saving.job.gaps)
+            self._finish(saving, info, team)
+        gaps = {place: reason for place, reason in saving.job.gaps.items() if place not in self._known_gaps}
+        self._known_gaps.update(gaps)
+        warn_of_gaps(gaps)
 
     def wait(self) -> None:
         """Return once the background save, if any, is durable; raise its error if it failed."""
@@ -159,6 +152,9 @@ class Run:
             self.wait()
         finally:
             self._snapshots = self._snapshots and Snapshots()
+            if self._background_team and not self._in_flight:
+                self._background_team.close()
+                self._background_team = None
             if self._preemption:
                 self._preemption.close()
 
@@ -171,77 +167,24 @@ class Run:
 
     @property
     def preempted(self) -> bool:
-        """Whether a watched signal has arrived, so that the loop should save and exit."""
-        return self._preemption is not None and self._preemption.requested
+        """Whether a watched signal has arrived, on any rank, so that the loop should save and exit."""
+        return self._team().any(self._preemption is not None and self._preemption.requested)
 
-    @contextmanager
-    def _current(self, *, thoroughly: bool = True) -> Iterator[History]:
-        self.wait()
-        with storage_errors(f"read {self._history.folder}"):
-            self._history.refresh(thoroughly=thoroughly)
-            yield self._history
-
-    def _known(self, step: Any) -> int:
-        number, history = _step_number(step), self._history
-        if number not in history.ranks and number not in history.orphaned:
-            nearest = sorted(sorted(history.ranks, key=lambda other: abs(other - number))[:10])
-            raise NotFoundError(f"{history.folder} has no step {number}. The nearest are {nearest}.")
-        return number
-
-    def _best(self) -> int:
-        history = self._history
-        rules = self._retention if self._retention.metric else history.info(history.latest())
-        if rules is None or rules.metric is None or rules.mode is None:
-            raise ValueError("To find the best step, give the Run a `metric` and a `mode`.")
-        ranked = best(history.steps(with_metrics=True), rules.metric, rules.mode)
-        if not ranked:
-            raise NotFoundError(
-                f"No step in {history.folder} has a value for {rules.metric!r} in its `metrics`."
-            )
-        return ranked[0].number
-
-    def _resume_from(self, number: int, state: object) -> int:
-        location = self._history.location(number)
-        opening.read(
-            location, lambda opened: fill(state, opened, Selection(None, None), generators=RngState())
-        )
-        self._history.go_back(number)
-        self._resumed_at = number
-        return number
-
-    def _check_order(self, step: int) -> None:
-        history = self._history
-        if self._resumed_at is None:
-            ahead = [
-                number for number in {*history.ranks, *history.orphaned} - self._written if number >= step
-            ]
-            if ahead:
-                raise MismatchError(
-                    f"{history.folder} already has step {max(ahead)}, so saving step {step} would spoil that run. "
-                    "Call `resume` first, or use another folder."
-                )
-        elif step < self._resumed_at:
-            raise MismatchError(
-                f"This run resumed at step {self._resumed_at}, so it cannot save step {step}. Count on from what "
-                "`resume` returns, or go back with `resume(state, step=...)`."
+    def _check_told(self) -> None:
+        if self._distributed is None and world_size() > 1:
+            raise ValueError(
+                f"This job has {world_size()} ranks. Give the Run distributed=True if all of them use it together, "
+                "or distributed=False if this process uses it alone."
             )
 
-    def _finish(self, saving: Save, info: StepInfo) -> None:
+    def _team(self) -> Team:
+        self._check_told()
+        return team_for(bool(self._distributed))
+
+    def _finish(self, saving: Save, info: StepInfo, team: Team) -> None:
         """Everything that may happen in the background."""
-        history = self._history
-        with saving.guarded():
-            reuse = self._reuse(info.parent)
-        if saving.write(reuse) is None:
-            return
-        history.add(saving.attempt.rank, info)
-        with storage_errors(f"prune {history.folder}, although step {info.step} is saved"):
-            steps = history.steps(with_metrics=bool(self._retention.keep_best))
-            expired, metric = self._retention.expired(steps), self._retention.metric
-            is_blind = self._retention.keep_best and not any(metric in each.metrics for each in steps)
-            if expired and is_blind and "metric" not in self._warned:
-                self._warned.add("metric")
-                warn(f"No step has {metric!r} in its `metrics` so far, so `keep_best` keeps none.")
-            remove_steps(history, [*expired, *dead_attempts(history)])
+        if saving.write(team, lambda: self._reuse(info.parent)):
+            team.lead(lambda: self._ledger.add_and_prune(saving.attempt.rank, info))
 
     def _reuse(self, parent: int | None) -> Reuse | None:
         if not self._reuses or parent is None:
@@ -262,6 +205,13 @@ def _step_number(step: Any) -> int:
     if isinstance(step, bool) or not 0 <= number < 10**18:
         raise ValueError(f"A step is a whole number from 0 on, not {step!r}.")
     return number
+
+
+def _agreed(given: list[tuple[int, dict[str, float]]]) -> tuple[int, dict[str, float]]:
+    """Rank 0's metrics are the ones that are stored."""
+    if len(steps := {step for step, _ in given}) > 1:
+        raise MismatchError(f"The ranks are saving different steps: {sorted(steps)}.")
+    return given[0]
 
 
 def _metric_values(metrics: Mapping[str, Any]) -> dict[str, float]:

@@ -8,14 +8,15 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from recordable import settings
 from recordable.checkpoint.manifest import Package
-from recordable.errors import RebuildError, UntrustedError
-from recordable.names import full_classname, importable_name, is_within, module_name, package_of, script_name
+from recordable.errors import RebuildError, RecordableError, UntrustedError
+from recordable.names import MAIN, full_classname, importable_name, is_within, module_name, package_of, script_name
 from recordable.trust import origins
 from recordable.trust.vetted import is_vetted
 
@@ -30,39 +31,75 @@ class Importer:
         self._aliases = {**_BUILT_IN_ALIASES, **chosen.aliases}
         self._packages = packages or {}
         self.checkpoint = checkpoint and checkpoint.resolve()
+        """No code in this folder is the user's own."""
+        self._supplied: dict[str, Any] = {}
         self._resolved: dict[str, Any] = {}
-        self._own: dict[str, bool] = {}
+        self._allowed: dict[str, bool] = {}
         self.scripts: set[str] = set()
         """Modules that ran as a script when they were saved, so may do their work on import."""
+        self.expected: Sequence[str] = ()
+        """Names that the call will come to later, such as those behind a user's `load`. An error lists them."""
+
+    def renewed(self) -> Importer:
+        """An importer for the same checkpoint, under the settings that hold now."""
+        importer = Importer(self._packages, self.checkpoint)
+        importer.scripts, importer.expected = self.scripts, self.expected
+        importer._resolved.update(self._supplied)
+        importer._supplied = self._supplied
+        return importer
 
     def supply(self, name: str, obj: object) -> None:
         """Let a name stand for something that the caller already holds, which needs no trust."""
+        self._supplied.setdefault(name, obj)
         self._resolved.setdefault(name, obj)
 
     def check(self, names: Iterable[str]) -> None:
         """Raise one error for all the names that may not be imported."""
-        renamed = {self._alias(name) for name in names if name not in self._resolved}
-        refused = sorted(name for name in renamed if isinstance(name, str) and not self.allows(name))
-        if refused:
+        if refused := self._refused(names):
+            for name in self.expected:
+                with suppress(RebuildError):
+                    refused |= self._refused([name])
             raise UntrustedError(
-                f"Loading would import {', '.join(refused)}, which is neither your own code nor on the vetted "
-                f"list. If you trust the checkpoint's source, pass trusted={refused!r}, or name whole packages "
-                "there or in RECORDABLE_TRUSTED."
+                f"Loading would import {', '.join(sorted(refused))}: neither your own code nor on the vetted "
+                f"list. If you trust the checkpoint's source, pass trusted={sorted(refused)!r}, or name whole "
+                "packages there or in RECORDABLE_TRUSTED."
             )
 
+    def _refused(self, names: Iterable[str]) -> set[str]:
+        renamed = (self._alias(name) for name in sorted(names) if name not in self._resolved)
+        return {name for name in renamed if isinstance(name, str) and not self.allows(name)}
+
     def allows(self, name: str) -> bool:
-        if not _NAME.fullmatch(name):
-            raise RebuildError(f"{name!r} is not the name of a class or function.")
+        if name not in self._allowed:
+            if not _NAME.fullmatch(name):
+                raise RebuildError(f"{name!r} is not the name of a class or function.")
+            self._allowed[name] = self.is_trusted(name) or (
+                not self._is_in_checkpoint(name) and self._is_vetted(name)
+            )
+        return self._allowed[name]
+
+    def is_trusted(self, name: str) -> bool:
+        """Whether the caller vouches for a name, or wrote it. That is more than being on the vetted list."""
         if any(is_within(name, prefix) for prefix in self._trusted) or self._in_script(name) is not None:
             return True
-        package = package_of(name)
-        if package not in self._own:
-            places = [] if package == "__main__" else origins.locations(package)
-            if places is None:
-                raise self._not_found(name, f"there is no module {package!r}")
-            inside = self.checkpoint and any(place.is_relative_to(self.checkpoint) for place in places)
-            self._own[package] = not inside and origins.is_own_code(package)
-        return self._own[package] or is_vetted(name)
+        if (package := package_of(name)) != "__main__" and origins.locations(package) is None:
+            raise self._not_found(name, f"there is no module {package!r}")
+        return origins.is_own_code(name) and not self._is_in_checkpoint(name)
+
+    def _is_in_checkpoint(self, name: str) -> bool:
+        if self.checkpoint is None or package_of(name) in ("__main__", "recordable"):
+            return False
+        places = [place for level in origins.trail(name) for place in level]
+        # A virtual environment in a project's folder is no part of a checkpoint that was saved there.
+        return any(
+            place.is_relative_to(self.checkpoint) and not origins.is_in_environment(place) for place in places
+        )
+
+    def _is_vetted(self, name: str) -> bool:
+        try:
+            return is_vetted(name)
+        except ImportError as error:
+            raise self._not_found(name, str(error)) from error
 
     def resolve(self, stored: str) -> Any:
         if stored not in self._resolved:
@@ -105,26 +142,31 @@ class Importer:
             new = new.__name__
         if isinstance(new, str):
             return new + rest
-        return _descend(new, rest.split(".")[1:]) or name
+        # Only what is defined in the class comes with it. What it inherits or holds is checked by its name.
+        found = _descend(new, rest.split(".")[1:])
+        return found if not rest or _home(found) == _home(new) + rest else _home(new) + rest
 
     def _checked(self, name: str, found: Any) -> Any:
         """A module's attributes include all that it imported, so trust must hold where `found` is defined."""
-        home = importable_name(found) or f"{module_name(found)}.{getattr(found, '__name__', '_')}"
+        home = _home(found)
         if not (isinstance(found, type) or inspect.isroutine(found) or home == name):
             raise UntrustedError(f"{name} is a {type(found).__name__}, not a class or function.")
-        if name not in self._trusted and not (_NAME.fullmatch(home) and self.allows(home)):
-            raise UntrustedError(
-                f"{name} is not defined there: it is {home}. If you trust the checkpoint's source, "
-                f"pass trusted={[home]!r}."
-            )
-        return found
+        with suppress(RebuildError):
+            if name in self._trusted or self.allows(home):
+                return found
+        raise UntrustedError(
+            f"{name} is not defined there: it is {home}. If you trust the checkpoint's source, "
+            f"pass trusted={[home]!r}."
+        )
 
     def _in_script(self, name: str) -> Any:
-        """What the running script or notebook has under this name."""
-        for module in (script_name(), "__main__"):
-            if name.startswith(f"{module}."):
-                return _descend(sys.modules["__main__"], name[len(module) + 1 :].split("."))
-        return None
+        """What the running script or notebook has under this name, or defines in another script's stead."""
+        running = (script_name(), "__main__")
+        module = next((each for each in (*running, *self.scripts) if name.startswith(f"{each}.")), None)
+        if module is None or origins.script_is_standard():
+            return None
+        found = _descend(sys.modules["__main__"], name[len(module) + 1 :].split("."))
+        return found if module in running or getattr(found, "__module__", None) in MAIN else None
 
     def import_name(self, name: str) -> Any:
         """Import whatever a name means, with no regard to trust."""
@@ -158,8 +200,11 @@ class Importer:
                         f"aliases={{{name!r}: TheClass}}."
                     )
             return importlib.import_module(module)
-        except ImportError as error:
-            raise self._not_found(name, str(error)) from error
+        except RecordableError:
+            raise
+        except Exception as error:
+            reason = str(error) if isinstance(error, ImportError) else f"importing {module} raised {error!r}"
+            raise self._not_found(name, reason) from error
 
     def _not_found(self, name: str, reason: str) -> RebuildError:
         remedy = f"Make it importable, pass aliases={{{name!r}: TheClass}}, or `restore` into live objects."
@@ -168,6 +213,12 @@ class Importer:
                 f"It was saved with {saved.distribution} {saved.version}: install that, or use `aliases`."
             )
         return RebuildError(f"Cannot import {name}: {reason}. {remedy}")
+
+
+def _home(found: Any) -> str:
+    """The name under which something is defined."""
+    name = getattr(found, "__qualname__", None) or getattr(found, "__name__", "_")
+    return importable_name(found) or f"{module_name(found)}.{name}"
 
 
 def _descend(found: Any, attributes: Iterable[str]) -> Any:

@@ -5,16 +5,20 @@ from __future__ import annotations
 import ast
 import functools
 import importlib.util
+import os
 import re
 import site
 import sys
 import sysconfig
 from collections.abc import Mapping
-from importlib import metadata
+from importlib import machinery, metadata
 from pathlib import Path
 
 from recordable.checkpoint.manifest import Package
 from recordable.names import package_of, script_name
+
+# The last is where transformers keeps the code that it downloads, in a folder that it adds to `sys.path`.
+_NEVER_OWN = ("recordable", "stores", "transformers_modules")
 
 
 def locations(package: str) -> list[Path] | None:
@@ -37,26 +41,56 @@ def _library_folders() -> list[Path]:
     return [Path(folder).resolve() for folder in (*folders, site.getusersitepackages())]
 
 
+def is_in_environment(place: Path) -> bool:
+    """Whether it is among the running interpreter's own libraries."""
+    return any(place.is_relative_to(folder) for folder in _library_folders())
+
+
 def _is_installed(place: Path) -> bool:
-    return bool({"site-packages", "dist-packages"} & {*place.parts}) or any(
-        place.is_relative_to(folder) for folder in _library_folders()
-    )
+    return bool({"site-packages", "dist-packages"} & {*place.parts}) or is_in_environment(place)
 
 
-def is_own_code(package: str) -> bool:
-    """Whether it is the running script, lies outside the installed libraries, or builds on this one."""
-    if package in ("recordable", "stores"):
+def trail(name: str) -> list[list[Path]]:
+    """The files and folders of each package and module that importing a dotted name would pass through.
+
+    Any folder can be imported as a namespace package, so a name can lead far from where it starts.
+    """
+    package, *parts = name.split(".")
+    levels = [locations(package) or []]
+    for part in parts:
+        below = (
+            folder / f"{part}{suffix}" for folder in levels[-1] for suffix in ("", *machinery.all_suffixes())
+        )
+        if not (found := [place.resolve() for place in below if os.path.exists(place)]):
+            break
+        levels.append(found)
+    return levels
+
+
+def is_own_code(name: str) -> bool:
+    """Whether a dotted name is the running script's, lies outside the libraries, or builds on this one."""
+    package = package_of(name)
+    if package in _NEVER_OWN:
         return False
-    if package in ("__main__", script_name()):
+    if package == "__main__":
         return True
-    places = locations(package)
-    if not places:
-        return False
+    places = trail(name)[-1]
     if not any(map(_is_installed, places)):
-        return True
-    distribution = _distribution(package)
-    requirements = (distribution and distribution.requires) or ()
-    return any(re.match(r"recordable(?![\w.-])", each, re.IGNORECASE) for each in requirements)
+        return bool(places)
+    distributions = _distributions(package)
+    return bool(distributions) and all(map(_depends_on_us, distributions))
+
+
+def _depends_on_us(distribution: metadata.Distribution) -> bool:
+    """An optional extra does not count: a large library that offers one was not written for this one."""
+    pattern = re.compile(r"recordable(?![\w.-])(?!.*\bextra\s*==)", re.IGNORECASE)
+    return any(map(pattern.match, distribution.requires or ()))
+
+
+def script_is_standard() -> bool:
+    """Whether the running script is a tool of the standard library, as with `python -m timeit`."""
+    package = package_of(script_name())
+    return package in sys.stdlib_module_names and not is_own_code(package)
 
 
 @functools.cache
@@ -65,22 +99,23 @@ def _distributions_by_package() -> Mapping[str, list[str]]:
 
 
 @functools.cache
-def _distribution(package: str) -> metadata.Distribution | None:
+def _distributions(package: str) -> list[metadata.Distribution]:
+    """Several can share a namespace package."""
     if package in sys.stdlib_module_names or not package.isidentifier():
-        return None
+        return []
     try:
-        return metadata.distribution(package)
+        return [metadata.distribution(package)]
     except metadata.PackageNotFoundError:
         if not any(map(_is_installed, locations(package) or ())):
-            return None
+            return []
     # Few packages are named otherwise than their distribution, and the search for those is slow.
-    return next(map(metadata.distribution, _distributions_by_package().get(package, ())), None)
+    return list(map(metadata.distribution, _distributions_by_package().get(package, ())))
 
 
 @functools.cache
 def installed(package: str) -> Package | None:
-    distribution = None if package == package_of(script_name()) else _distribution(package)
-    return Package(distribution.name, distribution.version) if distribution else None
+    found = [] if package == script_name() else _distributions(package)
+    return Package(found[0].name, found[0].version) if found else None
 
 
 def has_main_guard(file: str) -> bool:

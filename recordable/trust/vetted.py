@@ -20,6 +20,11 @@ def vet(package: str, *patterns: str) -> None:
 
 def is_vetted(name: str) -> bool:
     load_family(package_of(name))
+    return is_listed(name)
+
+
+def is_listed(name: str) -> bool:
+    """Whether the lists so far have it. Nothing is imported, so a family may yet add it."""
     return any(pattern.fullmatch(name) for pattern in _patterns.get(package_of(name), ()))
 
 
@@ -35,4 +40,27 @@ vet("argparse", "Namespace")
 vet("uuid", "UUID|SafeUUID")
 vet("math", r"[a-z]\w*")
 vet("_operator", "add|sub|mul|matmul|truediv|floordiv|mod|pow|neg|abs|lt|le|eq|ne|ge|gt|getitem")
-vet("recordable", r"[A-Z]\w*")
+vet(
+    "recordable",
+    "(None|Dict|HoconConfig|ConfigFile)?Recordable|Recordable(Mapping|TorchModule|TorchModuleMapping)",
+    "ResumableLoader|RngState",
+)
+
+# torch's classes are here so that they are known without importing torch. Its functions come with its codecs.
+_CLASS = r"_?[A-Z]\w*"
+vet(
+    "torch",
+    r"Tensor|nn\.parameter\.(Parameter|Buffer)|return_types\.\w+",
+    # Of the methods, just those that get stored: others look up whatever attribute they are given the name of.
+    rf"nn\.modules\.\w+\.{_CLASS}(\.forward)?",
+    r"nn\.modules\.lazy\.LazyModuleMixin\.(_infer_parameters|_lazy_load_hook)",
+    rf"nn\.utils\.(parametrizations|parametrize|prune|rnn|spectral_norm|weight_norm)\.{_CLASS}",
+    rf"nn\.attention\.bias\.{_CLASS}",
+    rf"optim\.\w+\.{_CLASS}",
+    r"(amp|cuda\.amp|cpu\.amp)\.grad_scaler\.(GradScaler|OptState|_refresh_per_optimizer_state)",
+    rf"distributions\.\w+\.{_CLASS}",
+    rf"ao\.nn\.[a-z_.]+\.{_CLASS}",
+    rf"ao\.quantization\.(observer|fake_quantize|qconfig|stubs)\.{_CLASS}",
+    rf"utils\.data\.(sampler|dataset|distributed)\.{_CLASS}",
+    r"utils\.hooks\.RemovableHandle",
+)

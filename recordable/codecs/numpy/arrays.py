@@ -89,7 +89,12 @@ class NdarrayCodec(ArrayCodec):
                 return restorer.mismatch(live, path, f"stored as {dtype}, but the target has {live.dtype}")
             restorer.different(path)
         restorer.pair(live, node)
-        is_direct = dtype == live.dtype and live.flags.c_contiguous and not dtype.hasobject
+        if node["$"] == ObjectArrayCodec.tag:
+            # Built from a copy of the node, so that its items refer to live objects, itself included.
+            saved = restorer.later(dict(node))
+            restorer.supply_all(live.tolist())
+            return restorer.in_place(live, lambda: np.copyto(live, saved()))
+        is_direct = dtype == live.dtype and live.flags.c_contiguous
         memory = _memory(live) if is_direct else None
         restorer.fills.add(Fill(node, lambda array: np.copyto(live, array), memory, _address(live)))
         return keep(live)
@@ -155,3 +160,16 @@ class ArraySubclassCodec(Converter):
         if "masking" in data:
             return np.ma.MaskedArray(data["array"], **data["masking"])
         return data["array"].view({"matrix": np.matrix, "recarray": np.recarray}[data["kind"]])
+
+    def can_refill(self, live: Any, node: Tagged) -> bool:
+        data = node["data"]
+        is_alike = data["kind"] == type(live).__name__ and data["array"].get("dtype") == describe(live.dtype)
+        return bool(is_alike and data["array"]["shape"] == list(live.shape) and live.flags.writeable)
+
+    def refill(self, live: Any, loaded: Any) -> None:
+        np.copyto(np.asarray(live), np.asarray(loaded))
+        if isinstance(live, np.ma.MaskedArray):
+            live.soften_mask()
+            live.mask, live.fill_value = loaded.mask, loaded.fill_value
+            if loaded.hardmask:
+                live.harden_mask()

@@ -6,10 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from recordable.checkpoint.records import Node, Tagged, tag_of
 from recordable.codecs.python.generators import GeneratorCodec
 from recordable.codecs.python.scalars import scalar
-from recordable.engine.codec import Unstorable, codec
+from recordable.engine.codec import Apply, Codec, Unstorable, codec
 from recordable.engine.decoder import Decoder
+from recordable.engine.encoder import Encoder
+from recordable.engine.restorer import Restorer, keep
+from recordable.paths import TreePath
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
@@ -26,37 +30,43 @@ class BitGeneratorCodec(GeneratorCodec):
     tag = "numpy.bit_generator"
     types: tuple[type, ...] = tuple(getattr(np.random, name) for name in _BIT_GENERATORS)
 
-    def bits(self, generator: Any) -> Any:
-        return generator
-
     def algorithm(self, generator: Any) -> str:
-        if (name := type(self.bits(generator)).__name__) not in _BIT_GENERATORS:
-            raise Unstorable(f"{name} is not one of NumPy's bit generators", is_essential=True)
-        return name
+        return type(generator).__name__
 
     def create(self, algorithm: str, decoder: Decoder) -> Any:
         return _bit_generator(algorithm)
 
     def get(self, generator: Any) -> Any:
         """With the seed sequence, which is what `spawn` draws on."""
-        bits = self.bits(generator)
-        seeds = bits.seed_seq
-        return {"state": bits.state, "seeds": seeds if type(seeds) is np.random.SeedSequence else None}
+        seeds = generator.seed_seq
+        return {"state": generator.state, "seeds": seeds if type(seeds) is np.random.SeedSequence else None}
 
     def set(self, generator: Any, state: Any) -> None:
-        self.bits(generator).__setstate__((state["state"], state["seeds"]))
+        generator.__setstate__((state["state"], state["seeds"]))
 
 
 @codec
-class NumpyGeneratorCodec(BitGeneratorCodec):
+class NumpyGeneratorCodec(Codec):
+    """All its state is in its bit generator, which others may share."""
+
     tag = "numpy.generator"
     types = (np.random.Generator,)
 
-    def bits(self, generator: Any) -> Any:
-        return generator.bit_generator
+    def encode(self, obj: np.random.Generator, node: Tagged, encoder: Encoder) -> None:
+        if (name := type(obj.bit_generator).__name__) not in _BIT_GENERATORS:
+            raise Unstorable(f"{name} is not one of NumPy's bit generators", is_essential=True)
+        node["bits"] = encoder.encode_here(obj.bit_generator)
 
-    def create(self, algorithm: str, decoder: Decoder) -> Any:
-        return np.random.Generator(_bit_generator(algorithm))
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        return np.random.Generator(decoder.decode(node["bits"]))
+
+    def restore(self, live: np.random.Generator, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+        if tag_of(node) != self.tag:
+            return restorer.wrong_kind(live, node, path)
+        restorer.pair(live, node)
+        restorer.fixed.add(path)
+        restorer.plan_whole(live.bit_generator, node["bits"], path)
+        return keep(live)
 
 
 @codec
@@ -65,7 +75,9 @@ class RandomStateCodec(GeneratorCodec):
     types = (np.random.RandomState,)
 
     def algorithm(self, generator: Any) -> str:
-        return str(self.get(generator)["bit_generator"])
+        if (name := str(self.get(generator)["bit_generator"])) not in _BIT_GENERATORS:
+            raise Unstorable(f"{name} is not one of NumPy's bit generators", is_essential=True)
+        return name
 
     def create(self, algorithm: str, decoder: Decoder) -> Any:
         return np.random.RandomState(_bit_generator(algorithm))

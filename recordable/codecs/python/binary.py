@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import base64
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,16 +39,12 @@ class BinaryCodec(ArrayCodec):
         return array.array(node["typecode"], bytes(data)) if self.tag == "array" else self.types[0](data)
 
     def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        if not self.has_identity or tag_of(node) != self.tag:
+        is_fillable = self.has_identity and tag_of(node) == self.tag
+        if not is_fillable or node.get("typecode") != getattr(live, "typecode", None):
             return restorer.by_convention(live, node, path)
         (saved,) = restorer.stored.load([node])
         restorer.pair(live, node)
-
-        def apply() -> Any:
-            live[:] = saved
-            return live
-
-        return apply
+        return restorer.in_place(live, lambda: operator.setitem(live, slice(None), saved))
 
     def itemsize(self, node: Tagged) -> int:
         return 1

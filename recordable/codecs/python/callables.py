@@ -8,11 +8,20 @@ import weakref
 from typing import Any
 
 from recordable.checkpoint.records import Tagged
-from recordable.engine.codec import Codec, Unstorable, codec
+from recordable.engine.codec import Codec, Unstorable, add, codec
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
 from recordable.errors import UntrustedError
-from recordable.names import full_classname, importable_name
+from recordable.families import load_family
+from recordable.names import full_classname, importable_name, module_name, package_of
+
+_by_name: dict[str, Codec] = {}
+
+
+def add_for_names(codec: Codec, *names: str) -> None:
+    """Let a codec store the functions of these full names, such as the closures that a library makes."""
+    add(codec)
+    _by_name.update(dict.fromkeys(names, codec))
 
 
 @codec
@@ -23,12 +32,17 @@ class GlobalCodec(Codec):
     has_identity = False
 
     def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
-        if name := importable_name(obj):
+        qualname = getattr(obj, "__qualname__", "it")
+        if isinstance(obj, types.FunctionType):
+            load_family(package_of(module_name(obj)))
+        if special := _by_name.get(f"{module_name(obj)}.{qualname}"):
+            encoder.delegate(special, obj, node)
+        elif name := importable_name(obj):
             node["class"] = encoder.name(obj, name)
-        elif getattr(obj, "__name__", "") == "<lambda>":
+        elif qualname.endswith("<lambda>"):
             raise Unstorable("it is a lambda")
         else:
-            raise Unstorable(f"{getattr(obj, '__qualname__', 'it')} cannot be imported by its name")
+            raise Unstorable(f"{qualname} cannot be imported by its name")
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return decoder.importer.resolve(node["class"])

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Any
 
 from recordable.checkpoint.records import Node, tag_of
 from recordable.engine.codec import has_state_dict
 from recordable.engine.decoder import Decoder
+from recordable.engine.live import children_of
 from recordable.engine.restorer import Restorer
 from recordable.names import importable_name
 
 _DEEPEST = 4
+_CONTAINERS = (None, "list", "dict", "tuple", "collection")
 
 
 def is_same(live: Any, node: Node, restorer: Restorer, depth: int = 0) -> bool:
@@ -28,7 +30,7 @@ def is_same(live: Any, node: Node, restorer: Restorer, depth: int = 0) -> bool:
         return bool(getattr(live, "name", None) == node.get("name", getattr(live, "name", None)))
     if tag is not None and "shape" in node and hasattr(live, "shape"):
         return list(live.shape) == node["shape"] and _is_same_array(live, node, restorer)
-    if tag is None or tag in ("list", "dict", "tuple", "collection", "object"):
+    if tag in (*_CONTAINERS, "object", "partial"):
         return _has_same_children(live, node, restorer, depth)
     return "value" not in node or repr(live) == repr(_load(node, restorer, default=live))
 
@@ -37,19 +39,18 @@ def _has_same_children(live: Any, node: Node, restorer: Restorer, depth: int) ->
     saved = restorer.records.children(node)
     if isinstance(live, set | frozenset):
         return len(live) == len(saved) and all(isinstance(item, dict) or item in live for _, item in saved)
-    if isinstance(live, Mapping | list | tuple) and not (tag_of(node) and "attributes" in node):
-        items = list(live.values() if isinstance(live, Mapping) else live)
-        if len(items) != len(saved):
+    if tag_of(node) in _CONTAINERS:
+        current = children_of(live)
+        if not isinstance(live, Collection) or len(current) != len(saved):
             return False
-        if not isinstance(live, Mapping) or any(isinstance(key, dict) for key, _ in saved):
-            return all(is_same(a, b, restorer, depth + 1) for a, (_, b) in zip(items, saved, strict=True))
-    elif tag_of(node) not in ("object", "collection"):
+    elif "class" in node and not restorer.source.importer.means(node["class"], type(live)):
         return False
-    fields = {**getattr(live, "__dict__", {}), **(live if isinstance(live, Mapping) else {})}
-    named = [(key, child) for key, child in saved if not isinstance(key, dict)]
+    else:  # Its `__getstate__` may have stored other names than those of its attributes.
+        current = {name: getattr(live, name) for name, _ in saved if hasattr(live, name)}
+        saved = [(name, child) for name, child in saved if name in current]
     return all(
-        is_same(fields[key], child, restorer, depth + 1) if key in fields else tag_of(node) == "object"
-        for key, child in named
+        isinstance(key, dict) or (key in current and is_same(current[key], child, restorer, depth + 1))
+        for key, child in saved
     )
 
 

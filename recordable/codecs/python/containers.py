@@ -6,13 +6,14 @@ from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
 from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.codecs.python.entries import holds_state, plan_entries, saved_entries
-from recordable.codecs.python.state import decode_state, encode_state, get_state, is_attributes, set_state
+from recordable.codecs.python.entries import plan_entries, plan_state, saved_entries
+from recordable.codecs.python.state import decode_state, encode_state, get_state
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, restore_state_dict
 from recordable.engine.codec import Apply, Codec, codec
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
-from recordable.engine.restorer import Restorer
+from recordable.engine.live import holds_state, positions
+from recordable.engine.restorer import Restorer, keep
 from recordable.paths import TreePath
 
 _BASES = (OrderedDict, dict, list, deque, set, frozenset, tuple)
@@ -24,74 +25,104 @@ def base_of(cls: type) -> Any:
     return next(base for base in _BASES if issubclass(cls, base))
 
 
-def _stored_base(node: Node) -> str | None:
-    if tag_of(node) is None:
-        return type(node).__name__
-    return str(node.get("base", node["$"]))
+def _stored_base(node: Node) -> str:
+    return type(node).__name__ if tag_of(node) is None else str(node.get("base", node["$"]))
 
 
 def restore_container(live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-    base = base_of(type(live))
-    family = {OrderedDict: "dict", deque: "list", tuple: "list", frozenset: "set"}.get(base, base.__name__)
-    stored = {"deque": "list", "tuple": "list", "frozenset": "set"}.get(kind := str(_stored_base(node)), kind)
-    if family != stored or (family != "dict" and kind != base.__name__ and not holds_state(live)):
-        return (restorer.wrong_kind if holds_state(live) else restorer.by_convention)(live, node, path)
-    if base is frozenset or (base is tuple and not _needs_filling(live, path, restorer)):
+    """A container of the stored kind is filled. Any other is replaced, unless it holds weights."""
+    base, kind = base_of(type(live)), _stored_base(node)
+    is_same_kind = kind == ("dict" if base is OrderedDict else base.__name__)
+    if is_same_kind and base is tuple:
+        is_same_kind = restorer.source.importer.means(node.get("class", "tuple"), type(live))
+    if not is_same_kind and (holds_state(live) or path in restorer.fixed):
+        if kind not in ("list", "tuple", "deque") or base not in (list, tuple, deque):
+            return restorer.wrong_kind(live, node, path)
+    elif not is_same_kind or base is frozenset:
         return restorer.by_convention(live, node, path)
-    if base is not tuple:
-        restorer.pair(live, node)
-    items = node if tag_of(node) in (None, "dict") else node["items"]
-    fill = (_plan_dict if family == "dict" else _plan_sequence)(live, items, path, restorer)
-    if base is tuple or tag_of(node) is None or not ("attributes" in node and is_attributes(get_state(live))):
-        return fill
-    attributes = plan_entries(get_state(live), node["attributes"], path, restorer, by_name=False)
+    if base is tuple:
+        return _plan_tuple(live, node, path, restorer)
 
-    def apply() -> Any:
-        set_state(live, {name: step() for name, step in attributes.items()})
-        return fill()
-
-    return apply
+    restorer.pair(live, node)
+    if issubclass(base, dict):
+        _plan_dict(live, node if tag_of(node) in (None, "dict") else node["items"], path, restorer)
+    else:
+        _plan_sequence(live, node, path, restorer)
+    if tag_of(node) is not None and ("attributes" in node or "state" in node):
+        plan_state(live, get_state(live), node, path, restorer)
+    return keep(live)
 
 
-def _needs_filling(live: tuple[Any, ...], path: TreePath, restorer: Restorer) -> bool:
-    return any(type(item) not in _SIMPLE for item in live) or restorer.selection.reaches_into(path)
+def _items(node: Node) -> Any:
+    return node if isinstance(node, list) else node["items"]
 
 
-def _plan_dict(live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+def _plan_dict(live: Any, node: Node, path: TreePath, restorer: Restorer) -> None:
     base = base_of(type(live))
-    by_name = not path and bool(live)
-    steps = plan_entries(
-        dict(base.items(live)), saved_entries(node, restorer), path, restorer, by_name=by_name
-    )
+    current = dict(base.items(live))
 
-    def apply() -> Any:
-        values = {key: step() for key, step in steps.items()}
-        base.clear(live)
-        for key, value in values.items():
-            base.__setitem__(live, key, value)
-        return live
+    def plan() -> None:
+        saved = saved_entries(node, restorer)
+        steps = plan_entries(current, saved, path, restorer, by_name=not path and bool(current))
+        restorer.in_place(live, lambda: _refill(live, [(key, step()) for key, step in steps.items()]))
 
-    return apply
+    if any(isinstance(key, dict) for key, _ in restorer.records.children(node)):
+        restorer.supply_all(list(current))
+        restorer.postpone(plan)  # Its keys may be parameters, or anything else in the target.
+    else:
+        plan()
 
 
-def _plan_sequence(live: Any, nodes: list[Node], path: TreePath, restorer: Restorer) -> Apply:
+def _plan_sequence(live: Any, node: Node, path: TreePath, restorer: Restorer) -> None:
     base = base_of(type(live))
-    if base is tuple and path in restorer.fixed:
-        restorer.fixed.update((*path, index) for index in range(len(live)))
+    if base is set:
+        restorer.supply_all(live)
     current = {} if base is set else dict(enumerate(base.__iter__(live)))
-    by_name = base is tuple and (path in restorer.fixed or hasattr(live, "_fields"))
-    steps = plan_entries(current, dict(enumerate(nodes)), path, restorer, by_name=by_name)
+    steps = plan_entries(current, dict(enumerate(_items(node))), path, restorer, by_name=False)
+
+    def change() -> None:
+        items = [step() for step in steps.values()]
+        if base is deque:  # A shorter limit would drop items.
+            deque.__init__(live, (), node.get("maxlen") if isinstance(node, dict) else None)
+        _refill(live, items)
+
+    restorer.in_place(live, change)
+
+
+def _plan_tuple(live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+    """What it holds is filled, and the tuple itself is replaced only if one of its items is."""
+    current = dict(zip(positions(live), live, strict=True))
+    is_named = hasattr(type(live), "_fields")
+    names = (
+        node["fields"] if is_named and "fields" in node else [*current, *range(len(live), len(_items(node)))]
+    )
+    if is_fixed := path in restorer.fixed:
+        restorer.fixed.update((*path, key) for key in current)
+    saved = dict(zip(names, _items(node), strict=False))
+    steps = plan_entries(current, saved, path, restorer, by_name=is_fixed or is_named)
 
     def apply() -> Any:
-        values = [step() for step in steps.values()]
-        if base is tuple:
-            is_same = len(values) == len(live) and all(a is b for a, b in zip(values, live, strict=True))
-            return live if is_same else _new_immutable(type(live), values)
-        base.clear(live)
-        (set.update if base is set else base.extend)(live, values)
-        return live
+        items = [steps[key]() for key in (current if is_named else steps)]
+        if len(items) == len(live) and all(new is old for new, old in zip(items, live, strict=True)):
+            return live
+        new = _new_immutable(type(live), items)
+        if type(live).__dictoffset__:
+            vars(new).update(vars(live))
+        return new
 
+    if isinstance(node, dict) and "attributes" in node:
+        plan_state(live, get_state(live), node, path, restorer)
     return apply
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    base = base_of(type(container))
+    base.clear(container)
+    if issubclass(base, dict):
+        for key, value in items:
+            base.__setitem__(container, key, value)
+    else:
+        (set.update if base is set else base.extend)(container, items)
 
 
 def _new_immutable(cls: Any, items: list[Any]) -> Any:
@@ -209,12 +240,9 @@ class CollectionCodec(StatefulCodec):
         if base is deque:
             deque.__init__(obj, (), node.get("maxlen"))
         if issubclass(base, dict):
-            for key, value in decoder.decode_pairs(node["items"]):
-                base.__setitem__(obj, key, value)
+            _refill(obj, decoder.decode_pairs(node["items"]))
         else:
-            (set.update if base is set else base.extend)(
-                obj, [decoder.decode(item) for item in node["items"]]
-            )
+            _refill(obj, [decoder.decode(item) for item in node["items"]])
 
     def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
         return (restore_state_dict if can_load_state(live) else restore_container)(live, node, path, restorer)

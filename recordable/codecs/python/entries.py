@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from recordable.checkpoint.records import Node, tag_of
-from recordable.checkpoint.strict_json import MAX_DEPTH
-from recordable.engine.codec import Apply, has_state_dict
+from recordable.checkpoint.records import Node, Tagged, tag_of
+from recordable.codecs.python.state import is_attributes, set_state
+from recordable.engine.codec import Apply
+from recordable.engine.live import holds_state
 from recordable.engine.restorer import Restorer, keep
 from recordable.paths import TreePath
 
@@ -58,15 +59,32 @@ def _is_stateful(node: Node, restorer: Restorer) -> bool:
     return isinstance(node, dict | list) and restorer.source.survey([node]).holds_state
 
 
-def holds_state(value: object, *, counts_arrays: bool = True, seen: set[int] | None = None) -> bool:
-    """Whether dropping a live value would drop weights."""
-    seen = set() if seen is None else seen
-    if id(value) in seen or len(seen) > MAX_DEPTH:
-        return False
-    if has_state_dict(value) or (counts_arrays and bool(getattr(value, "shape", ()))):
-        return True
-    if not isinstance(value, Mapping | list | tuple):
-        return False
-    seen.add(id(value))
-    items = value.values() if isinstance(value, Mapping) else value
-    return any(holds_state(item, counts_arrays=counts_arrays, seen=seen) for item in items)
+def plan_state(
+    live: object, state: Any, node: Tagged, path: TreePath, restorer: Restorer, *, by_name: bool = False
+) -> None:
+    """Restore what `encode_state` stored. `state` is the same thing, taken from the live object."""
+    if "state" not in node and (state is None or is_attributes(state)):
+        current = dict(state or {})
+        steps = plan_entries(current, node.get("attributes", {}), path, restorer, by_name=by_name)
+
+        def change() -> None:
+            for name in current.keys() - steps.keys():
+                _forget(live, name)
+            if steps:
+                set_state(live, {name: step() for name, step in steps.items()})
+
+        restorer.in_place(live, change)
+    elif (saved := node.get("state", node.get("attributes"))) is not None:
+        # This state is a value of its own, so even at the root it can be replaced.
+        was_fixed = path in restorer.fixed
+        restorer.fixed.discard(path)
+        step = restorer.plan(state, saved, path)
+        restorer.fixed.update([path] if was_fixed else [])
+        restorer.in_place(live, lambda: set_state(live, step()))
+
+
+def _forget(live: object, name: str) -> None:
+    if name in getattr(live, "__dict__", ()):
+        del vars(live)[name]
+    elif not hasattr(type(live), "__setstate__"):  # Otherwise the name need not be an attribute's.
+        object.__delattr__(live, name)

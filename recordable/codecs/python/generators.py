@@ -45,12 +45,7 @@ class GeneratorCodec(Codec):
             return restorer.mismatch(live, path, problem)
         restorer.pair(live, node)
         (state,) = restorer.stored.load([node["state"]])
-
-        def apply() -> Any:
-            self.set(live, state)
-            return live
-
-        return apply
+        return restorer.in_place(live, lambda: self.set(live, state))
 
 
 @codec

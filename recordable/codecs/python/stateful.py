@@ -7,12 +7,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.engine.codec import Apply, Codec, Folder, add, has_state_dict
+from recordable.engine.codec import Apply, Codec, Folder, Unstorable, add, codec, has_state_dict
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder, become
 from recordable.engine.joining import inherits_recordable
-from recordable.engine.restorer import Restorer, shape_difference
+from recordable.engine.live import children_of
+from recordable.engine.restorer import Restorer, keep, shape_difference
 from recordable.errors import RecordableError
+from recordable.names import full_classname
 from recordable.paths import TreePath
 
 T = TypeVar("T", bound=type)
@@ -22,8 +24,27 @@ def can_load_state(obj: object) -> bool:
     return has_state_dict(obj) and callable(getattr(obj, "load_state_dict", None))
 
 
+@codec
+class ShellCodec(Codec):
+    """An object of which only the `state_dict` could be stored. Its `shell` is a gap or a pickle."""
+
+    tag = "shell"
+    unread_fields = ()
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        obj = decoder.remember(node, decoder.decode(node["shell"]))
+        if can_load_state(obj):
+            self.load_state(obj, node, decoder)
+        return obj
+
+    def load_state(self, obj: Any, node: Tagged, decoder: Decoder) -> None:
+        obj.load_state_dict(decoder.decode(node["state_dict"]))
+
+
 class StatefulCodec(Codec):
     """Stores an object twice over, sharing the tensors: its structure for `load`, its state for `restore`."""
+
+    shell_tag = ShellCodec.tag
 
     def folder(self, obj: Any) -> Folder:
         return Folder.AS_ENTRY if has_state_dict(obj) or inherits_recordable(type(obj)) else Folder.NEVER
@@ -33,12 +54,21 @@ class StatefulCodec(Codec):
             self.encode_structure(obj, node, encoder)
             return
         with encoder.scope(allows_gaps=True, splits_records=False):
-            failure = encoder.attempt(lambda: self.encode_structure(obj, node, encoder))
-            if failure:
-                if failure.is_essential or encoder.pickles:
-                    raise failure
-                become(node, encoder.gap(str(failure)) | {"type": type(obj).__name__})
+            mark = encoder.mark()
+            try:
+                self.encode_structure(obj, node, encoder)
+            except Unstorable as failure:
+                mark.roll_back()
+                self._encode_shell(obj, node, failure, encoder)
             self.encode_state_dict(obj, node, encoder)
+
+    def _encode_shell(self, obj: Any, node: Tagged, failure: Unstorable, encoder: Encoder) -> None:
+        seen = encoder.seen.get(id(obj))
+        shell = encoder.replace(obj, {}, failure)
+        if seen:  # Pickling it has made the pickle its node.
+            encoder.seen[id(obj)] = seen
+        become(node, {"$": self.shell_tag, "type": full_classname(type(obj)), "shell": shell})
+        encoder.draft.codecs[self.shell_tag] = ShellCodec.version
 
     def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
         raise NotImplementedError
@@ -56,17 +86,11 @@ def restore_state_dict(live: Any, node: Node, path: TreePath, restorer: Restorer
     if tag_of(node) is None or "state_dict" not in node:
         return restorer.wrong_kind(live, node, path)
     restorer.pair(live, node)
-    state = restorer.later(node["state_dict"])
     if "class" in node and not restorer.source.importer.means(node["class"], type(live)):
         restorer.different(path)
     if doubts := list(compare_state(live.state_dict(), node["state_dict"], path, restorer)):
         restorer.after_pairing(lambda: _rehearse(live, node["state_dict"], doubts, restorer))
-
-    def apply() -> Any:
-        live.load_state_dict(state())
-        return live
-
-    return apply
+    return restorer.hand_over(live, restorer.later(node["state_dict"]))
 
 
 def compare_state(
@@ -82,13 +106,18 @@ def compare_state(
             yield path, shape_difference(live, node)
     elif isinstance(node, dict | list) and len(path) < 16 and not has_state_dict(live):
         saved = {key: child for key, child in restorer.records.children(node) if not isinstance(key, dict)}
-        is_sequence = isinstance(live, list | tuple)
-        items = live if isinstance(live, Mapping) else dict(enumerate(live)) if is_sequence else None
-        for key, value in (items if items is not None else getattr(live, "__dict__", {})).items():
+        current = children_of(live)
+        has_names = isinstance(live, Mapping) and bool(live)
+        for key, value in current.items():
             if key in saved:
                 yield from compare_state(value, saved[key], (*path, key), restorer, keeps_gaps_in)
-            elif isinstance(live, Mapping) and isinstance(key, str):
+            elif has_names and isinstance(key, str) and key in live:
                 yield (*path, key), "missing from the checkpoint"
+        for key in saved:
+            if has_names and isinstance(key, str) and key not in current:
+                yield (*path, key), "stored, but not in the target"
+    else:
+        restorer.supply_all(live)
 
 
 def _rehearse(live: Any, node: Node, doubts: list[tuple[TreePath, str]], restorer: Restorer) -> None:
@@ -140,12 +169,7 @@ class StateOnlyCodec(Codec):
         (state,) = restorer.stored.load([node["state_dict"]])
         for problem in live._differences(state):
             restorer.mismatch(live, path, problem)
-
-        def apply() -> Any:
-            live.load_state_dict(state)
-            return live
-
-        return apply
+        return restorer.hand_over(live, keep(state))
 
 
 def stored_as_state(cls: T) -> T:

@@ -1,5 +1,25 @@
 """PyTorch's types."""
 
-from recordable.codecs.torch import members, modules, optimizers, special_tensors, tensors, values, vetted
+from recordable.codecs.torch import (
+    averaging,
+    members,
+    modules,
+    optimizers,
+    sharded,
+    special_tensors,
+    tensors,
+    values,
+    vetted,
+)
 
-__all__ = ["members", "modules", "optimizers", "special_tensors", "tensors", "values", "vetted"]
+__all__ = [
+    "averaging",
+    "members",
+    "modules",
+    "optimizers",
+    "sharded",
+    "special_tensors",
+    "tensors",
+    "values",
+    "vetted",
+]

@@ -6,17 +6,50 @@ import threading
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from recordable.checkpoint.plan import CHUNK, Part
+from recordable.codecs.torch import private
 from recordable.engine.memory import memory_at
 
 _pinned = threading.local()
 
 
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie in its own storage, one by one."""
+    is_subclass = type(tensor) not in (torch.Tensor, nn.Parameter)
+    if is_subclass and (nn.parameter.is_lazy(tensor) or private.has_own_dispatch(type(tensor))):
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
+
+
+def copy_into(source: torch.Tensor, target: torch.Tensor) -> None:
+    """`copy_` for every kind of tensor, unseen by autograd."""
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        if target.is_nested:
+            for item, value in zip(target.unbind(), source.unbind(), strict=True):
+                item.copy_(value)
+            return
+        if is_ordinary(target):
+            if 0 in target.stride():  # `copy_` refuses to write an element twice.
+                once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+                source, target = source[once], target[once]
+            if source.dtype == target.dtype:
+                source, target = _copyable(source), _copyable(target)
+        elif target.layout not in (torch.strided, torch.sparse_coo):
+            target.resize_as_sparse_(source)  # It may hold another number of values.
+        target.copy_(source)
+
+
 def row_major_bytes(tensor: torch.Tensor) -> Part:
     if tensor.is_cpu and tensor.is_contiguous():
         return memory_of(tensor)
-    return _Copied(tensor.detach(), tensor.nbytes)
+    return _Copied(_copyable(tensor.detach()), tensor.nbytes)
+
+
+def _copyable(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bytes under a dtype that torch can copy, which it cannot for some of the narrow ones."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 and not tensor.is_neg() else tensor
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:

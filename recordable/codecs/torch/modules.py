@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
 
 from recordable.checkpoint.records import Node, Tagged
+from recordable.checkpoint.strict_json import is_plain_key
 from recordable.codecs.python.state import encode_state, is_attributes, merged_slots, set_state
-from recordable.codecs.python.stateful import StatefulCodec
+from recordable.codecs.python.stateful import ShellCodec, StatefulCodec
 from recordable.codecs.torch import private
 from recordable.codecs.torch.restoring import restore_module
-from recordable.codecs.torch.wrappers import Weights, unwrap
+from recordable.codecs.torch.wrappers import PLAIN_VERSION, Weights, unwrap
 from recordable.engine.codec import Apply, Unstorable, codec
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
@@ -25,12 +25,27 @@ _BLANK = {name: value for name, value in vars(nn.Module()).items() if name.start
 
 
 @codec
+class ModuleShellCodec(ShellCodec):
+    """The provided module takes the stored tensors themselves, which an optimizer may refer to."""
+
+    tag = "torch.shell"
+    is_stateful = True
+
+    def load_state(self, obj: Any, node: Tagged, decoder: Decoder) -> None:
+        values = decoder.decode(node["state_dict"])
+        state = Weights(obj).as_state_dict(values, decoder.decode(node.get("versions", {})))
+        obj.load_state_dict(state, assign=True)
+
+
+@codec
 class ModuleCodec(StatefulCodec):
     tag = "torch.module"
     types: tuple[type, ...] = (nn.Module,)
     takes_subclasses = True
     is_stateful = True
+    checks_ties = True
     goes_first = True
+    shell_tag = ModuleShellCodec.tag
 
     claims_weights = True
     """Whether the weights of its submodules go in its own files, under their `state_dict` names."""
@@ -39,15 +54,25 @@ class ModuleCodec(StatefulCodec):
         return unwrap(obj)
 
     def stored_class(self, obj: Any) -> Any:
-        return parametrize.type_before_parametrizations(obj) if _is_parametrized(obj) else type(obj)
+        cls = parametrize.type_before_parametrizations(obj) if _is_parametrized(obj) else type(obj)
+        return private.class_before_sharding(cls)
 
     def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
         # Only the outermost module of a record needs a `state_dict`: it names all the weights.
         if id(obj) in encoder.submodules and node is not encoder.draft.root:
-            with encoder.scope(allows_gaps=True, splits_records=False):
-                self.encode_structure(obj, node, encoder)
-            return
-        outer, encoder.submodules = encoder.submodules, {id(each) for each in obj.modules()}
+            mark = encoder.mark()
+            try:
+                with encoder.scope(allows_gaps=True, splits_records=False):
+                    return self.encode_structure(obj, node, encoder)
+            except Unstorable as failure:
+                if failure.is_essential:
+                    raise
+                mark.roll_back()  # As a shell it needs a `state_dict` after all.
+        outer, encoder.submodules = encoder.submodules, set()
+        for each in obj.modules():
+            encoder.submodules.add(id(each))
+            if private.class_before_sharding(type(each)) is not type(each):
+                each.reshard()  # After a forward pass it may hold gathered copies of its parameters.
         try:
             super().encode(obj, node, encoder)
         finally:
@@ -66,7 +91,7 @@ class ModuleCodec(StatefulCodec):
         node["class"] = encoder.name(self.stored_class(obj))
         if _is_parametrized(obj):
             node["parametrized"] = list(obj.parametrizations)
-        if not (is_attributes(state) and private.MODULE_CHILDREN.keys() <= state.keys()):
+        if not _has_usual_form(state):
             node["state"] = encoder.encode_here(state)
             return
         for name, field in private.MODULE_CHILDREN.items():
@@ -75,7 +100,7 @@ class ModuleCodec(StatefulCodec):
                     node[field] = encoder.encode_fields(state[name])
         attributes = {
             name: value
-            for name, value in _without_disposable_hooks(state).items()
+            for name, value in private.without_disposables(state).items()
             if name not in private.MODULE_CHILDREN and not (name in _BLANK and _BLANK[name] == value)
         }
         encode_state(attributes, node, encoder)
@@ -83,7 +108,7 @@ class ModuleCodec(StatefulCodec):
     def encode_state_dict(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
         weights = Weights(obj)
         node["state_dict"] = encoder.encode_dict(weights.values)
-        if versions := {prefix: each for prefix, each in weights.versions.items() if each != {"version": 1}}:
+        if versions := {prefix: each for prefix, each in weights.versions.items() if each != PLAIN_VERSION}:
             node["versions"] = encoder.encode_dict(versions)
         if self.claims_weights:
             for name, value in weights.values.items():
@@ -113,13 +138,11 @@ class ModuleCodec(StatefulCodec):
         return restore_module(live, node, path, restorer)
 
 
+def _has_usual_form(state: Any) -> bool:
+    return is_attributes(state) and all(
+        name in state and all(map(is_plain_key, state[name])) for name in private.MODULE_CHILDREN
+    )
+
+
 def _is_parametrized(module: Any) -> bool:
     return type(module).__module__ == parametrize.__name__ and "parametrizations" in private.children(module)
-
-
-def _without_disposable_hooks(state: dict[str, Any]) -> dict[str, Any]:
-    return state | {
-        name: OrderedDict((key, hook) for key, hook in hooks.items() if not private.is_disposable_hook(hook))
-        for name, hooks in state.items()
-        if name in _BLANK and isinstance(hooks, dict) and any(map(private.is_disposable_hook, hooks.values()))
-    }

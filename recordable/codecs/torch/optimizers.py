@@ -15,7 +15,7 @@ from recordable.codecs.python.state import decode_state, encode_state, get_state
 from recordable.codecs.python.stateful import StatefulCodec, compare_state, restore_state_dict
 from recordable.codecs.torch import private
 from recordable.codecs.torch.tensors import is_tensor_node
-from recordable.codecs.torch.values import constant
+from recordable.codecs.torch.values import constant, constant_name
 from recordable.engine.codec import Apply, codec
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
@@ -26,7 +26,8 @@ from recordable.paths import TreePath
 def _wrong_class(live: object, node: Node, restorer: Restorer) -> bool:
     if tag_of(node) is None or "state_dict" not in node:
         return True
-    return "class" in node and not restorer.source.importer.means(node["class"], type(live))
+    name = node.get("class", node.get("type"))
+    return name is not None and not restorer.source.importer.means(name, type(live))
 
 
 @codec
@@ -86,7 +87,10 @@ class OptimizerCodec(StatefulCodec):
         if tag_of(saved) is not None or not {"state", "param_groups"} <= saved.keys():
             return restore_state_dict(live, node, path, restorer)
         restorer.pair(live, node)
-        return _OptimizerPlan(live, node, saved, path, restorer).apply
+        restorer.after_pairing(
+            _OptimizerPlan(live, node, saved, path, restorer).check
+        )  # The model may come later.
+        return keep(live)
 
 
 class _OptimizerPlan:
@@ -98,10 +102,10 @@ class _OptimizerPlan:
         self._live, self._node, self._saved, self._path, self._restorer = live, node, saved, path, restorer
         self._orders: list[list[int]] = []
         """For each live parameter of each group, its position in the stored group."""
-        self._state_dict = keep(None)
-        restorer.after_pairing(self._plan)  # The model may come later in the mapping.
+        self._recast: set[int] = set()
+        """Ids of the parameters that have another dtype now, which their state has to follow."""
 
-    def _plan(self) -> None:
+    def check(self) -> None:
         restorer, records = self._restorer, self._restorer.records
         stored = [[records.follow(each) for each in group] for group in self._node["params"]]
         sizes = [len(group["params"]) for group in self._live.param_groups]
@@ -110,30 +114,45 @@ class _OptimizerPlan:
             restorer.mismatch(self._live, self._path, problem)
             return
         states = dict(records.children(self._saved["state"]))
-        for number, group in records.children(self._saved["param_groups"]):
-            parameters, nodes = self._live.param_groups[number]["params"], stored[number]
-            keys = [key for _, key in records.children(dict(records.children(group))["params"])]
-            self._orders.append(self._order(parameters, nodes, (*self._path, "param_groups", number)))
-            for parameter, position in zip(parameters, self._orders[-1], strict=True):
-                key = keys[position]
-                self._plan_parameter(
-                    parameter, nodes[position], states.get(key, {}), (*self._path, "state", key)
-                )
+        for number, node in records.children(self._saved["param_groups"]):
+            group, saved = self._live.param_groups[number], dict(records.children(node))
+            path = (*self._path, "param_groups", number)
+            keys = [key for _, key in records.children(saved["params"])]
+            names = [name for _, name in records.children(saved.get("param_names"))]
+            self._orders.append(self._order(group, stored[number], names, path))
+            for parameter, at in zip(group["params"], self._orders[-1], strict=True):
+                place = (*self._path, "state", keys[at])
+                self._plan_parameter(parameter, stored[number][at], states.get(keys[at], {}), place)
+            for key, value in group.items():  # Captured graphs rely on the address of a tensor `lr`.
+                if isinstance(value, torch.Tensor) and is_tensor_node(records.follow(saved.get(key))):
+                    self._plan_setting(value, records.follow(saved[key]), (*path, key))
         for _ in compare_state({"param_groups": self._live.param_groups}, self._saved, self._path, restorer):
             pass  # Only its filling of gaps is wanted: groups may differ in their keys.
-        self._state_dict = restorer.later(self._saved)
+        state = restorer.later(self._saved)
+        restorer.in_place(self._live, lambda: self._load(dict(state())))
 
-    def _order(self, parameters: list[torch.Tensor], nodes: list[Tagged], path: TreePath) -> list[int]:
-        """Go by the names in the model, where that is restored too, and otherwise by position."""
-        paired = [self._counterpart(node) for node in nodes]
-        if any(each is None for each in paired):
+    def _plan_setting(self, live: torch.Tensor, node: Tagged, path: TreePath) -> None:
+        if self._restorer.fills.source_of(live, node) is node:  # Groups that share one may have diverged.
+            self._restorer.plan_whole(live, node, path)
+
+    def _order(
+        self, group: dict[str, Any], nodes: list[Tagged], names: list[str], path: TreePath
+    ) -> list[int]:
+        """By the names in the model where that is restored too, then by `param_names`, then by position."""
+        parameters = group["params"]
+        paired = {at: each for at, node in enumerate(nodes) if (each := self._counterpart(node)) is not None}
+        found = {id(parameter): at for at, parameter in paired.items()}
+        if len(found) != len(paired) or not found.keys() <= set(map(id, parameters)):
+            self._restorer.mismatch(
+                self._live, path, "holds other parameters of the model than the stored group did"
+            )
             return list(range(len(nodes)))
-        positions = {id(parameter): position for position, parameter in enumerate(paired)}
-        if positions.keys() != set(map(id, parameters)):
-            problem = "holds other parameters of the model than the stored group did"
-            self._restorer.mismatch(self._live, path, problem)
-            return list(range(len(nodes)))
-        return [positions[id(parameter)] for parameter in parameters]
+        free = {name: at for at, name in enumerate(names) if at not in paired}
+        for parameter, name in zip(parameters, group.get("param_names", ()), strict=False):
+            if id(parameter) not in found and name in free:
+                found[id(parameter)] = free.pop(name)
+        rest = iter(sorted({*range(len(nodes))} - {*found.values()}))
+        return [found[id(each)] if id(each) in found else next(rest) for each in parameters]
 
     def _counterpart(self, node: Tagged) -> Any:
         bound = self._restorer.bound
@@ -160,14 +179,16 @@ class _OptimizerPlan:
             restorer.mismatch(parameter, path, f"its parameter was {shape_difference(parameter, node)}")
             return
         restorer.pair(parameter, node)
+        if node.get("dtype") != constant_name(parameter.dtype):
+            self._recast.add(id(parameter))
         for key, child in restorer.records.children(state):
             child = restorer.records.follow(child)
             if is_tensor_node(child) and child.get("layout") is None and "shape" in child:
                 target = _target(parameter, self._live.state.get(parameter, {}).get(key), child)
                 restorer.plan_whole(target, child, (*path, key))
 
-    def apply(self) -> Any:
-        live, state = self._live, dict(self._state_dict())
+    def _load(self, state: dict[str, Any]) -> None:
+        live = self._live
         before = [dict(group) for group in live.param_groups]
         state["param_groups"] = [
             group
@@ -177,9 +198,10 @@ class _OptimizerPlan:
         live.load_state_dict(state)
         for group, old, stored in zip(live.param_groups, before, state["param_groups"], strict=True):
             group.update({key: value for key, value in old.items() if key not in group})
+            group.update({key: value for key, value in stored.items() if isinstance(value, torch.Tensor)})
             for parameter, key in zip(group["params"], stored["params"], strict=True):
-                _undo_casts(live.state.get(parameter, {}), state["state"].get(key, {}))
-        return live
+                if parameter in live.state and id(parameter) not in self._recast:
+                    live.state[parameter] = _uncast(live.state[parameter], state["state"].get(key))
 
 
 def _target(parameter: torch.Tensor, current: object, node: Tagged) -> torch.Tensor:
@@ -191,14 +213,15 @@ def _target(parameter: torch.Tensor, current: object, node: Tagged) -> torch.Ten
     return torch.empty(shape, dtype=dtype, device=parameter.device if shape else "cpu")
 
 
-def _undo_casts(state: dict[Any, Any], stored: Any) -> None:
+def _uncast(now: Any, stored: Any) -> Any:
     """`load_state_dict` casts state to the parameter's dtype, and garbles strings."""
-    for key, value in stored.items() if isinstance(stored, dict) else ():
-        now = state.get(key)
-        if isinstance(value, str):
-            state[key] = value
-        elif isinstance(value, torch.Tensor) and isinstance(now, torch.Tensor) and now.dtype != value.dtype:
-            state[key] = value.to(now.device)
+    if isinstance(stored, torch.Tensor) and isinstance(now, torch.Tensor):
+        return now if now.dtype == stored.dtype else stored.to(now.device)
+    if isinstance(stored, dict) and isinstance(now, dict):
+        return {key: _uncast(value, stored.get(key)) for key, value in now.items()}
+    if type(stored) in (list, tuple) and type(now) is type(stored) and len(now) == len(stored):
+        return type(now)(map(_uncast, now, stored))
+    return stored if isinstance(stored, str) and isinstance(now, str) else now
 
 
 def _fill_defaults(optimizer: Optimizer) -> None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +19,20 @@ MODULE_CHILDREN = {"_parameters": "parameters", "_buffers": "buffers", "_modules
 
 OPTIMIZER_TRANSIENTS = ("step", "_opt_called", "_zero_grad_profile_name")
 """What schedulers and the profiler patch onto an optimizer."""
+
+
+DISPOSABLE_HOOKS = {"_weight_norm_compat_hook"}
+"""Names of hooks that need not be stored. This one only renames the keys of `weight_norm`'s deprecated form."""
+
+_HOOK_FLAGS = {
+    "_forward_pre_hooks_with_kwargs": "_forward_pre_hooks",
+    "_forward_hooks_with_kwargs": "_forward_hooks",
+    "_forward_hooks_always_called": "_forward_hooks",
+}
+_SHARDING_MARKS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params", "__composable_api_state_key")
+_DISTRIBUTED = "torch.distributed."
+UNNAMED_CHILD = "_checkpoint_wrapped_module"
+"""The child of an activation-checkpointing wrapper, whose hooks keep this name out of the `state_dict`."""
 
 
 def parameters(module: nn.Module) -> dict[str, Any]:
@@ -38,23 +55,71 @@ def children(module: nn.Module) -> dict[str, Any]:
 
 def wrapped_child(module: object) -> str | None:
     """The attribute under which a mere wrapper holds the real module."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return "module"
     compiler = sys.modules.get("torch._dynamo.eval_frame")
-    return "_orig_mod" if compiler and isinstance(module, compiler.OptimizedModule) else None
+    activations = sys.modules.get("torch.distributed.algorithms._checkpoint.checkpoint_wrapper")
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        name = "module"
+    elif compiler and isinstance(module, compiler.OptimizedModule):
+        name = "_orig_mod"
+    elif activations and isinstance(module, activations.ActivationWrapper):
+        name = UNNAMED_CHILD
+    else:
+        return None
+    # A subclass with weights of its own is more than a wrapper.
+    return name if [each for table in MODULE_CHILDREN for each in vars(module)[table]] == [name] else None
+
+
+def is_extra_state(name: str) -> bool:
+    """Whether a name in a `state_dict` is that of a module's `get_extra_state`."""
+    return name.rpartition(".")[2] == nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def loads_in_its_own_way(module: nn.Module) -> bool:
     """Whether loading this module's own state may involve more than copying it."""
     is_stock = type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules.")
-    hooks = [hook for hook in module._load_state_dict_pre_hooks.values() if not is_disposable_hook(hook)]
+    before, after = (
+        [hook for hook in hooks.values() if not is_disposable_hook(hook)]
+        for hooks in (module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks)
+    )
     is_lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin)
-    return not is_stock or len(hooks) > is_lazy or bool(module._load_state_dict_post_hooks)
+    return not is_stock or len(before) > is_lazy or bool(after)
 
 
-def is_disposable_hook(hook: object) -> bool:
-    """`weight_norm` adds a local function that only renames the keys of its deprecated form."""
-    return getattr(hook, "__name__", "") == "_weight_norm_compat_hook"
+def is_disposable_hook(hook: Any) -> bool:
+    """Besides the listed ones, those of `torch.distributed`: they belong to the job, not to the model."""
+    if isinstance(hook, nn.modules.module._WrappedHook):
+        hook = hook.hook
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    owner = type(hook.__self__) if inspect.ismethod(hook) else hook
+    is_distributed = str(getattr(owner, "__module__", "")).startswith(_DISTRIBUTED)
+    return is_distributed or getattr(hook, "__name__", "") in DISPOSABLE_HOOKS
+
+
+def without_disposables(state: dict[str, Any]) -> dict[str, Any]:
+    """A module's state, less the hooks that need not be stored and the marks that sharding leaves."""
+    state = {name: value for name, value in state.items() if not name.startswith(_SHARDING_MARKS)}
+    for name, hooks in list(state.items()):
+        if is_hook_table(name) and isinstance(hooks, dict) and any(map(is_disposable_hook, hooks.values())):
+            state[name] = kept = OrderedDict(
+                item for item in hooks.items() if not is_disposable_hook(item[1])
+            )
+            for flags in (each for each, table in _HOOK_FLAGS.items() if table == name and each in state):
+                state[flags] = OrderedDict(item for item in state[flags].items() if item[0] in kept)
+    return state
+
+
+def class_before_sharding(cls: type) -> type:
+    """FSDP gives a module a generated class, whose bases are its own mixin and the real class."""
+    mixin, *others = cls.__bases__
+    is_mixin = mixin.__name__ in ("FSDPModule", "ReplicateModule") and mixin.__module__.startswith(
+        _DISTRIBUTED
+    )
+    return others[0] if is_mixin and others else cls
 
 
 def is_hook_table(name: str) -> bool:

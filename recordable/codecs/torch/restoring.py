@@ -15,14 +15,12 @@ from recordable.checkpoint.records import Node, Records, Tagged, tag_of, walk
 from recordable.codecs.python.comparing import is_same
 from recordable.codecs.python.stateful import compare_state
 from recordable.codecs.torch import private
-from recordable.codecs.torch.tensors import is_tensor_node
+from recordable.codecs.torch.tensors import is_tensor_node, meta_misfit
 from recordable.codecs.torch.values import constant_name
 from recordable.codecs.torch.wrappers import Weights, longest_prefix, unwrap
 from recordable.engine.codec import Apply
 from recordable.engine.restorer import Restorer
 from recordable.paths import TreePath
-
-_PLAIN_VERSION = {"version": 1}
 
 
 @dataclass(frozen=True)
@@ -37,13 +35,7 @@ def restore_module(live: nn.Module, node: Node, path: TreePath, restorer: Restor
     if saved is None:
         return restorer.wrong_kind(live, node, path)
     _compare_structure(module, node, path, restorer)
-    finish = _ModulePlan(module, saved, path, restorer).finish
-
-    def apply() -> Any:
-        finish()
-        return live
-
-    return apply
+    return restorer.in_place(live, _ModulePlan(module, saved, path, restorer).finish)
 
 
 class _ModulePlan:
@@ -70,9 +62,12 @@ class _ModulePlan:
     def _at(self, name: str) -> TreePath:
         return (*self._path, *name.split("."))
 
+    def _is_custom(self, name: str) -> bool:
+        return name.startswith(self._custom) or private.is_extra_state(name)
+
     def _plan(self, name: str) -> Iterator[tuple[str, str]]:
         """Plan one entry, and yield what seems wrong with it."""
-        restorer, is_custom = self._restorer, name.startswith(self._custom)
+        restorer, is_custom = self._restorer, self._is_custom(name)
         if name not in self._saved.nodes:
             self._withheld.add(name)
             yield name, "missing"
@@ -92,9 +87,19 @@ class _ModulePlan:
             self._handed[name] = node
             if self._weights.owns(name):
                 restorer.pair(live, node)
+                self._check_handed(live, node, self._at(name))
             if not (isinstance(live, torch.Tensor) and nn.parameter.is_lazy(live)):
                 differences = compare_state(live, node, (), restorer, keeps_gaps_in=restorer.stored)
                 yield from ((name, problem) for place, problem in differences if not place)
+
+    def _check_handed(self, live: torch.Tensor, node: Node, path: TreePath) -> None:
+        """What `load_state_dict` would pass over in silence."""
+        if not is_tensor_node(node):
+            self._restorer.wrong_kind(live, node, path)
+        elif problem := meta_misfit(live, node):
+            self._restorer.mismatch(live, path, problem)
+        elif node["dtype"] != constant_name(live.dtype):
+            self._restorer.different(path)
 
     def _is_unset_buffer(self, name: str) -> bool:
         """In torch's own layers a buffer that is None is switched off, rather than not created yet."""
@@ -105,9 +110,9 @@ class _ModulePlan:
 
     def _settle(self, doubts: list[tuple[str, str]]) -> None:
         """A module with its own loading may rename or resize, so a copy of it is asked."""
-        is_settled = any(name.startswith(self._custom) for name, _ in doubts) and self._rehearse(doubts)
+        is_settled = any(self._is_custom(name) for name, _ in doubts) and self._rehearse(doubts)
         for name, problem in doubts:
-            if is_settled and name.startswith(self._custom):
+            if is_settled and self._is_custom(name):
                 continue
             self._withheld.discard(name)
             if problem == "missing":
@@ -119,7 +124,7 @@ class _ModulePlan:
                 self._restorer.mismatch(self._module, self._at(name), problem)
 
     def _rehearse(self, doubts: list[tuple[str, str]]) -> bool:
-        self._withheld &= {name for name, _ in doubts if name.startswith(self._custom)}
+        self._withheld &= {name for name, _ in doubts if self._is_custom(name)}
         try:
             stand_in, state = copy.deepcopy((self._module, self._state_dict()))
             stand_in.load_state_dict(state)
@@ -131,17 +136,11 @@ class _ModulePlan:
         """The live entries, which loading leaves as they are, overlaid with the new values."""
         weights = self._weights
         entries = {name: value for name, value in weights.values.items() if name not in self._withheld}
-        state = OrderedDict(
-            (weights.live_name(name), value) for name, value in (entries | self._values).items()
-        )
-        versions = {
-            weights.live_name(prefix).removesuffix("."): dict(
-                self._saved.versions.get(prefix, _PLAIN_VERSION)
-            )
-            for prefix in weights.modules
-        }
-        private.set_state_dict_versions(state, versions)
-        return state
+        # A submodule that gets nothing new is handed its own entries, which have its own version.
+        renewed = {prefix for name in self._values for prefix in _prefixes(name)}
+        versions = {prefix: each for prefix, each in weights.versions.items() if prefix not in renewed}
+        stored = {prefix: each for prefix, each in self._saved.versions.items() if prefix in renewed}
+        return weights.as_state_dict(entries | self._values, versions | stored)
 
     def finish(self) -> None:
         if self._values or self._withheld:
@@ -155,6 +154,10 @@ class _ModulePlan:
             setattr(
                 self._weights.modules[prefix], name[len(prefix) :], tensor.to(next(devices, tensor.device))
             )
+
+
+def _prefixes(name: str) -> list[str]:
+    return ["", *(name[: index + 1] for index, letter in enumerate(name) if letter == ".")]
 
 
 def _saved_weights(node: Node, restorer: Restorer) -> _Saved | None:
@@ -218,6 +221,11 @@ def _compare_structure(module: nn.Module, node: Node, path: TreePath, restorer: 
         return
     restorer.pair(module, node)
     restorer.supply(module)
+    is_renamed = "class" in node and not restorer.source.importer.means(
+        node["class"], private.class_before_sharding(type(module))
+    )
+    if is_renamed and "parametrized" not in node:
+        restorer.different(path)
     unlisted = private.non_persistent_buffers(module)
     live = vars(module) | unlisted
     saved = node.get("attributes", {}) | {

@@ -11,9 +11,9 @@ from torch import nn
 from recordable.checkpoint.records import Tagged
 from recordable.codecs.torch import private
 from recordable.codecs.torch.memory import storage_bytes
-from recordable.codecs.torch.tensors import describe, dress, special_codecs
+from recordable.codecs.torch.tensors import describe, dress, shape_of, special_codecs
 from recordable.codecs.torch.values import constant, constant_name, device_for
-from recordable.engine.codec import Codec, add
+from recordable.engine.codec import Codec, Unstorable, add
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
 
@@ -139,6 +139,9 @@ class NestedCodec(SpecialCodec):
 
     def encode(self, obj: torch.Tensor, node: Tagged, encoder: Encoder) -> None:
         node["layout"], node["requires_grad"] = constant_name(obj.layout), obj.requires_grad
+        node["dtype"], node["shape"] = constant_name(obj.dtype), shape_of(obj)
+        if obj.layout is torch.jagged and not all(type(size) is int for size in obj.shape[2:]):
+            raise Unstorable("it is a jagged tensor that has been transposed", is_essential=True)
         node["items"] = encoder.encode_items(obj.detach().unbind())
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from recordable.checkpoint.manifest import checksum
 from recordable.checkpoint.plan import CHUNK, File
 from recordable.checkpoint.records import Node, Tagged, tag_of
 from recordable.codecs.torch import private
-from recordable.codecs.torch.memory import memory_of, row_major_bytes, storage_bytes
+from recordable.codecs.torch.boxes import fill_box
+from recordable.codecs.torch.memory import copy_into, is_ordinary, memory_of, row_major_bytes, storage_bytes
 from recordable.codecs.torch.values import constant, constant_name, device_for
 from recordable.engine.codec import Apply, Unstorable, codec
 from recordable.engine.decoder import Decoder
@@ -22,7 +24,10 @@ from recordable.engine.memory import ask_for_huge_pages
 from recordable.engine.packing import Array
 from recordable.engine.restorer import Restorer, keep
 from recordable.engine.unpacking import ArrayCodec, Span
+from recordable.feedback import warn
 from recordable.paths import TreePath
+
+__all__ = ["is_ordinary"]
 
 SAFETENSORS = {
     "float64": "F64",
@@ -44,15 +49,6 @@ _STORAGE_START = (
 )
 
 
-def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether its elements lie in its own storage, one by one."""
-    if type(tensor) not in _PLAIN and (
-        nn.parameter.is_lazy(tensor) or private.has_own_dispatch(type(tensor))
-    ):
-        return False
-    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
-
-
 def is_tensor_node(node: Node) -> bool:
     return str(tag_of(node)).startswith("torch.") and "dtype" in node
 
@@ -66,6 +62,8 @@ def describe(tensor: torch.Tensor, node: Tagged, encoder: Encoder) -> None:
         node["class"] = encoder.name(type(tensor))
     if tensor.requires_grad:
         node["requires_grad"] = True
+        if tensor.is_leaf and private.has_gradient_hooks(tensor):
+            warn("Hooks on tensors are not stored: after `load`, register them again. `restore` keeps them.")
     if not tensor.is_cpu:
         node["device"] = str(tensor.device)
     if attributes := vars(tensor):
@@ -93,6 +91,7 @@ class TensorCodec(ArrayCodec):
     types = (torch.Tensor,)
     takes_subclasses = True
     allocates_spans = True
+    checks_ties = True
 
     def encode(self, obj: torch.Tensor, node: Tagged, encoder: Encoder) -> None:
         if not is_ordinary(obj):
@@ -106,7 +105,7 @@ class TensorCodec(ArrayCodec):
             return
         describe(obj, node, encoder)
         node["shape"] = list(obj.shape)
-        array = _array(
+        array = array_of(
             obj.resolve_conj().resolve_neg() if obj.is_conj() or obj.is_neg() else obj, node, encoder
         )
         if type(obj) is not torch.Tensor and isinstance(obj, nn.Parameter):
@@ -160,7 +159,7 @@ class TensorCodec(ArrayCodec):
             return array.to(device)
         steps = [stride // array.itemsize for stride in strides]
         result = torch.empty_strided(array.shape, steps, dtype=array.dtype, device=device)
-        _copy(array, result)
+        copy_into(array, result)
         return result
 
 
@@ -175,13 +174,13 @@ def _dtype(node: Tagged) -> torch.dtype:
     return dtype
 
 
-def _array(tensor: torch.Tensor, node: Tagged, encoder: Encoder) -> Array:
+def array_of(tensor: torch.Tensor, node: Tagged, encoder: Encoder) -> Array:
     itemsize, address = tensor.itemsize, tensor.data_ptr()
     if tensor.is_cpu and not tensor.untyped_storage().nbytes() and tensor.numel():
         raise Unstorable("its storage has been freed", is_essential=True)
     name, dtype = encoder.array_name(), SAFETENSORS.get(node["dtype"])
     array = Array(node, encoder.draft, name, dtype, node["shape"], itemsize, row_major_bytes(tensor))
-    if not tensor.is_contiguous():
+    if not tensor.is_contiguous() or (1 in node["shape"] and _is_channels_last(tensor)):
         array.strides = [stride * itemsize for stride in tensor.stride()]
     if tensor.is_cpu:
         array.address = 0 if address % itemsize else address
@@ -197,28 +196,60 @@ def _array(tensor: torch.Tensor, node: Tagged, encoder: Encoder) -> Array:
     return array
 
 
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    """A 1x1 kernel is contiguous in both formats, yet its strides choose the convolution's algorithm."""
+    return tensor.ndim in (4, 5) and tensor.stride(-1) > 1 and tensor.stride(1) == 1
+
+
 def _content(array: Array) -> Hashable:
     size = array.data.nbytes
     return checksum(File("", [array.data], size).chunks(memoryview(bytearray(min(size, CHUNK)))))
 
 
+def meta_misfit(live: torch.Tensor, node: Tagged) -> str | None:
+    if live.is_meta == (node.get("device") == "meta"):
+        return None
+    if live.is_meta:
+        return "the target is on the meta device: call `to_empty` first"
+    return "the stored tensor is on the meta device, and has no values"
+
+
 def misfit(live: torch.Tensor, node: Tagged) -> str | None:
     """Why the stored tensor cannot be copied into the live one."""
-    if "shape" not in node:
+    if node["$"] == "torch.lazy":
         return "stored before it was initialised, but the target has been"
-    if list(live.shape) != node["shape"]:
-        return f"stored with shape {node['shape']}, but the target has {list(live.shape)}"
-    if live.is_meta != (node["$"] == "torch.meta"):
-        stored = "the stored tensor is on the meta device, and has no values"
-        return "the target is on the meta device: call `to_empty` first" if live.is_meta else stored
+    if (shape := shape_of(live)) != node["shape"]:
+        return f"stored with shape {node['shape']}, but the target has {shape}"
     if (layout := node.get("layout", "strided")) != constant_name(live.layout):
         return f"stored as {layout}, but the target is {constant_name(live.layout)}"
     dtype = constant(node["dtype"])
-    if dtype != live.dtype and (
-        live.is_quantized or node["dtype"][0] == "q" or not torch.can_cast(dtype, live.dtype)
-    ):
+    if dtype != live.dtype and not _can_cast(dtype, live.dtype):
         return f"stored as {dtype}, but the target has {live.dtype}"
-    return None
+    if live.is_quantized and (node["parts"]["axis"] is None) != (live.qscheme() == torch.per_tensor_affine):
+        return f"stored with another kind of quantization than {live.qscheme()}"
+    if is_ordinary(live) and 0 in live.stride() and live.numel():
+        stored = node.get("strides") or [1] * live.ndim
+        if any(
+            size > 1 and was and not now for size, was, now in zip(shape, stored, live.stride(), strict=True)
+        ):
+            return "the target is an expanded tensor, which cannot hold different values; clone it"
+    return meta_misfit(live, node)
+
+
+def shape_of(tensor: torch.Tensor) -> list[Any]:
+    """Of a nested tensor, the shapes of its items."""
+    return [list(item.shape) for item in tensor.detach().unbind()] if tensor.is_nested else list(tensor.shape)
+
+
+def _can_cast(stored: torch.dtype, live: torch.dtype) -> bool:
+    """Floating-point values may be rounded, but no number may become another."""
+    if any(_NAMES[each][0] == "q" for each in (stored, live)) or not torch.can_cast(stored, live):
+        return False
+    if live.is_floating_point or live.is_complex or stored is torch.bool:
+        return True
+    return (
+        torch.iinfo(live).min <= torch.iinfo(stored).min and torch.iinfo(stored).max <= torch.iinfo(live).max
+    )
 
 
 def _plan_copy(live: torch.Tensor, node: Tagged, path: TreePath, restorer: Restorer) -> None:
@@ -226,12 +257,16 @@ def _plan_copy(live: torch.Tensor, node: Tagged, path: TreePath, restorer: Resto
     if not is_same_dtype:
         restorer.different(path)
     if (other := restorer.fills.source_of(live, node)) is not node:
-        if not torch.equal(*Decoder(restorer.source, device="cpu").load([other, node])):
+        first, second = Decoder(restorer.source, device="cpu").load([other, node])
+        if not _have_same_values(first, second):
             restorer.mismatch(
                 live, path, "tied to another tensor in the target, but stored with other values"
             )
         return
-    assign: Callable[[torch.Tensor], None] = lambda tensor: _copy(tensor, live)  # noqa: E731
+    if "chunks" in node:
+        fill_box(live, [0] * live.dim(), node, restorer.fills)
+        return
+    assign = functools.partial(copy_into, target=live)
     is_direct = is_same_dtype and live.is_cpu and is_ordinary(live) and live.is_contiguous()
     if is_direct and not (live.is_conj() or live.is_neg()):
         restorer.fills.add(Fill(node, assign, memory_of(live), live.data_ptr()))
@@ -241,12 +276,8 @@ def _plan_copy(live: torch.Tensor, node: Tagged, path: TreePath, restorer: Resto
         restorer.fills.add(Fill(node, assign))
 
 
-def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
-    with torch.inference_mode(target.is_inference()), torch.no_grad():
-        if is_ordinary(target) and 0 in target.stride():  # `copy_` refuses to write an element twice.
-            once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
-            source, target = source[once], target[once]
-        target.copy_(source)
+def _have_same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def _is_placeholder(live: torch.Tensor, node: Tagged) -> bool:
@@ -257,6 +288,6 @@ def _is_placeholder(live: torch.Tensor, node: Tagged) -> bool:
 def _take_on(live: Any, tensor: torch.Tensor) -> None:
     if nn.parameter.is_lazy(live):
         live.materialize(tensor.shape, dtype=tensor.dtype)
-        _copy(tensor, live)
+        copy_into(tensor, live)
     else:
         live.data = tensor.to(live.device, copy=True)

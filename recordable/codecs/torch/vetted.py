@@ -26,5 +26,6 @@ vet(
     rf"ao\.quantization\.(observer|fake_quantize|qconfig|stubs)\.{_CLASS}",
     rf"utils\.data\.(sampler|dataset|distributed)\.{_CLASS}",
     r"utils\.data\._utils\.collate\.default_(collate|convert)",
+    r"utils\.checkpoint\.checkpoint",
     r"utils\.hooks\.RemovableHandle",
 )

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
 
 from recordable.codecs.torch import private
+
+PLAIN_VERSION = {"version": 1}
+"""What a `state_dict` says of most modules, and so is not stored."""
 
 
 def unwrap(module: Any) -> Any:
@@ -24,8 +28,11 @@ class Weights:
         self.modules: dict[str, nn.Module] = {}
         """Each submodule, by the prefix of its names."""
         self._live_prefixes: dict[str, str] = {}
-        for prefix, live_prefix, submodule in _walk(module, "", "", ()):
-            self.modules[prefix], self._live_prefixes[prefix] = submodule, live_prefix
+        self._routes: dict[str, str] = {}
+        """The dotted path to each one, through every wrapper. Versions are listed under these."""
+        for prefix, route, submodule in _walk(module, "", "", ()):
+            self.modules[prefix], self._routes[prefix] = submodule, route.removesuffix(".")
+            self._live_prefixes[prefix] = route.replace(f"{private.UNNAMED_CHILD}.", "")
         plain_prefixes = {live: plain for plain, live in self._live_prefixes.items()}
         self._is_wrapped = any(plain != live for live, plain in plain_prefixes.items())
 
@@ -35,14 +42,22 @@ class Weights:
         self.values: dict[str, Any] = {
             self._renamed(key, plain_prefixes): value for key, value in state.items()
         }
+        versions = private.state_dict_versions(state)
         self.versions = {
-            plain_prefixes[prefix]: dict(version)
-            for name, version in private.state_dict_versions(state).items()
-            if (prefix := name and f"{name}.") in plain_prefixes
+            prefix: dict(versions[route]) for prefix, route in self._routes.items() if route in versions
         }
 
     def live_name(self, name: str) -> str:
         return self._renamed(name, self._live_prefixes)
+
+    def as_state_dict(self, values: Mapping[str, Any], versions: Mapping[str, Any]) -> OrderedDict[str, Any]:
+        """What the module's `load_state_dict` takes."""
+        state = OrderedDict((self.live_name(name), value) for name, value in values.items())
+        private.set_state_dict_versions(
+            state,
+            {route: dict(versions.get(prefix, PLAIN_VERSION)) for prefix, route in self._routes.items()},
+        )
+        return state
 
     def _renamed(self, name: str, prefixes: Mapping[str, str]) -> str:
         if not self._is_wrapped:

@@ -1,0 +1,1 @@
+"""Saving and restoring as a collective of `torch.distributed` ranks."""

@@ -1,0 +1,166 @@
+"""Turn what every rank has encoded into one plan for each, which together make one checkpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+from recordable.checkpoint.manifest import Manifest, checksum
+from recordable.checkpoint.plan import File, Plan, copy_part
+from recordable.checkpoint.records import walk
+from recordable.codecs.torch import sharded
+from recordable.distributed import ranks
+from recordable.distributed.sharing import Box, Inventory, Key, Whole, share_out
+from recordable.distributed.team import Team
+from recordable.engine import joining
+from recordable.engine.drafts import Draft
+from recordable.engine.encoder import Encoder, Job
+from recordable.engine.packing import Array, lay_out, overlapping
+from recordable.feedback import warn
+
+Finish: TypeAlias = Callable[[list[File]], Plan]
+"""Completes an encoder's plan, given its tensor files."""
+
+Places: TypeAlias = dict[Key, tuple[str, int, Box | None]]
+"""For each array that a rank writes: its file, its offset there, and which box it is."""
+
+_SAMPLE = 2048
+_SMALLEST_MOVED = 16 << 10
+
+
+def plan_together(start: Callable[[Encoder], Finish], job: Job, team: Team) -> Plan:
+    """This rank's files. Only rank 0's plan has the records and the real manifest."""
+    part = RankPlan(job, team.rank)
+    keys = team.exchange(lambda: part.encode(start), part.share_out)
+    team.exchange(lambda: part.lay_out(keys), part.describe)
+    if part.differing:
+        warn(
+            f"Only rank 0's {', '.join(part.differing[:5])} is stored, although other ranks have other values."
+        )
+    return part.plan
+
+
+class RankPlan:
+    """The steps of `plan_together`, in order. `share_out` and `describe` are rank 0's."""
+
+    def __init__(self, job: Job, rank: int) -> None:
+        self._encoder, self._rank = Encoder(job), rank
+        self.plan = Plan([], Manifest("", ""))
+        self.differing: list[Key] = []
+        self._given_away: set[Key] = set()
+
+    def encode(self, start: Callable[[Encoder], Finish]) -> Inventory:
+        encoder, found = self._encoder, list[sharded.Shard]()
+        with joining.holding(sharded.shards, found):
+            self._finish = start(encoder)
+            encoder.walk()
+        own = [seen for seen in encoder.seen.values() if ranks.is_own(seen.obj)]
+        own_nodes = {id(node) for seen in own for node in walk(seen.node)}
+        arrays = [array for array in encoder.arrays.values() if id(array.node) not in own_nodes]
+        self._wholes = dict(
+            zip(_keys((each.home or each.draft, each.name) for each in arrays), arrays, strict=True)
+        )
+        self._shards = dict(
+            zip(_keys((each.draft, f"{each.name} (sharded)") for each in found), found, strict=True)
+        )
+        self._encode_own([seen.obj for seen in own])
+
+        views = {array for group in overlapping(arrays) for array in group}
+        return Inventory(
+            wholes={key: _whole(array, array in views) for key, array in self._wholes.items()},
+            boxes={key: _box(shard) for key, shard in self._shards.items()},
+            own_objects=len(own),
+        )
+
+    def _encode_own(self, objects: list[object]) -> None:
+        encoder = self._encoder if self._rank == 0 else Encoder(self._encoder.job)
+        root = encoder.add_root(objects, folder=ranks.folder_of(self._rank))
+        if self._rank == 0:
+            encoder.walk()
+        else:
+            self.plan = encoder.finish(root, "")
+
+    def share_out(self, inventories: list[Inventory]) -> list[list[Key]]:
+        shares = share_out(inventories, {key: shard.node["shape"] for key, shard in self._shards.items()})
+        self.differing = shares.differing
+        self._given_away = {key for keys in shares.keys[1:] for key in keys if key in self._wholes}
+        return shares.keys
+
+    def lay_out(self, keys: Sequence[Key]) -> Places:
+        """Plan the files for this rank's share. Rank 0's wholes go in the ordinary files instead."""
+        stand_ins: dict[Draft, Draft] = {}
+        arrays: dict[Key, Array] = {}
+        for key in keys:
+            array = (
+                self._shards[key].array if key in self._shards else self._wholes[key] if self._rank else None
+            )
+            if array is not None:
+                home = array.home or array.draft
+                stem = f"rank-{self._rank:06d}"
+                draft = stand_ins.setdefault(
+                    home, Draft(home.folder, home.file, home.place, tensor_stem=stem)
+                )
+                arrays[key] = dataclasses.replace(
+                    array, node={}, draft=draft, home=None, address=0, strides=None
+                )
+        self.plan = Plan([*self.plan.files, *lay_out(arrays.values())], self.plan.manifest)
+        paths = {draft: list(draft.tensor_files) for draft in stand_ins.values()}
+        return {
+            key: (paths[array.draft][array.node["at"][0]], array.node["at"][1], _box(self._shards.get(key)))
+            for key, array in arrays.items()
+        }
+
+    def describe(self, everyone: list[Places]) -> list[None]:
+        for shard in self._shards.values():
+            shard.node["chunks"] = []
+        for places in everyone:
+            for key, (path, offset, box) in places.items():
+                if box is None:
+                    array = self._wholes[key]
+                    array.node["at"] = [array.draft.tensor_file(path), offset]
+                else:
+                    shard = self._shards[key]
+                    shard.node["chunks"].append(
+                        [shard.draft.tensor_file(path), offset, box.offsets, box.sizes]
+                    )
+        elsewhere = {self._wholes[key] for key in self._given_away}
+        plan = self._finish(
+            lay_out(array for array in self._encoder.arrays.values() if array not in elsewhere)
+        )
+        self.plan = Plan([*plan.files, *self.plan.files], plan.manifest)
+        return [None] * len(everyone)
+
+
+def _keys(names: Iterable[tuple[Draft, str]]) -> Iterator[Key]:
+    counts: Counter[str] = Counter()
+    for draft, name in names:
+        key = "/".join([*map(str, draft.place), name]) if draft.place else name
+        counts[key] += 1
+        yield key if counts[key] == 1 else f"{key} #{counts[key]}"
+
+
+def _box(shard: sharded.Shard | None) -> Box | None:
+    if shard is None or shard.array is None:
+        return None
+    return Box(shard.array.data.nbytes, shard.offsets, tuple(shard.array.shape))
+
+
+def _whole(array: Array, is_view: bool) -> Whole:
+    """Sampling both ends tells apart arrays that were never meant to be equal, at almost no cost."""
+    size = array.data.nbytes
+    ends = [memoryview(bytearray(min(size, _SAMPLE))) for _ in range(2 if size else 0)]
+    for end, start in zip(ends, (0, max(0, size - _SAMPLE)), strict=False):
+        copy_part(array.data, start, end)
+    is_parameter = array.is_frozen is not None
+    return Whole(
+        nbytes=size,
+        sample=checksum([repr((array.node.get("dtype"), array.shape)).encode(), *ends]),
+        is_parameter=is_parameter,
+        is_movable=size >= _SMALLEST_MOVED
+        and not is_view
+        and array.strides is None
+        and (is_parameter or not array.home),
+        may_differ=array.home is not None and not is_parameter,
+    )
