@@ -84,6 +84,8 @@ class Decoder:
         self._arrays.update(
             (id(node), array) for node, array in unpack(requests, self.records, mapped=self._mapped)
         )
+        for codec, chunked in needs.chunked.items():
+            self._arrays.update(zip(map(id, chunked), codec.assemble(chunked, self), strict=True))
         return [self.decode(node) for node in nodes]
 
     def _check(self, needs: Needs) -> None:

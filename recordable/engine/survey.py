@@ -21,6 +21,7 @@ class Needs:
     gaps: list[Tagged] = field(default_factory=list)
     pickles: list[Tagged] = field(default_factory=list)
     arrays: list[tuple[Tagged, ArrayCodec]] = field(default_factory=list)
+    chunked: dict[ArrayCodec, list[Tagged]] = field(default_factory=dict)
     node_count: int = 0
     holds_state: bool = False
     """Whether a module, an optimizer or the like is among the nodes."""
@@ -81,6 +82,8 @@ def _note(node: Tagged, codec: Codec, needs: Needs) -> list[Node]:
     if isinstance(codec, ArrayCodec):
         if "at" in node:
             needs.arrays.append((node, codec))
+        elif "chunks" in node:
+            needs.chunked.setdefault(codec, []).append(node)
         return [node["attributes"]] if "attributes" in node else []
     if codec.tag == "pickle":
         needs.pickles.append(node)

@@ -55,6 +55,10 @@ class ArrayCodec(Codec):
         """A copy of a row-major array with these strides, on this device."""
         raise NotImplementedError
 
+    def assemble(self, nodes: Sequence[Tagged], decoder: Decoder) -> Iterable[Any]:
+        """The arrays for nodes that list `chunks`, as several ranks write them."""
+        raise NotImplementedError
+
 
 class Request(NamedTuple):
     node: Tagged
