@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from recordable.checkpoint import reader
+from recordable.checkpoint.outline.building import outline, rank_records, well_formed
+from recordable.checkpoint.outline.drawing import Line, counted, draw
+from recordable.checkpoint.outline.items import Item
+from recordable.checkpoint.outline.literals import number, printable, shortened
 from recordable.checkpoint.reader import Checkpoint, location_of
 from recordable.checkpoint.verifying import verify_location
+from recordable.feedback import human_size
 from recordable.settings import Where, options
+from recordable.trust.preview import needing_trust
+
+_LONGEST_VALUE = 200
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Description:
-    """What a checkpoint holds."""
+    """What a checkpoint holds. It prints as the tree that `recordable show` prints."""
 
-    root_class: str
     created: datetime
     size: int
     """In bytes."""
@@ -32,29 +39,88 @@ class Description:
     pickled: list[str]
     files: Mapping[str, int]
     """The size of each file."""
+    _text: str = field(default="", compare=False)
+
+    def __repr__(self) -> str:
+        return self._text
 
 
-def describe(checkpoint: Checkpoint) -> Description:
-    manifest = checkpoint.manifest
-    return Description(
-        root_class=manifest.root_class,
+@dataclass(frozen=True)
+class Overview:
+    """All that `inspect` and `recordable show` tell."""
+
+    description: Description
+    root: Item
+    tree: Sequence[Line]
+    notes: Sequence[tuple[str, str]]
+    """Below the tree: a label, or none to continue the one before, and printable text."""
+    needs_trust: Sequence[str]
+    ranks: int
+
+
+def overview(checkpoint: Checkpoint) -> Overview:
+    manifest, files = checkpoint.manifest, checkpoint.files
+    root = outline(files, checkpoint.root)
+    with well_formed(files, checkpoint.root):
+        tree = draw(root)
+    untrusted = needing_trust(manifest, files.store.local_path(files.roots[-1]))
+    ranks = len(rank_records(files)) or 1
+    packages = {each.distribution: each.version for each in manifest.packages.values()}
+    notes = [
+        ("" if index else label, printable(text))
+        for label, texts in _notes(checkpoint, ranks, packages, untrusted)
+        for index, text in enumerate(filter(None, texts))
+    ]
+    description = Description(
         created=manifest.created,
         size=manifest.size,
         metadata=manifest.metadata,
         step=manifest.run.step if manifest.run else None,
         metrics=manifest.run.metrics if manifest.run else {},
         classes=list(manifest.classes),
-        packages={each.distribution: each.version for each in manifest.packages.values()},
+        packages=packages,
         gaps=list(manifest.gaps),
         pickled=list(manifest.pickled),
         files={path: info.size for path, info in manifest.files.items()},
+        _text="\n".join([*map(str, tree), "", *(labelled(label) + text for label, text in notes)]),
     )
+    return Overview(description, root, tree, notes, untrusted, ranks)
+
+
+def labelled(label: str) -> str:
+    return f"{label:<13}"
+
+
+def local_time(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def _notes(
+    checkpoint: Checkpoint, ranks: int, packages: Mapping[str, str], untrusted: Sequence[str]
+) -> Iterator[tuple[str, Sequence[str]]]:
+    manifest = checkpoint.manifest
+    saved = [
+        local_time(manifest.created),
+        f"{human_size(manifest.size)} in {counted(len(manifest.files), 'file')}",
+    ]
+    yield "saved", [", ".join(saved + [f"by {ranks} ranks"] * (ranks > 1))]
+    if run := manifest.run:
+        metrics = (f"{name} {number(value)}" for name, value in run.metrics.items())
+        yield "step", [", ".join([str(run.step), *metrics])]
+    yield (
+        "metadata",
+        [shortened(f"{key}: {value!r}", _LONGEST_VALUE) for key, value in manifest.metadata.items()],
+    )
+    yield "packages", [", ".join(f"{name} {version}" for name, version in packages.items())]
+    yield "gaps", manifest.gaps
+    yield "pickled", manifest.pickled
+    yield "needs trust", untrusted
 
 
 def inspect(where: Where, *, storage_options: Mapping[str, Any] | None = None) -> Description:
     """Describe a checkpoint, or the latest step of a run, without reading its tensors."""
     with options(storage_options=storage_options):
-        return reader.read(location_of(where), describe)
+        return reader.read(location_of(where), overview).description
 
 
 def verify(where: Where, *, storage_options: Mapping[str, Any] | None = None) -> None:

@@ -54,7 +54,9 @@ def read_header(start_of_file: Callable[[int], bytes | bytearray], size: int) ->
             first, last = entry["data_offsets"]
             if not all(type(number) is int and number >= 0 for number in (first, last, *entry["shape"])):
                 raise ValueError(f"a size of {name} is not a natural number")
-            tensors.append((Tensor(name, str(entry["dtype"]), entry["shape"], last - first), 8 + length + first))
+            tensors.append(
+                (Tensor(name, str(entry["dtype"]), entry["shape"], last - first), 8 + length + first)
+            )
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"its header is malformed ({error!r})") from None
     _check_layout(tensors, 8 + length, size)

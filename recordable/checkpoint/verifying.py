@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from recordable.checkpoint import layout, reader
 from recordable.checkpoint.reader import Checkpoint, storage_errors
@@ -22,36 +24,66 @@ class DamageError(CorruptError):
         return "\n".join(self.faults)
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """On one checkpoint. Where the manifest itself is damaged, it counts no files."""
+
+    folder: Location
+    step: int | None
+    files: int = 0
+    size: int = 0
+    faults: Sequence[str] = ()
+
+
 def verify_location(location: Location) -> None:
     """Raise a `DamageError` that names every damaged file: for a run, those of all its steps."""
-    with storage_errors(f"read {location}"):
-        entries = location.list()
-        if layout.committed_rank(entries) or not layout.step_numbers(entries):
-            _verify_one(location)
-            return
-        history = History(location)
-        history.refresh()
-    faults: list[str] = []
-    for number in sorted({*history.ranks, *history.orphaned}) or [history.latest()]:
-        with suppress(NotFoundError):  # The job has pruned it meanwhile.
-            try:
-                _verify_one(history.location(number))
-            except DamageError as error:
-                faults += error.faults
-    if faults:
+    if faults := [fault for verdict in verdicts(location) for fault in verdict.faults]:
         raise DamageError(*faults)
 
 
-def _verify_one(location: Location) -> None:
+def verdicts(location: Location) -> Iterator[Verdict]:
+    """On a checkpoint, or on each step of a run in turn."""
+    with storage_errors(f"read {location}"):
+        if not is_run(location):
+            yield _verdict(location, None)
+            return
+        history = History(location)
+        history.refresh()
+    is_checked = False
+    for number in sorted({*history.ranks, *history.orphaned}):
+        with suppress(NotFoundError):  # The job has pruned it meanwhile.
+            yield _verdict(history.location(number), number)
+            is_checked = True
+    if not is_checked:
+        yield _verdict(location, None)
+
+
+def is_run(location: Location) -> bool:
+    entries = location.list()
+    return bool(layout.step_numbers(entries)) and not layout.committed_rank(entries)
+
+
+def _verdict(folder: Location, step: int | None) -> Verdict:
+    totals: tuple[int, int] = (0, 0)
+
+    def check(checkpoint: Checkpoint) -> None:
+        nonlocal totals
+        totals = len(checkpoint.manifest.files), checkpoint.manifest.size
+        _check_files(checkpoint)
+
     try:
-        reader.read(location, _check_files)
-    except (DamageError, NotFoundError):
+        reader.read(folder, check)
+    except NotFoundError:
         raise
     except CorruptError as error:
-        raise DamageError(str(error)) from None
+        return Verdict(
+            folder, step, *totals, error.faults if isinstance(error, DamageError) else [str(error)]
+        )
+    return Verdict(folder, step, *totals)
 
 
 def _check_files(checkpoint: Checkpoint) -> None:
+    """All files at once is the fast way. It stops at the first fault, and then they are taken one by one."""
     files = checkpoint.files
     with suppress(CorruptError):
         files.check_unread()

@@ -1,0 +1,6 @@
+"""`python -m recordable`."""
+
+from recordable.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""The arguments that several commands share."""
+
+from __future__ import annotations
+
+import enum
+import json
+from typing import Annotated, Any
+
+import typer
+
+from stores import Location, locate
+
+
+class Mode(enum.StrEnum):
+    MIN = "min"
+    MAX = "max"
+
+
+CheckpointPath = Annotated[
+    str,
+    typer.Argument(metavar="PATH", help="A checkpoint, or a run for its latest step.", show_default=False),
+]
+RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.", show_default=False)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Metric = Annotated[
+    str | None, typer.Option(metavar="NAME", help="What makes a step best, if not the run's own metric.")
+]
+MetricMode = Annotated[Mode | None, typer.Option(help="Whether the metric's lowest or highest is best.")]
+AllowPickle = Annotated[
+    bool, typer.Option("--allow-pickle", help="Allow unpickling, which can run any code.")
+]
+Trusted = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="A package or class that may be imported. Repeatable."),
+]
+StorageOptions = Annotated[
+    list[str] | None,
+    typer.Option(metavar="JSON", help="For the file system of a URL. Give it twice for two different ones."),
+]
+
+
+def located(storage_options: list[str] | None, *paths: str) -> list[Location]:
+    """One set of options serves all the paths; otherwise each has its own."""
+    given = list(map(_parsed, storage_options or ["{}"]))
+    if len(given) not in (1, len(paths)):
+        raise typer.BadParameter("give it once, or once for each path.", param_hint="--storage-options")
+    return [locate(path, options) for path, options in zip(paths, given * len(paths), strict=False)]
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    """The message does not repeat the text, which may hold a secret."""
+    try:
+        options = json.loads(text)
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        raise typer.BadParameter(
+            'it is a JSON object, such as {"token": "anon"}.', param_hint="--storage-options"
+        )
+    return options

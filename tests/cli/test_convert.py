@@ -1,0 +1,119 @@
+import io
+import json
+
+import pytest
+import safetensors.torch
+import torch
+
+import recordable
+from stores import locate
+from tests.cli.commands import Tied, cli, contents, put
+from tests.servers import Place
+
+
+def pickled(obj, **keywords):
+    torch.save(obj, file := io.BytesIO(), **keywords)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_torch_file_becomes_a_checkpoint_with_its_ties(place, tmp_path, is_zip):
+    weights = Tied().state_dict()
+    put(
+        place.location, data := pickled({"model": weights, "epoch": 3}, _use_new_zipfile_serialization=is_zip)
+    )
+    assert cli("convert", place, tmp_path / "new", "--json").json["source"] == "torch.save"
+    loaded = recordable.load(tmp_path / "new")
+    torch.testing.assert_close(loaded, {"model": weights, "epoch": 3}, rtol=0, atol=0)
+    assert loaded["model"]["head.weight"].data_ptr() == loaded["model"]["embedding.weight"].data_ptr()
+    assert place.location.read_bytes(len(data)) == data
+
+
+def test_a_safetensors_file_keeps_its_dtypes_and_metadata(place, tmp_path):
+    tensors = {
+        "a": torch.randn(3, 2).bfloat16(),
+        "b": torch.tensor(7),
+        "c": torch.zeros(0, 2),
+        "d": torch.ones(3) > 0,
+    }
+    safetensors.torch.save_file(tensors, tmp_path / "in.safetensors", {"origin": "hub"})
+    cli("convert", tmp_path / "in.safetensors", place)
+    with recordable.options(storage_options=place.options):
+        torch.testing.assert_close(recordable.load(place.url), tensors, rtol=0, atol=0)
+        assert recordable.inspect(place.url).metadata == {"origin": "hub"}
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_pickled_module_needs_permission(tmp_path, is_zip):
+    (tmp_path / "model.pt").write_bytes(pickled(model := Tied(), _use_new_zipfile_serialization=is_zip))
+    refusal = cli("convert", tmp_path / "model.pt", tmp_path / "new", code=2).err
+    assert "--allow-pickle" in refusal
+    assert "Tied" in refusal
+    assert not (tmp_path / "new").exists()
+    cli("convert", tmp_path / "model.pt", tmp_path / "new", "--allow-pickle")
+    assert torch.equal(recordable.load(tmp_path / "new").head.weight, model.head.weight)
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_an_older_folder_gains_checksums_and_is_left_as_it_was(place, tmp_path, is_bare):
+    folder = place.location / ("" if is_bare else "codenets.recordable.RecordableMapping")
+    put(
+        folder / "progress/codenets.recordable.DictRecordable/state_dict.json",
+        json.dumps({"epoch": 3}).encode(),
+    )
+    before = contents(place.location)
+    assert "unverified" in cli("convert", place, tmp_path / "new").err
+    load = recordable.runtime_load_recordable_mapping if is_bare else recordable.runtime_load_recordable
+    assert load(tmp_path / "new") == {"progress": {"epoch": 3}}
+    cli("verify", tmp_path / "new")
+    assert contents(place.location) == before
+
+
+def flipped(data, marker):
+    at = data.index(marker)
+    return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+WEIGHTS = {"w": torch.full([100], 65, dtype=torch.uint8)}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        flipped(pickled(WEIGHTS), b"A" * 100),
+        pickled(WEIGHTS)[:-200],
+        pickled(WEIGHTS, _use_new_zipfile_serialization=False)[:-20],
+        safetensors.torch.save(WEIGHTS)[:-1],
+        safetensors.torch.save(WEIGHTS).replace(b"[100]", b"[999]"),
+    ],
+    ids=["flipped bit", "short archive", "short pickle", "short safetensors", "wrong shape"],
+)
+def test_a_damaged_file_is_not_converted(tmp_path, data):
+    (tmp_path / "in").write_bytes(data)
+    assert str(tmp_path / "in") in cli("convert", tmp_path / "in", tmp_path / "new", code=1).err
+    assert not (tmp_path / "new").exists()
+
+
+def test_an_archive_written_without_checksums_converts(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(WEIGHTS, tmp_path / "in")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    cli("convert", tmp_path / "in", tmp_path / "new")
+    assert torch.equal(recordable.load(tmp_path / "new")["w"], WEIGHTS["w"])
+
+
+def test_convert_refuses_what_would_change_or_lose_something(tmp_path):
+    torch.save(WEIGHTS, tmp_path / "in")
+    (tmp_path / "text").write_text("not weights")
+    recordable.save(WEIGHTS, tmp_path / "exp")
+    (inside,) = (tmp_path / "exp").rglob("*.safetensors")
+    before = contents(locate(tmp_path))
+    assert "neither" in cli("convert", tmp_path / "text", tmp_path / "new", code=2).err
+    assert "recordable copy" in cli("convert", tmp_path / "exp", tmp_path / "new", code=2).err
+    assert "--replace" in cli("convert", tmp_path / "in", tmp_path / "exp", code=2).err
+    for source, target in [(tmp_path / "in",) * 2, (tmp_path, tmp_path / "new"), (inside, tmp_path / "exp")]:
+        assert "could change" in cli("convert", source, target, "--replace", code=2).err
+    assert contents(locate(tmp_path)) == before
+    cli("convert", tmp_path / "in", Place(str(tmp_path / "exp")), "--replace")

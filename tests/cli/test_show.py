@@ -1,0 +1,138 @@
+import fractions
+import threading
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from packaging.markers import Marker
+from torch import nn
+
+import recordable
+from tests.cli.commands import SavesItself, Tied, cli, experiment, files_in, flip_a_bit, make_run, save
+
+
+def test_show_gives_classes_counts_dtypes_values_and_versions(place):
+    save(experiment(), place, metadata={"commit": "abc123"})
+    result = cli("show", place)
+    count = sum(each.numel() for each in Tied().parameters())
+    assert f"tests.cli.commands.Tied  {count} parameters, float32" in result.line("model")
+    assert "torch.optim.adamw.AdamW" in result.line("optimizer")
+    assert result.line("epoch ").endswith("epoch  7")
+    assert "rate: 0.01" in result.out
+    assert "commit: 'abc123'" in result.line("metadata")
+    assert f"torch {torch.__version__}" in result.line("packages")
+
+
+def test_inspect_prints_what_show_prints(place):
+    save(experiment(), place)
+    description = recordable.inspect(place.url, storage_options=place.options)
+    assert str(description) == repr(description) == cli("show", place).out.removesuffix("\n")
+
+
+def test_a_run_means_its_latest_step(place):
+    make_run(place, [3.0, 1.0])
+    assert "20, loss 1" in cli("show", place).line("step")
+    assert recordable.inspect(place.url, storage_options=place.options).step == 20
+
+
+def test_a_records_own_folder_shows_that_record(tmp_path):
+    recordable.save(experiment(), tmp_path)
+    result = cli("show", tmp_path / "builtins.dict/model")
+    assert result.out.startswith("tests.cli.commands.Tied")
+    assert "optimizer" not in result.out
+
+
+def test_tensors_are_listed_with_their_ties(local_place):
+    save(experiment(), local_place)
+    result = cli("show", local_place, "--tensors")
+    assert result.line("model/body/0/weight").split() == [
+        "float32",
+        "[4,",
+        "4]",
+        "64",
+        "B",
+        "model/body/0/weight",
+    ]
+    assert result.line("model/head/weight").endswith("= model/embedding/weight")
+
+
+def test_show_reports_json(local_place):
+    save(experiment(), local_place, metadata={"worst": float("inf")})
+    report = cli("show", local_place, "--json", "--tensors").json
+    entries = {child["path"][-1]: child for child in report["tree"]["children"]}
+    assert entries["model"]["parameters"] == {"float32": sum(each.numel() for each in Tied().parameters())}
+    assert entries["epoch"]["value"] == 7
+    assert report["metadata"] == {"worst": "inf"}
+    assert report["size"] == sum(report["files"].values())
+    assert {"path": ["model", "body", "0", "bias"], "dtype": "float32", "shape": [4], "size": 16} in report[
+        "tensors"
+    ]
+
+
+def test_gaps_pickles_and_names_that_need_trust_are_shown(tmp_path, monkeypatch):
+    model = nn.Linear(2, 2)
+    model.lock = threading.Lock()
+    model.scale = lambda x: 2 * x
+    with pytest.warns(UserWarning, match="model/lock"):
+        recordable.save({"model": model, "marker": Marker("os_name == 'nt'")}, tmp_path, pickle_fallback=True)
+    result = cli("show", tmp_path)
+    assert result.line("gaps").split() == ["gaps", "model/lock"]
+    assert result.line("pickled").split() == ["pickled", "model/scale"]
+    needed = cli("show", tmp_path, "--json").json["needs_trust"]
+    assert "packaging.markers.Marker" in needed
+    assert needed[0] in result.line("needs trust")
+    monkeypatch.setenv("RECORDABLE_TRUSTED", "packaging")
+    assert "needs trust" not in cli("show", tmp_path).out
+
+
+def odd_values():
+    cycle = [1]
+    cycle.append(cycle)
+    with warnings.catch_warnings(action="ignore"):
+        return {
+            "cycle": cycle,
+            "keys": {1: "a", "1": "b", (2, 3): None, None: 0, "": 1, "$": 2},
+            "scalars": (
+                float("nan"),
+                2j,
+                b"x" * 1000,
+                fractions.Fraction(1, 3),
+                {1, 2},
+                2**80,
+                np.float32(1),
+            ),
+            "arrays": [np.zeros(3, "i2,f4"), np.array(["a", "bc"]), np.array([None]), np.zeros(2, "M8[s]")],
+            "views": [(base := torch.arange(12.0).view(3, 4)).T, base[1], torch.zeros(0), torch.tensor(1)],
+            "sparse": torch.eye(3).to_sparse(),
+            "quantized": torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8),
+            "nested": torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+            "meta": torch.empty(3, device="meta"),
+            "lazy": nn.LazyLinear(3),
+            "own": SavesItself(),
+            "records": recordable.RecordableMapping({"a": recordable.DictRecordable({"b": 1})}),
+            "generators": [torch.Generator(), np.random.default_rng(0), recordable.RngState()],
+            "empty": [{}, [], (), nn.ReLU()],
+        }
+
+
+def test_every_kind_of_value_is_shown_and_equals_itself(tmp_path):
+    values = odd_values()
+    for name, value in [*values.items(), ("all", values), ("plain", 3)]:
+        recordable.save(value, tmp_path / name)
+        cli("show", tmp_path / name, "--tensors")
+        assert "tree" in cli("show", tmp_path / name, "--tensors", "--json").json
+        assert cli("diff", tmp_path / name, tmp_path / name).out == "No differences\n"
+    shown = cli("show", tmp_path / "all").out
+    assert all(f"── {name}" in shown for name in [*values, "weights.pt"])
+
+
+def test_show_reads_no_tensor_but_checks_the_records(place):
+    save(experiment(), place)
+    for file in files_in(place.location, ".safetensors"):
+        flip_a_bit(file)
+    assert "Tied" in cli("show", place).out
+    flip_a_bit(record := files_in(place.location, "Tied/record.json")[0])
+    result = cli("show", place, code=1)
+    assert str(record) in result.err
+    assert not result.out
