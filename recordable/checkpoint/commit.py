@@ -1,6 +1,12 @@
 """The one way that a checkpoint comes into a folder, and leaves it.
 
-Three invariants give the order of everything below:
+1. Take a rank: one more than the highest number in the folder, and a random id.
+2. Write everything under `save-<rank>/`, durably.
+3. Publish `manifest-<rank>.json` in one atomic step. This is the commit.
+4. Delete the lower ranks: their manifests first, then their files.
+5. On a local disk, hold a lock from step 3 on, and move the files up beside the manifest.
+
+Three invariants give that order:
 
 - A manifest is published only when all its files are durable, and is never rewritten.
 - The manifest of the highest rank is the checkpoint, and a writer deletes only lower ranks.
@@ -14,7 +20,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -23,8 +29,9 @@ from recordable.checkpoint.layout import Rank
 from recordable.checkpoint.manifest import FileInfo, Manifest
 from recordable.checkpoint.parallel import in_parallel
 from recordable.checkpoint.plan import Plan
+from recordable.checkpoint.tidying import delete_below, move_up
 from recordable.checkpoint.writer import Reuse, sync_folders, write_files
-from recordable.errors import CorruptError, MismatchError, UnsupportedError
+from recordable.errors import CorruptError, MismatchError
 from recordable.feedback import log, warn
 from stores import Entry, Location
 
@@ -66,19 +73,35 @@ class Attempt:
         return files
 
     def commit(self, manifest: Manifest, files: Mapping[str, FileInfo]) -> Manifest:
-        """Steps 3 to 5: publish the manifest, delete lower ranks, and move the files up beside it."""
+        """Steps 3 to 5, under the folder's lock if it has one."""
         manifest = dataclasses.replace(manifest, files=files)
         data = manifest.to_bytes()
         with self.folder.store.lock(self.folder.path) as locked:
-            if not self._is_superseded():
-                self._publish(data, locked)
+            if self._is_superseded():
+                self._give_way()
+                return manifest
+            self._check_still_staged(files)
+            self._publish(data, locked)
             try:
                 self._tidy(locked)
             except (OSError, EOFError) as error:
                 warn(f"Saved {self.folder}, but older files remain until the next save: {error}")
         return manifest
 
+    def _check_still_staged(self, files: Mapping[str, FileInfo]) -> None:
+        """Someone who makes room by deleting `save-*` during a long save must not lose the old checkpoint."""
+
+        def check(path: str) -> None:
+            file = self.staging / path
+            with suppress(FileNotFoundError):
+                if file.store.stat(file.path).size == files[path].size:
+                    return
+            raise OSError(f"{file} was removed or changed during the save")
+
+        in_parallel(check, files, self.folder.store.threads)
+
     def _publish(self, data: bytes, locked: bool) -> None:
+        """Step 3: the commit."""
         self.may_be_committed = True
         try:
             self.folder.store.publish((self.folder / self.rank.manifest).path, data)
@@ -88,12 +111,17 @@ class Attempt:
             raise
 
     def _tidy(self, locked: bool) -> None:
-        if self._is_superseded():
+        """Step 4: delete the lower ranks. Step 5: move the files up, which only the lock makes safe."""
+        if not locked and self._is_superseded():
             self._give_way()
             return
-        _clear(self.folder, self.rank, locked)
-        if locked:
-            _move_up(self.staging, self.folder)
+        delete_below(self.folder, self.rank, locked)
+        if locked and (strangers := move_up(self.staging, self.folder)):
+            warn(
+                f"Saved {self.folder}, but {strangers[0]} is no part of a checkpoint and has the name of a new "
+                f"file, which therefore stays in {self.rank.staging}. `load` finds it there; other tools will "
+                "not. Move what is in the way elsewhere."
+            )
 
     def _give_way(self) -> None:
         log(f"A later save to {self.folder} overtook this one.")
@@ -140,17 +168,8 @@ def remove(folder: Location, up_to: int | None = None) -> None:
         return
     if not (local and local.is_symlink()) and (ranks := layout.all_ranks(folder.list())):
         with suppress(FileNotFoundError), folder.store.lock(folder.path) as locked:
-            _clear(folder, Rank((ranks[-1].number if up_to is None else up_to) + 1, ""), locked)
+            delete_below(folder, Rank((ranks[-1].number if up_to is None else up_to) + 1, ""), locked)
     folder.store.delete(folder.path)
-
-
-def clear_debris(folder: Location) -> None:
-    """Delete what ranks below the checkpoint's have left behind."""
-    with folder.store.lock(folder.path) as locked:
-        if committed := layout.committed_rank(folder.list()):
-            folder.store.sync(folder.path)  # Its writer may have died before doing so.
-            listed = Manifest.read(folder / committed.manifest).files
-            _clear(folder, committed, locked, listed.keys() - _staged(folder, committed))
 
 
 def _check_same_class(file: Location, root_class: str) -> None:
@@ -163,79 +182,3 @@ def _check_same_class(file: Location, root_class: str) -> None:
             f"{file.parent} holds a {stored}, and a folder holds one checkpoint. Save this {root_class} "
             "elsewhere, or pass replace=True to overwrite it."
         )
-
-
-def _clear(folder: Location, keep: Rank, locked: bool, in_use: Set[str] = frozenset()) -> None:
-    """Step 4: delete the ranks below `keep`, their manifests first."""
-    store, entries = folder.store, folder.list()
-    names = {entry.name for entry in entries}
-    lower = [rank for rank in layout.all_ranks(entries) if rank < keep]
-    if not lower:
-        return
-    has_moved_files = not all(map(layout.is_ranked, names))
-    for rank in lower:
-        if rank.manifest in names:
-            if has_moved_files:
-                _retire(folder / rank.manifest, folder / rank.retired, locked and rank.retired not in names)
-            store.delete((folder / rank.manifest).path)
-    store.sync(folder.path)
-    for rank in lower:
-        if has_moved_files or rank.retired in names:
-            _delete_listed(folder, rank, in_use)
-        store.delete_tree((folder / rank.staging).path)
-        for name in {f"{rank.manifest}.tmp", f"{rank.retired}.tmp"} & names:
-            store.delete((folder / name).path)
-    store.sync(folder.path)
-
-
-def _retire(manifest: Location, retired: Location, can_move: bool) -> None:
-    store = manifest.store
-    with suppress(FileNotFoundError):
-        if can_move:
-            store.move(manifest.path, retired.path)
-        else:
-            store.publish(retired.path, bytes(manifest.read_bytes(store.stat(manifest.path).size)))
-
-
-def _staged(folder: Location, rank: Rank) -> set[str]:
-    return {entry.name for entry in (folder / rank.staging).walk()}
-
-
-def _delete_listed(folder: Location, rank: Rank, in_use: Set[str]) -> None:
-    """Delete the files that a retired manifest moved up. One that is still staged has a stranger's name."""
-    store, retired, staged = folder.store, folder / rank.retired, _staged(folder, rank)
-    with suppress(FileNotFoundError, CorruptError, UnsupportedError):
-        manifest = Manifest.read(retired)
-        files = manifest.files.keys() - staged - in_use
-        folders = layout.folders_above([*manifest.files, *manifest.empty_folders]) | {*manifest.empty_folders}
-        found = set(_entries_within(folder, folders))
-        paths = [(folder / name).path for name, is_folder in found if name in files and not is_folder]
-        in_parallel(store.delete, paths, store.threads)
-        # Once the list is gone, a file that a power cut brought back would pass for a stranger's.
-        for name in sorted((name for name in folders if Entry(name, True) in found), reverse=True):
-            store.sync((folder / name).path)
-            store.delete((folder / name).path)
-        store.sync(folder.path)
-    store.delete(retired.path)
-    store.sync(folder.path)
-
-
-def _entries_within(folder: Location, subfolders: Set[str], prefix: str = "") -> Iterator[Entry]:
-    """What lies in a folder and in some of its subfolders. A link is no folder, so none is followed."""
-    for name, is_folder in (folder / prefix.rstrip("/")).list():
-        yield Entry(prefix + name, is_folder)
-        if is_folder and prefix + name in subfolders:
-            yield from _entries_within(folder, subfolders, f"{prefix}{name}/")
-
-
-def _move_up(source: Location, target: Location) -> None:
-    """Step 5. A file whose name a stranger has taken stays where it is; readers look there first."""
-    taken = {entry.name.casefold(): entry for entry in target.list()}
-    for entry in source.list():
-        other = taken.get(entry.name.casefold())
-        if other is None:
-            source.store.move((source / entry.name).path, (target / entry.name).path)
-        elif other == entry and entry.is_folder:
-            _move_up(source / entry.name, target / entry.name)
-    source.store.sync(target.path)
-    source.store.delete(source.path)

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from recordable.checkpoint import layout
-from recordable.checkpoint.files import Files
+from recordable.checkpoint.files import Files, check_is_inside
 from recordable.checkpoint.manifest import BLOCK, FileInfo
 from recordable.checkpoint.plan import File, LocalFile, aligned_buffer
 from recordable.errors import UnsupportedError
@@ -75,11 +75,11 @@ def local_folder(files: Files, folder: str, name: str) -> Path:
         if (
             local is not None
             and local.name == name
-            and local.is_dir()
             and all(files.find(path).path == f"{root}/{path}" for path in paths)
-            and {found.relative_to(local).as_posix() for found in local.rglob("*")} == expected
+            and _holds_just(local, expected)
         ):
-            files.check(path for path in paths if files.listing[path].checksums)
+            check_is_inside(files.store, f"{root}/{folder}", files.roots[-1])
+            files.lend(path for path in paths if files.listing[path].checksums)
             return local
 
     copy = lasting_folder() / name
@@ -92,6 +92,12 @@ def local_folder(files: Files, folder: str, name: str) -> Path:
         shutil.rmtree(copy.parent, ignore_errors=True)
         raise
     return copy
+
+
+def _holds_just(folder: Path, expected: set[str]) -> bool:
+    """A link never counts: one in place of an empty folder would show the user's `load` what it leads to."""
+    found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
+    return folder.is_dir() and found.keys() == expected and not any(map(Path.is_symlink, found.values()))
 
 
 def lasting_folder() -> Path:

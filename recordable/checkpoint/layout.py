@@ -18,12 +18,15 @@ RECORD = "record.json"
 RECORD_SUFFIX = "." + RECORD
 """The description of a record that wrote its own files lies beside its class folder, under this ending."""
 
+MAX_PATH = 4096
+"""The most characters in a path inside a checkpoint."""
+
 _RANK = r"([0-9]{6}|[1-9][0-9]{6,17})-([0-9a-f]{4,32})"
 _MANIFEST = re.compile(rf"manifest-{_RANK}\.json")
 _RANKED = re.compile(rf"(?:manifest|save|retired)-{_RANK}(?:\.json(?:\.tmp)?)?")
 _STEP = re.compile(r"step-([0-9]{6}|[1-9][0-9]{6,17})")
 _PORTABLE = re.compile(r"\w(?:[\w.+@=, -]*[\w+@=-])?", re.ASCII)
-_UNSAFE = re.compile(r"[\\\x00\ud800-\udfff]|^[A-Za-z]:")
+_UNSAFE = re.compile(r"[\\\x00\ud800-\udfff]|(^|/)[A-Za-z]:")
 _RESERVED = re.compile(
     rf"(con|prn|aux|nul|com\d|lpt\d)(\..*)?|.*\.(json|safetensors|conf)|{_RANKED.pattern}|{_STEP.pattern}",
     re.IGNORECASE,
@@ -94,7 +97,7 @@ def folder_name(key: Hashable, longest: int = 64) -> str:
 
 def is_safe_path(path: str) -> bool:
     """Whether a relative path stays below its folder on every operating system."""
-    return not _UNSAFE.search(path) and {"", ".", ".."}.isdisjoint(path.split("/"))
+    return len(path) <= MAX_PATH and not _UNSAFE.search(path) and {"", ".", ".."}.isdisjoint(path.split("/"))
 
 
 def folders_above(paths: Iterable[str]) -> set[str]:

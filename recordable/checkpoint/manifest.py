@@ -76,6 +76,8 @@ class Manifest:
     empty_folders: Sequence[str] = ()
     classes: Sequence[str] = ()
     """Every name that loading all of it would import."""
+    unvetted: Sequence[str] = ()
+    """Those of them that were on no vetted list. For display only."""
     packages: Mapping[str, Package] = field(default_factory=dict)
     gaps: Sequence[str] = ()
     pickled: Sequence[str] = ()
@@ -89,7 +91,7 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         if stray := _stray_path([*self.files, *self.empty_folders]):
-            raise UnsupportedError(f"{stray} is not a name that a checkpoint can hold. Rename it.")
+            raise UnsupportedError(f"{stray} is not a path that a checkpoint can hold. Rename or shorten it.")
         document = {
             "format": FORMAT,
             "created": self.created.isoformat(),
@@ -99,6 +101,7 @@ class Manifest:
             "metadata": strict_json.from_plain(self.metadata, "metadata"),
             "run": self.run and strict_json.from_plain(vars(self.run), "run"),
             "classes": list(self.classes),
+            "unvetted": list(self.unvetted),
             "packages": {name: package._asdict() for name, package in self.packages.items()},
             "gaps": list(self.gaps),
             "pickled": list(self.pickled),
@@ -137,6 +140,8 @@ def damaged(file: object, fault: str) -> CorruptError:
 
 
 def check_format(version: object, name: str) -> None:
+    if _typed(version, int) < 1:
+        raise ValueError(f"there is no format {version}")
     if _typed(version, int) > FORMAT:
         raise UnsupportedError(
             f"{name} has format {version}, and this release reads up to {FORMAT}. Upgrade recordable."
@@ -156,7 +161,7 @@ def _strings(value: object) -> list[str]:
 def _stray_path(paths: Iterable[str]) -> str | None:
     for path in paths:
         if not layout.is_safe_path(path) or layout.is_ranked(path.partition("/")[0].lower()):
-            return repr(path)
+            return repr(path[:200])
     return None
 
 
@@ -170,7 +175,7 @@ def _parse(document: dict[str, Any]) -> Manifest:
             raise ValueError(f"the size and the checksums of {path} disagree")
     empty_folders = _strings(document["empty_folders"])
     if stray := _stray_path([*files, *empty_folders]):
-        raise ValueError(f"the path {stray} leads out of the checkpoint")
+        raise ValueError(f"the path {stray} is too long, or leads out of the checkpoint")
     run = None if document["run"] is None else _parse_step(strict_json.to_plain(document["run"]))
     if document["root"] not in files or document["generators"] not in (None, *files):
         raise ValueError("it does not list its root record")
@@ -181,6 +186,7 @@ def _parse(document: dict[str, Any]) -> Manifest:
         files=files,
         empty_folders=empty_folders,
         classes=_strings(document["classes"]),
+        unvetted=_strings(document["unvetted"]),
         packages={
             name: Package(_typed(each["distribution"], str), _typed(each["version"], str))
             for name, each in document["packages"].items()
@@ -194,8 +200,9 @@ def _parse(document: dict[str, Any]) -> Manifest:
 
 
 def _parse_step(run: dict[str, Any]) -> StepInfo:
-    if not all(type(value) in (int, float) for value in run["metrics"].values()):
-        raise TypeError("a metric is not a number")
+    for value in run["metrics"].values():
+        if type(value) is not float:
+            float(_typed(value, int))  # Steps are compared by it.
     return StepInfo(
         step=_typed(run["step"], int),
         parent=None if run["parent"] is None else _typed(run["parent"], int),

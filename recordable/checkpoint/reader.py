@@ -123,21 +123,29 @@ def read(location: Location, use: Callable[[Checkpoint], T], *, unchecked: bool 
 def find(location: Location) -> Pin:
     """The checkpoint in a folder, the latest step of the run in it, or the checkpoint around it."""
     # A listing is no snapshot: one made during a commit can miss both the old and the new manifest.
-    for _ in range(3):
+    # So believe that there is none only when the same listing comes twice.
+    previous = None
+    for _ in range(_MOST_RESTARTS):
         entries = location.list()
-        if pin := _pin(location, entries):
+        if pin := _pin(location, entries) or _latest_step(location, entries):
             return pin
-        if layout.step_numbers(entries):
-            history = History(location)
-            history.refresh()
-            step = history.location(history.latest()) if history.ranks or history.orphaned else None
-            if step and (pin := _pin(step, step.list())):
-                return pin
-        elif not layout.all_ranks(entries):
+        if entries == previous:
             break
+        previous = entries
     if pin := _enclosing(location):
         return pin
     raise _why_not(location, entries)
+
+
+def _latest_step(location: Location, entries: Sequence[Entry]) -> Pin | None:
+    if not layout.step_numbers(entries):
+        return None
+    history = History(location)
+    history.refresh()
+    if not (history.ranks or history.orphaned):
+        return None
+    step = history.location(history.latest())
+    return _pin(step, step.list())
 
 
 def _pin(folder: Location, entries: Sequence[Entry], within: str = "") -> Pin | None:

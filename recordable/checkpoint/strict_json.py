@@ -26,7 +26,7 @@ def dumps(value: object, name: str) -> bytes:
     text = json.dumps(value, allow_nan=False, ensure_ascii=False, check_circular=False, separators=(",", ":"))
     if len(text) <= _LARGEST_INDENTED:
         text = _indent(value, "\n")
-    data = text.encode() + b"\n"
+    data = text.encode(errors="backslashreplace") + b"\n"  # For a lone surrogate, that is JSON's own escape.
     if len(data) > MAX_BYTES:
         raise UnsupportedError(f"{name} would pass 1 GiB of JSON. Keep bulk data in tensors or arrays.")
     return data
