@@ -1,0 +1,25 @@
+"""Modules that keep a note of their device, as those of Lightning and torchmetrics do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from recordable.checkpoint.records import Tagged
+from recordable.codecs.torch.modules import ModuleCodec
+from recordable.codecs.torch.values import device_for
+from recordable.engine.decoder import Decoder
+
+
+class DeviceNoteCodec(ModuleCodec):
+    """The note has to go wherever the tensors went."""
+
+    def __init__(self, tag: str, base: type) -> None:
+        self.tag, self.types = tag, (base,)
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        module = super().decode(node, decoder)
+        if "_device" in vars(module):
+            module._device = torch.device(device_for(str(module._device), decoder))
+        return module

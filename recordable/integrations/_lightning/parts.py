@@ -1,0 +1,68 @@
+"""Modules, callbacks and loggers, less what ties them to the running job."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import fsspec
+
+from recordable.checkpoint.records import Node, Tagged
+from recordable.codecs.python.state import decode_state, encode_state, get_state
+from recordable.codecs.python.stateful import StatefulCodec
+from recordable.engine.codec import Apply, Folder, codec_for
+from recordable.engine.decoder import Decoder
+from recordable.engine.encoder import Encoder
+from recordable.engine.restorer import Restorer
+from recordable.integrations._devices import DeviceNoteCodec
+from recordable.integrations._lightning import private
+from recordable.names import package_of
+from recordable.paths import TreePath
+
+
+class LightningModuleCodec(DeviceNoteCodec):
+    def module_state(self, obj: Any) -> Any:
+        state = super().module_state(obj)
+        return private.detached_module(state) if isinstance(state, dict) else state
+
+
+class PartCodec(StatefulCodec):
+    """A callback or a logger."""
+
+    takes_subclasses = True
+
+    def __init__(self, pl: Any) -> None:
+        self.tag, self.types = f"{package_of(pl.__name__)}.part", (pl.Callback, pl.loggers.Logger)
+        self._pl = pl
+
+    def folder(self, obj: Any) -> Folder:
+        return Folder.AS_ENTRY
+
+    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        node["class"] = encoder.name(type(obj))
+        state = get_state(obj)
+        encode_state(
+            private.detached_part(obj, state, self._pl) if type(state) is dict else state, node, encoder
+        )
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        cls = decoder.importer.resolve_class(node["class"])
+        part = decoder.remember(node, cls.__new__(cls))
+        decode_state(part, node, decoder)
+        private.set_file_system(part, FileSystemOnDemand(part))
+        return part
+
+    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+        return codec_for(object).restore(live, node, path, restorer)
+
+
+class FileSystemOnDemand:
+    """Opening a remote file system reaches the network, which loading must not."""
+
+    def __init__(self, part: object) -> None:
+        self._part = part
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        folder = getattr(self._part, "dirpath", None) or getattr(self._part, "save_dir", "")
+        return getattr(fsspec.url_to_fs(str(folder))[0], name)

@@ -1,0 +1,27 @@
+"""Lightning, imported as `lightning`: modules, trainers and a checkpoint plugin."""
+
+from lightning import pytorch as pl
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+
+from recordable.integrations._lightning import install
+from recordable.integrations._lightning.plugin import Plugin
+from recordable.integrations._lightning.resuming import Resuming
+from recordable.trust.vetted import vet
+
+__all__ = ["CheckpointIO"]
+
+
+class CheckpointIO(Plugin, pl.plugins.CheckpointIO):
+    """Makes each checkpoint that a trainer writes a recordable folder: `Trainer(plugins=[CheckpointIO()])`.
+
+    Args:
+        storage_options: Passed to the fsspec file system of a URL.
+    """
+
+
+class _Connector(Resuming, _CheckpointConnector):
+    pass
+
+
+install(pl, _Connector, CheckpointIO)
+vet("lightning", r"fabric\.utilities\.data\.AttributeDict")

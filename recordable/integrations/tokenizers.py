@@ -1,0 +1,54 @@
+"""Hugging Face tokenizers, each as the `tokenizer.json` that the library itself reads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tokenizers import Tokenizer
+from tokenizers.implementations import BaseTokenizer
+
+from recordable.checkpoint.records import Tagged
+from recordable.codecs.python.registered import Attachment, Converter
+from recordable.engine.codec import Unstorable, add, codec
+from recordable.integrations._entries import EntryCodec
+from recordable.trust.vetted import vet
+
+__all__: list[str] = []
+
+
+@codec
+class TokenizerCodec(Converter):
+    tag = "tokenizers.tokenizer"
+    types = (Tokenizer,)
+
+    def to_data(self, obj: Any) -> Any:
+        try:
+            text = obj.to_str()
+        except Exception as error:  # The library raises nothing more specific.
+            raise Unstorable(f"tokenizers cannot write it ({error})") from error
+        return {
+            "file": Attachment("tokenizer.json", text.encode()),
+            "encode_special_tokens": obj.encode_special_tokens,  # The file has no place for this.
+        }
+
+    def from_data(self, data: Any, version: int) -> Any:
+        tokenizer = Tokenizer.from_buffer(bytes(data["file"].data))
+        tokenizer.encode_special_tokens = data["encode_special_tokens"]
+        return tokenizer
+
+    def can_refill(self, live: Any, node: Tagged) -> bool:
+        return True
+
+    def refill(self, live: Any, loaded: Any) -> None:
+        live.__setstate__(loaded.__getstate__())
+        live.encode_special_tokens = loaded.encode_special_tokens
+
+
+add(EntryCodec("tokenizers.object", BaseTokenizer))
+
+vet(
+    "tokenizers",
+    "AddedToken|Encoding",
+    r"(normalizers|pre_tokenizers|processors|decoders)\.[A-Z]\w*",
+    r"implementations\.\w+\.\w+Tokenizer",
+)

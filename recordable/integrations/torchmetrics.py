@@ -1,0 +1,27 @@
+"""Metrics are modules. Those that download or run a pretrained network are not vetted."""
+
+from torchmetrics import Metric
+
+from recordable.engine.codec import add
+from recordable.integrations._devices import DeviceNoteCodec
+from recordable.trust.vetted import vet
+
+__all__: list[str] = []
+
+_CLASS = r"_?[A-Z]\w*"
+_GROUPS = (
+    "audio|classification|clustering|detection|image|nominal|regression|retrieval|segmentation|shape|text"
+)
+_PRETRAINED = "arniqa|bert|dists|dnsmos|fid|inception|infolm|kid|lpip|mifid|nisqa|perceptual_path_length"
+
+add(DeviceNoteCodec("torchmetrics.metric", Metric))
+
+vet(
+    "torchmetrics",
+    rf"(metric|aggregation|collections|wrappers\.\w+|utilities\.enums)\.{_CLASS}",
+    rf"({_GROUPS})\.(?!({_PRETRAINED})\.)\w+\.{_CLASS}",
+    r"functional\.regression\.kendall\._(MetricVariant|TestAlternative)",
+    r"functional\.text\.ter\._TercomTokenizer",
+    r"metric\.jit_distributed_available",
+    r"utilities\.data\.dim_zero_\w+",
+)

@@ -1,0 +1,16 @@
+"""torchvision's models and transforms only need vetting. Its weight enums download, so they are left out."""
+
+from recordable.trust.vetted import vet
+
+__all__: list[str] = []
+
+_CLASS = r"(?!\w*Weights)_?[A-Z]\w*"
+
+vet(
+    "torchvision",
+    rf"models\.(?!_api\.|feature_extraction\.)(\w+\.)+{_CLASS}",
+    rf"ops\.\w+\.{_CLASS}",
+    r"ops\.boxes\.\w*box_iou",
+    rf"transforms\.(transforms|autoaugment|_presets|v2\._\w+)\.{_CLASS}",
+    r"transforms\.functional\.InterpolationMode",
+)

@@ -1,0 +1,46 @@
+"""Models and their layers, rebuilt structurally like any other module."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from recordable.checkpoint.records import Tagged
+from recordable.codecs.python.own import saves_itself
+from recordable.codecs.torch.modules import ModuleCodec
+from recordable.codecs.torch.private import DISPOSABLE_HOOKS
+from recordable.engine.codec import Unstorable, add
+from recordable.engine.decoder import Decoder
+from recordable.engine.encoder import Encoder
+from recordable.integrations.transformers import private
+from recordable.names import package_of
+
+
+class ModelCodec(ModuleCodec):
+    tag = "transformers.module"
+    types = (PreTrainedModel,)
+
+    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        if isinstance(obj, PreTrainedModel) and any(map(private.is_offloaded, obj.modules())):
+            raise Unstorable("accelerate has offloaded its weights, so they would be lost", is_essential=True)
+        super().encode(obj, node, encoder)
+
+    def module_state(self, obj: Any) -> Any:
+        state = super().module_state(obj)
+        return private.without_transients(state) if isinstance(state, dict) else state
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        module = super().decode(node, decoder)
+        private.do_what_init_does(module)
+        return module
+
+
+def _is_layer(cls: type) -> bool:
+    packages = {package_of(base.__module__) for base in cls.__mro__}
+    return issubclass(cls, nn.Module) and "transformers" in packages and not saves_itself(cls)
+
+
+add(ModelCodec(), when=_is_layer)
+DISPOSABLE_HOOKS.add(private.CAPTURING_HOOK)

@@ -1,0 +1,66 @@
+"""Configs, tokenizers and processors. Their attributes are stored, so every later edit is kept."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import transformers
+from transformers.feature_extraction_utils import FeatureExtractionMixin
+from transformers.image_processing_base import ImageProcessingMixin
+
+from recordable.checkpoint.records import Tagged
+from recordable.codecs.python.registered import Converter
+from recordable.engine.codec import Unstorable, add
+from recordable.integrations._entries import EntryCodec
+from recordable.integrations.transformers.vetted import REOPEN_THEIR_FILES
+from recordable.names import full_classname, package_of
+
+
+class SentencePieceCodec(Converter):
+    """Some tokenizers drop their vocabulary when copied, and read it again from the path that it came from.
+
+    A checkpoint must not depend on that file, so their `__getstate__` and `__setstate__` are passed over.
+    """
+
+    tag = "transformers.sentencepiece"
+
+    def to_data(self, obj: Any) -> Any:
+        name = type(obj).__name__
+        if package_of(type(obj).__module__) != "transformers":
+            raise Unstorable(f"{name} inherits a `__getstate__` that leaves out its vocabulary")
+        attributes = {key: value for key, value in vars(obj).items() if key != "punc_normalizer"}
+        return {"name": name, "attributes": attributes}
+
+    def from_data(self, data: Any, version: int) -> Any:
+        if data["name"] not in REOPEN_THEIR_FILES:
+            raise ValueError(f"{data['name']!r} is not a SentencePiece tokenizer")
+        cls = getattr(transformers, data["name"])
+        tokenizer = cls.__new__(cls)
+        vars(tokenizer).update(data["attributes"])
+        if data["name"] == "MarianTokenizer":
+            tokenizer._setup_normalizer()
+        return tokenizer
+
+    def can_refill(self, live: Any, node: Tagged) -> bool:
+        return bool(node["type"] == full_classname(type(live)))
+
+
+def _reopens_its_files(cls: type) -> bool:
+    return any(
+        base.__name__ in REOPEN_THEIR_FILES and package_of(base.__module__) == "transformers"
+        for base in cls.__mro__
+    )
+
+
+add(
+    EntryCodec(
+        "transformers.object",
+        transformers.PretrainedConfig,
+        transformers.GenerationConfig,
+        transformers.PreTrainedTokenizerBase,
+        transformers.ProcessorMixin,
+        FeatureExtractionMixin,
+        ImageProcessingMixin,
+    )
+)
+add(SentencePieceCodec(), when=_reopens_its_files)

@@ -1,0 +1,75 @@
+"""Every use of the private interface of transformers, and of `kernels`, which it decorates its layers with."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from transformers import modeling_utils
+
+CAPTURING_HOOK = "output_capturing_hook"
+"""Collects hidden states. A model installs these when it is first asked for some."""
+
+REQUIRE_GRADS_HOOK = "transformers.modeling_utils.PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
+OFFLOADING_CHECKPOINT = (
+    "transformers.modeling_utils.PreTrainedModel._activation_checkpointing_enable.<locals>.checkpoint_func"
+)
+
+_OF_THIS_PROCESS = {
+    "_output_capturing_hooks_installed",
+    "_compiled_call",
+    "_last_compile_config",
+    "_kernel_funcs",
+    "_kernel_repo",
+    "_kernels_device",
+    "_kernels_mode",
+    "_use_kernels",  # With this set, `train()` and `eval()` download code.
+}
+
+
+def without_transients(state: dict[str, Any]) -> dict[str, Any]:
+    """A module's state, less what it builds on demand and the kernels that were downloaded for it."""
+    dropped = _OF_THIS_PROCESS | ({"forward"} if "_kernel_repo" in state else set())
+    kept = {name: value for name, value in state.items() if name not in dropped}
+    return kept | ({"kernel_config": None} if "kernel_config" in state else {})
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    """Whether accelerate keeps this module's own weights elsewhere, and lends them for each call."""
+    return bool(getattr(vars(module).get("_hf_hook"), "offload", False))
+
+
+def do_what_init_does(module: Any) -> None:
+    """Constructors also do things that are not state, and that depend on what is installed."""
+    attributes = vars(module)
+    for name in _OF_THIS_PROCESS:
+        attributes.pop(name, None)
+    if functions := _kernel_functions(type(module)):
+        attributes["_kernel_funcs"] = {name: type(function)() for name, function in functions.items()}
+    if isinstance(module, modeling_utils.PreTrainedModel):
+        # Without this, `output_hidden_states=True` silently returns nothing.
+        registry: Any = vars(modeling_utils)["_CAN_RECORD_REGISTRY"]  # A plain dict in earlier releases.
+        registry[str(type(module)) if type(registry) is dict else module] = module._can_record_outputs
+
+
+@functools.cache
+def _kernel_functions(cls: type) -> dict[str, Any]:
+    """The functions that `use_kernelized_func` expects each instance to hold a copy of."""
+    return {
+        getattr(function, "__name__", None) or function.kernel_layer_name: function
+        for forward in _forwards(cls)
+        for name, cell in zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True)
+        if name == "decorator_args"
+        for function in cell.cell_contents
+    }
+
+
+def _forwards(cls: type) -> Iterator[Any]:
+    for base in cls.__mro__:
+        forward = vars(base).get("forward")
+        while inspect.isfunction(forward):
+            yield forward
+            forward = getattr(forward, "__wrapped__", None)
