@@ -13,6 +13,7 @@ from recordable.cli import screen
 from recordable.cli.arguments import AllowPickle, AsJson, CheckpointPath, StorageOptions, Trusted, located
 from recordable.feedback import human_size
 from recordable.settings import options
+from stores import Location
 
 
 def convert(
@@ -38,7 +39,7 @@ def convert(
     else:
         screen.say(
             ("Converted", "green"),
-            f" the {kind} {'folder' if kind == 'older' else 'file'} to {destination}, {human_size(size)}",
+            f" the {kind} {'folder' if kind == 'older' else 'file'} to {_named(destination, target)}, {human_size(size)}",
         )
 
 
@@ -60,5 +61,11 @@ def export(
         screen.write_json({"tensors": tensors, "size": size})
     else:
         screen.say(
-            ("Exported", "green"), f" {counted(tensors, 'tensor')} to {destination}, {human_size(size)}"
+            ("Exported", "green"),
+            f" {counted(tensors, 'tensor')} to {_named(destination, out)}, {human_size(size)}",
         )
+
+
+def _named(location: Location, as_given: str) -> str:
+    """A URL is not repeated as it was given, since it may hold a password."""
+    return as_given if location.local_path else str(location)

@@ -9,6 +9,7 @@ import typer
 
 from recordable.api.inspecting import local_time
 from recordable.checkpoint.listing import Listed, Listing, list_run
+from recordable.checkpoint.outline.drawing import counted
 from recordable.checkpoint.outline.literals import number, printable, shortened
 from recordable.cli import screen
 from recordable.cli.arguments import AsJson, Metric, MetricMode, RunPath, StorageOptions, located
@@ -56,19 +57,18 @@ def _table(listing: Listing, names: Sequence[str]) -> Iterator[list[Piece]]:
     ]
     marks = [_marks(each, listing) for each in steps]
     widths = [max(map(len, column)) for column in columns]
-    left_out: list[str] = []
+    wanted = len(columns)
     while (
         len(columns) > 4 and sum(widths) + 2 * len(widths) + max(map(len, marks), default=0) > screen.width()
     ):
-        left_out.insert(0, names[len(columns) - 4])
         del columns[-1], widths[-1]
     heading, *rows = ("  ".join(map(str.rjust, cells, widths)) for cells in zip(*columns, strict=True))
     yield [(heading, "bold")]
     for row, step, mark in zip(rows, steps, marks, strict=True):
         style = _STYLES[step.state]
         yield [(row, style), (mark and f"  {mark}", "green" if step.state == "saved" else style)]
-    if left_out:
-        yield [(f"No room for {', '.join(left_out)}: use --metric or --json.", "dim")]
+    if left_out := wanted - len(columns):
+        yield [(f"No room for {counted(left_out, 'more metric')}: use --metric or --json.", "dim")]
 
 
 def _heading(name: str) -> str:

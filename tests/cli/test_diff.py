@@ -1,24 +1,27 @@
-import collections
 import itertools
+from collections import OrderedDict
 
 import numpy as np
 import pytest
 import torch
+from pyhocon import ConfigFactory
 from torch import nn
 
 import recordable
+from recordable.checkpoint import reader
+from recordable.checkpoint.outline.comparing import compare
 from tests.cli.commands import SavesItself, cli, experiment, files_in, flip_a_bit, make_run, save
 
 
 @pytest.fixture
 def differences(tmp_path):
-    def compare(first, second):
+    def diff(first, second):
         recordable.save(first, tmp_path / "a", replace=True)
         recordable.save(second, tmp_path / "b", replace=True)
         found = cli("diff", tmp_path / "a", tmp_path / "b", "--largest", "--json", code=1).json["differences"]
         return {"/".join(each.pop("path")): each for each in found}
 
-    return compare
+    return diff
 
 
 def test_equal_states_have_no_differences(place, tmp_path):
@@ -53,7 +56,7 @@ def test_steps_of_a_run_differ_in_step_metrics_and_generators(tmp_path, local_pl
     assert cli("diff", run.path(10), local_place.url, code=1).out.splitlines()[:-1] == [
         "~ (step)  10 -> 20",
         "~ (metrics)/loss  2.0 -> 1.0",
-        "~ (generators)",
+        "~ (generators)/torch",
     ]
 
 
@@ -101,47 +104,44 @@ def distinct_values():
         return layer
 
     zeros, shared = torch.zeros(2), [1]
-    return [
-        *(None, 0, 0.0, -0.0, False, "0", b"0", float("nan"), 2**70, np.float32(0), np.int32(0)),
-        *([], (), {}, set(), frozenset(), [0], (0,), {0}, {0: 0}, {"0": 0}, collections.OrderedDict()),
-        *(
-            {"a": 1, "b": 2},
-            {"b": 2, "a": 1},
-            [shared, shared],
-            [[1], [1]],
-            b"x" * 999,
-            b"y" * 999,
-            "x" * 999,
-        ),
-        *(list(range(20)), [*range(19), 0], [zeros, zeros], [zeros, zeros.clone()]),
-        *(
-            zeros,
-            -zeros,
-            zeros.int(),
-            zeros.view(1, 2),
-            zeros.to_sparse(),
-            zeros.numpy(),
-            nn.Parameter(zeros),
-        ),
-        *(torch.ones(2).to_sparse(), torch.empty(2, device="meta"), torch.float16, torch.float32),
-        *(
-            nn.ReLU(),
-            nn.ReLU(inplace=True),
-            nn.GELU(),
-            linear(),
-            linear(nn.Module.eval),
-            linear(nn.Module.double),
-        ),
-        linear(lambda layer: layer.bias.requires_grad_(False)),
-        linear(lambda layer: layer.register_buffer("count", zeros, persistent=False)),
-        linear(lambda layer: layer.register_buffer("count", zeros)),
+    scalars = [None, 0, 0.0, -0.0, False, "0", b"0", float("nan"), 2**70, np.float32(0), np.int32(0)]
+    containers = [
+        [],
+        (),
+        {},
+        set(),
+        frozenset(),
+        [0],
+        (0,),
+        {0},
+        {0: 0},
+        {"0": 0},
+        [shared, shared],
+        [[1], [1]],
     ]
+    ordered = [OrderedDict(), OrderedDict(a=1, b=2), OrderedDict(b=2, a=1), {"a": 1, "b": 2}]
+    long = [b"x" * 999, b"y" * 999, "x" * 999, list(range(20)), [*range(19), 0]]
+    tensors = [
+        zeros,
+        -zeros,
+        zeros.int(),
+        zeros.view(1, 2),
+        zeros.numpy(),
+        nn.Parameter(zeros),
+        torch.float16,
+    ]
+    tensors += [zeros.to_sparse(), torch.ones(2).to_sparse(), torch.empty(2, device="meta"), torch.float32]
+    tensors += [[zeros, zeros], [zeros, zeros.clone()]]
+    configs = [ConfigFactory.parse_string(text) for text in ("", "a = 1", "a = 1.0", "a = [1]", "a.b = 1")]
+    records = [recordable.DictRecordable({"a": value}) for value in (1, 2)] + [recordable.NoneRecordable()]
+    modules = [nn.ReLU(), nn.ReLU(inplace=True), nn.GELU(), linear(), linear(nn.Module.eval)]
+    modules += [linear(nn.Module.double), linear(lambda layer: layer.bias.requires_grad_(False))]
+    modules += [linear(lambda layer: layer.register_buffer("count", zeros, persistent=False))]
+    modules += [linear(lambda layer: layer.register_buffer("count", zeros))]
+    return scalars + containers + ordered + long + tensors + configs + records + modules
 
 
 def test_no_two_distinct_values_pass_for_equal(tmp_path):
-    from recordable.checkpoint import reader
-    from recordable.checkpoint.outline.comparing import compare
-
     values, opened = distinct_values(), []
     for index, value in enumerate(values):
         recordable.save({"value": value}, tmp_path / str(index))

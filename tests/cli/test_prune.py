@@ -1,6 +1,7 @@
 import pytest
 
 from recordable.checkpoint import pruning
+from recordable.checkpoint.commit import Attempt
 from recordable.checkpoint.listing import history_of
 from recordable.checkpoint.retention import Retention
 from tests.cli.commands import (
@@ -54,8 +55,6 @@ def test_the_latest_step_stays_whatever_the_rules(local_place):
 
 def test_a_save_in_progress_survives_pruning(place, monkeypatch):
     """The job has gone back, so the step that it is writing anew is one that pruning removes."""
-    from recordable.checkpoint.commit import Attempt
-
     make_run(place, [1, 2, 3])
     commit = Attempt.commit
 

@@ -46,7 +46,7 @@ def test_a_records_own_folder_shows_that_record(tmp_path):
 def test_tensors_are_listed_with_their_ties(local_place):
     save(experiment(), local_place)
     result = cli("show", local_place, "--tensors")
-    assert result.line("model/body/0/weight").split() == [
+    assert result.line("B  model/body/0/weight").split() == [
         "float32",
         "[4,",
         "4]",

@@ -136,6 +136,8 @@ class _Builder:
         self._owners.setdefault(class_folder(file), item)
         self._used.update([file, *record.tensor_files])
         self.fill(item, record.root)
+        if item.role is Role.GROUP and item.text == tag_of(record.root) != "dict":
+            item.text = posixpath.basename(class_folder(file))
         if tag_of(record.root) == "protocol.dict":
             self._used.add(record.resolve("state_dict.json"))
         elif tag_of(record.root) and isinstance(name := record.root.get("config"), str):
@@ -165,6 +167,10 @@ class _Builder:
             self._fill_tensor(item, node)
         elif (text := literal(node["items"] if tag == "list" else node)) is not None:
             item.role, item.text = Role.VALUE, text
+        elif tag == "attachment":
+            item.role, item.text = Role.GROUP, tag
+            self._used.add(path := node["$in"].resolve(node["file"]))
+            self._add_file(item, str(node["name"]), path)
         elif tag is None:
             item.role, item.text = Role.GROUP, type(node).__name__
             self._add_entries(item, node, "")

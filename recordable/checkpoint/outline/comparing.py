@@ -37,17 +37,19 @@ def compare(first: Checkpoint, second: Checkpoint, *, measure: bool = False) -> 
     with well_formed(first.files, first.root):
         unequal = unequal_tensors(list(_tensor_pairs(*pairs)), first.files, second.files, measure)
         found = list(_Comparison(first.files, second.files, unequal).children(*pairs))
-    # The words of a generator's state tell a person nothing.
-    if any(each.path[:1] == _GENERATORS and each.path[1:] for each in found):
-        found = [each for each in found if each.path[:1] != _GENERATORS] + [
-            Difference("changed", _GENERATORS)
-        ]
     for checkpoint, root in zip((first, second), pairs, strict=True):
         if checkpoint.within:
             checkpoint.files.check(checkpoint.files.listing.keys() & {str(each.file) for each in root.walk()})
         else:
             checkpoint.files.check_unread()
-    return found
+    return list(dict.fromkeys(map(_by_generator, found)))
+
+
+def _by_generator(difference: Difference) -> Difference:
+    """The numbers in a generator's state tell a person nothing, so just its name is given."""
+    if difference.path[:2] != (*_GENERATORS, "state_dict") or len(difference.path) < 3:
+        return difference
+    return Difference("changed", (*_GENERATORS, difference.path[2]))
 
 
 def _roots(checkpoint: Checkpoint) -> Item:
@@ -164,8 +166,8 @@ def _replaced(a: Item, b: Item) -> Difference:
 
 
 def _order(item: Item, other: Item) -> list[str]:
-    """The keys that both have, where their order is part of the value."""
-    if item.role is not Role.GROUP:
+    """The keys that both have, where their order is part of the value. As in Python, a dict's is not."""
+    if item.role is not Role.GROUP or item.text == "dict":
         return []
     ordered = ("", "modules", "parameters", "buffers")
     keys = (key for key, child in item.children.items() if child.slot in ordered and key in other.children)

@@ -14,6 +14,7 @@ from recordable.paths import show
 SAME_AS = "same as "
 
 _MOST_CHILDREN = 20
+_NARROW_LINE = 80
 _LONGEST_LINE = 200
 _CONTAINERS = ("dict", "list", "tuple")
 
@@ -75,11 +76,11 @@ def counted(count: int, noun: str) -> str:
 
 def _lines(item: Item, key: str, branch: str, below: str, is_open: bool) -> Iterator[Line]:
     children = _visible(item) if is_open else []
-    detail = _detail(item)
-    if not children and item.role is Role.GROUP and item.text in _CONTAINERS and not size_of(item):
-        kind, detail = "", _preview(item)
-    else:
-        kind = _kind(item)
+    kind, detail = _kind(item), _detail(item)
+    if item.role is Role.GROUP and item.text in _CONTAINERS and not size_of(item):
+        is_flat = all(child.role is Role.VALUE for child in children)
+        if not children or (is_flat and len(f"{branch}{key}  {_preview(item)}") <= _NARROW_LINE):
+            kind, detail, children = "", _preview(item), []
     yield Line(branch, *(printable(shortened(text, _LONGEST_LINE)) for text in (key, kind, detail)))
 
     records = [child for child in children[_MOST_CHILDREN:] if child.file and child.role is Role.GROUP]
@@ -95,6 +96,10 @@ def _lines(item: Item, key: str, branch: str, below: str, is_open: bool) -> Iter
 
 def _opens(parent: Item, child: Item) -> bool:
     return child.role is Role.GROUP and (not _is_stateful(parent) or _leads_to_record(child))
+
+
+def _is_private(item: Item) -> bool:
+    return item.slot == "attributes" and str(item.path[-1])[:1] == "_" and not _leads_to_record(item)
 
 
 def _is_stateful(item: Item) -> bool:
@@ -114,10 +119,10 @@ def _visible(item: Item) -> list[Item]:
         if not item.path:
             return [each for each in children if each.slot in ("modules", "parameters", "files")]
         return [each for each in children if each.role is Role.FILE or _leads_to_record(each)]
+    children = [each for each in children if not _is_private(each)] or children
     if not _is_stateful(item):
         return children
-    if public := [each for each in children if not each.is_restating and str(each.path[-1])[:1] != "_"]:
-        children = public
+    children = [each for each in children if not each.is_restating] or children
     only = children[0] if len(children) == 1 else None
     return list(only.children.values()) if only and only.slot and only.text == "dict" else children
 
@@ -153,6 +158,8 @@ def _preview(item: Item) -> str:
     """The start of a container, on one line."""
     if item.role is not Role.GROUP or item.text not in _CONTAINERS:
         return shortened(summary(item), _LONGEST_LINE)
+    if len(item.children) > 1 and all(each.resolved.role is Role.TENSOR for each in item.children.values()):
+        return counted(len(item.children), "tensor")
     texts, length = [], 0
     for key, child in item.children.items():
         texts.append(f"{key}: {_preview(child)}" if item.text == "dict" else _preview(child))

@@ -29,6 +29,8 @@ def literal(node: Node) -> str | None:
             return name
         case "enum", {"class": str(owner), "name": str(name), **rest} if not rest:
             return f"{owner}.{name}"
+        case "int", {"value": str(digits), **rest} if not rest and len(digits) < 1000:
+            return str(int(digits, 16))
         case "float", {"value": "nan" | "inf" | "-inf" as name, **rest} if not rest:
             return str(name)
     texts = {name: literal(value) for name, value in fields.items()}

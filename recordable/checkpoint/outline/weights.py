@@ -59,7 +59,7 @@ def _plain_weights(item: Item, root: Item) -> dict[str, Item] | None:
     entries = {key: child.resolved for key, child in item.children.items() if not child.slot}
     if entries and all(type(key) is str and each.role is Role.TENSOR for key, each in entries.items()):
         return None if any(map(_is_member, entries.values())) else {str(k): v for k, v in entries.items()}
-    problem = f"{show(item.path)} is neither a module nor a mapping of names to tensors."
+    problem = f"There is no module, and no mapping of names to tensors, at {show(item.path)}."
     if modules := [show(each.path) for each in root.walk() if each.is_module and each.file]:
         raise MismatchError(f"{problem} Choose a module with --at: {', '.join(modules[:10])}.")
     raise UnsupportedError(f"{problem} Choose one with --at; `recordable show` prints the paths.")
