@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -84,15 +84,12 @@ def options(
         "storage_options": storage_options,
         "progress": progress,
     }
-    with _holding(_layered(current(), {name: value for name, value in given.items() if value is not None})):
+    chosen = {name: value for name, value in given.items() if value is not None}
+    token = _settings.set(_layered(current(), chosen))
+    try:
         yield
-
-
-def beneath(outer: Settings) -> AbstractContextManager[None]:
-    """Put settings under the present ones. A new thread starts without those of the call that it works for."""
-    default = vars(Settings())
-    own = {name: value for name, value in vars(current()).items() if value != default[name]}
-    return _holding(_layered(outer, own))
+    finally:
+        _settings.reset(token)
 
 
 def _layered(outer: Settings, given: Mapping[str, Any]) -> Settings:
@@ -102,12 +99,3 @@ def _layered(outer: Settings, given: Mapping[str, Any]) -> Settings:
         "provide": {**outer.provide, **given.get("provide", {})},
     }
     return Settings(**{**vars(outer), **given, **added})
-
-
-@contextmanager
-def _holding(settings: Settings) -> Iterator[None]:
-    token = _settings.set(settings)
-    try:
-        yield
-    finally:
-        _settings.reset(token)

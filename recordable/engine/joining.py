@@ -46,6 +46,12 @@ class Arguments:
     positional: tuple[Any, ...] = ()
     keywords: dict[str, Any] = field(default_factory=dict)
 
+    def are_for(self, receiver: object) -> bool:
+        """What `Base.load` was given goes to the `load` of the subclass that the folder holds."""
+        if isinstance(receiver, type) and isinstance(self.receiver, type):
+            return issubclass(receiver, self.receiver)
+        return receiver is self.receiver
+
 
 saving: ContextVar[Saving | None] = ContextVar("saving", default=None)
 loading: ContextVar[Loading | None] = ContextVar("loading", default=None)
@@ -96,7 +102,7 @@ def generators_preserved() -> Iterator[None]:
 def call(receiver: Any, name: str, folder: Path) -> Any:
     """Call the `save` of an object, or the `load` of a class, as it was written."""
     given = arguments.get()
-    given = given if given and given.receiver is receiver else Arguments(receiver)
+    given = given if given and given.are_for(receiver) else Arguments(receiver)
     method = written_method(receiver if isinstance(receiver, type) else type(receiver), name)
     with holding(arguments, None), generators_preserved():
         if method is None:

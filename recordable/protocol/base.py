@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import functools
 import inspect
+import posixpath
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from recordable import settings
 from recordable.api import opening
 from recordable.api.loading import rebuild
 from recordable.api.opening import Opened
 from recordable.api.saving import Content, save_content
+from recordable.checkpoint import folders
 from recordable.checkpoint.reader import location_of
-from recordable.checkpoint.records import class_folder
+from recordable.checkpoint.records import class_folder, tag_of
+from recordable.codecs.python.own import is_own
 from recordable.engine import joining
 from recordable.engine.joining import Arguments, Method
-from recordable.errors import MismatchError, RebuildError
-from recordable.names import full_classname, module_name, package_of
+from recordable.errors import MismatchError, RebuildError, UntrustedError
+from recordable.names import full_classname
 from recordable.settings import Where, options
+from recordable.trust.importer import trusting
 
 T = TypeVar("T", bound=type)
 
@@ -62,61 +66,56 @@ def _save(obj: object, where: Where) -> bool:
 
 
 def _load(cls: type, where: Where) -> Any:
+    with trusting(cls):
+        prefer = None if cls is Recordable else cls
+        return load_checked(where, lambda stored: issubclass(stored, cls), cls.__name__, prefer)
+
+
+def load_checked(where: Where, fits: Callable[[type], bool], kind: str, prefer: type | None = None) -> Any:
+    """Load the record in a folder. One whose class does not fit is refused before anything is built."""
+
     def use(opened: Opened) -> Any:
-        check_class(opened, lambda stored: issubclass(stored, cls), cls.__name__)
+        stored, record = _root_class(opened), opened.source.records.files.describe(opened.path)
+        if stored is None or not fits(stored):
+            raise MismatchError(
+                f"{record} holds a {full_classname(stored) if stored else 'plain value'}, not a {kind}. "
+                "Use `recordable.load`, or `aliases` if the class was renamed."
+            )
+        given = joining.arguments.get()
+        if given and (given.positional or given.keywords) and not is_own(opened.root):
+            raise MismatchError(
+                f"{record} was saved before its class had a `load` of its own, so nothing would get these "
+                "arguments. Load it without them, and save it anew."
+            )
         return rebuild(opened)
 
-    package = package_of(module_name(cls))
-    with options(trusted=() if package == "recordable" else package, aliases={full_classname(cls): cls}):
-        prefer = None if cls is Recordable else cls
-        return opening.read(location_of(where), use, prefer=prefer, unchecked=settings.current().mmap)
+    return opening.read(location_of(where), use, prefer=prefer, unchecked=settings.current().mmap)
 
 
-def check_class(opened: Opened, fits: Callable[[type], bool], wanted: str) -> None:
-    """Refuse a root of the wrong kind before building anything."""
-    name = opened.root.get("class") if isinstance(opened.root, dict) and "$" in opened.root else None
-    opened.source.importer.scripts.update(filter(None, [name and opened.root["$in"].script]))
-    if name is None or not fits(opened.source.importer.resolve_class(name)):
-        raise MismatchError(
-            f"{opened.source.records.files.describe(opened.path)} holds a {name or 'plain value'}, not a "
-            f"{wanted}. Use `recordable.load`, or `aliases` if the class was renamed."
-        )
+def _root_class(opened: Opened) -> Any:
+    root, source = opened.root, opened.source
+    if tag_of(root) is None or not (name := root.get("class", root.get("type"))):
+        return None
+    source.importer.scripts.update(filter(None, [root["$in"].script]))
+    try:
+        return source.importer.resolve_class(name)
+    except UntrustedError:
+        source.importer.check(source.survey([root]).names)  # One error lists them all.
+        raise
 
 
-@public
-class Recordable:
-    """Something that can be saved to a folder, and rebuilt from it.
+if TYPE_CHECKING:
+    from typing import Protocol as _Base
+    from typing import runtime_checkable as _checkable
+else:
+    # On Python 3.11 a real `Protocol` base swallows `super().__init__(state)` in `class D(Recordable, dict)`.
+    class _Base:
+        def __init_subclass__(cls, **keywords):
+            super().__init_subclass__(**keywords)
+            _wrap_methods(cls, is_builtin=cls.__bases__ == (_Base,))
 
-    A subclass is stored by its attributes, unless it writes its own `save` and `load`. Those always
-    get a real local directory. By convention they use its subfolder `full_classname(cls)`.
-    """
-
-    def save(self, output_dir: Where) -> bool:
-        """Save this object as the checkpoint in a folder, with the promises of `recordable.save`."""
-        save_content(Content(self, ignores_own_save=True), output_dir)
-        return True
-
-    @classmethod
-    def load(cls, restore_dir: Where) -> Self:
-        """Rebuild an instance from a folder, as `recordable.load` does."""
-
-        def use(opened: Opened) -> Any:
-            if not opened.is_older:
-                return rebuild(opened)
-            files = opened.source.records.files
-            return cls._load_older(Path(files.roots[-1], class_folder(opened.path)))
-
-        loaded: Self = opening.read(location_of(restore_dir), use, prefer=cls)
-        return loaded
-
-    @classmethod
-    def _load_older(cls, folder: Path) -> Self:
-        """Read a class folder that holds no record of ours."""
-        raise RebuildError(f"{full_classname(cls)} wrote {folder} itself, so it needs a `load` of its own.")
-
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        _wrap_methods(cls, is_builtin=False)
+    def _checkable(cls):
+        return cls
 
 
 def _wrap_methods(cls: Any, *, is_builtin: bool) -> None:
@@ -132,4 +131,36 @@ def _ignoring_class(static: Callable[..., Any]) -> Callable[..., Any]:
     return lambda cls, restore_dir, *positional, **keywords: static(restore_dir, *positional, **keywords)
 
 
-_wrap_methods(Recordable, is_builtin=True)
+@public
+@_checkable
+class Recordable(_Base):
+    """Something that can be saved to a folder, and rebuilt from it.
+
+    A subclass is stored by its attributes, unless it writes its own `save` and `load`. Those always
+    get a real local directory. By convention they use its subfolder `full_classname(cls)`.
+    """
+
+    def save(self, output_dir: Path | str) -> bool:
+        """Save this object as the checkpoint in a folder, with the promises of `recordable.save`."""
+        save_content(Content(self, ignores_own_save=True), output_dir)
+        return True
+
+    @classmethod
+    def load(cls, restore_dir: Path | str) -> Self:
+        """Rebuild an instance from a folder, as `recordable.load` does."""
+
+        def use(opened: Opened) -> Any:
+            return _load_older(cls, opened) if opened.is_older else rebuild(opened)
+
+        loaded: Self = opening.read(location_of(restore_dir), use, prefer=cls)
+        return loaded
+
+
+def _load_older(cls: Any, opened: Opened) -> Any:
+    """Read a class folder that holds no record of ours, if the class knows what older programs put there."""
+    files, folder = opened.source.records.files, class_folder(opened.path)
+    if not hasattr(cls, "_load_older"):
+        raise RebuildError(
+            f"{full_classname(cls)} wrote {files.describe(folder)} itself, so it needs a `load` of its own."
+        )
+    return cls._load_older(folders.local_folder(files, folder, posixpath.basename(folder)))

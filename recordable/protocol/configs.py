@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pyhocon import ConfigTree
 
 from recordable import hocon
 from recordable.checkpoint import folders, layout
 from recordable.checkpoint.manifest import damaged
-from recordable.checkpoint.records import Node, Tagged
+from recordable.checkpoint.records import Node, Tagged, tag_of
 from recordable.codecs.pyhocon import decode_tree, encode_tree, restore_tree
 from recordable.codecs.python.state import decode_state, encode_state
 from recordable.engine.codec import Apply, Codec, Folder, codec
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
 from recordable.engine.restorer import Restorer
+from recordable.errors import RebuildError
 from recordable.paths import TreePath
 from recordable.protocol.base import Recordable, public
 from recordable.protocol.older import read_older
+
+T = TypeVar("T")
 
 
 @public
@@ -43,24 +48,41 @@ class HoconConfigRecordable(Recordable):
         return loaded
 
 
+@dataclass(frozen=True)
+class _Origin:
+    """No checkpoint may name this class. So a record cannot make up a config that reads outside it."""
+
+    file: str | os.PathLike[str]
+    confined_to: Path | None = None
+    includes: Any = None
+
+    def read(self, reader: Callable[..., T]) -> T:
+        return reader(Path(self.file).expanduser(), confined_to=self.confined_to, includes=self.includes)
+
+
 @public
 class ConfigFileRecordable(Recordable):
     """A config file as it was written, with the local files that it includes. Nothing is substituted."""
-
-    _stored: tuple[Path, Any] | None = None
-    """For a loaded one: the folder that its includes are confined to, and where each of them leads."""
 
     def __init__(self, conf_file: str | os.PathLike[str]) -> None:
         super().__init__()
         self.conf_file = conf_file
 
-    def get_config(self) -> ConfigTree:
-        return hocon.parse(Path(self.conf_file).expanduser(), **self._confinement())
+    @property
+    def conf_file(self) -> str | os.PathLike[str]:
+        return self._checked_origin().file
 
-    def _confinement(self) -> dict[str, Any]:
-        if self._stored and Path(self.conf_file).is_relative_to(self._stored[0]):
-            return {"confined_to": self._stored[0], "includes": self._stored[1]}
-        return {}
+    @conf_file.setter
+    def conf_file(self, file: str | os.PathLike[str]) -> None:
+        self._origin = _Origin(file)
+
+    def get_config(self) -> ConfigTree:
+        return self._checked_origin().read(hocon.parse)
+
+    def _checked_origin(self) -> _Origin:
+        if not isinstance(origin := vars(self).get("_origin"), _Origin):
+            raise RebuildError(f"This {type(self).__name__} was built without its file. Set `conf_file`.")
+        return origin
 
     def _unpack(self, bundle: hocon.Bundle) -> None:
         """Keep a copy: the checkpoint may be replaced or pruned while this object is still in use."""
@@ -70,7 +92,7 @@ class ConfigFileRecordable(Recordable):
         for name, data in bundle.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
-        self.conf_file, self._stored = folder / bundle.main, (folder, bundle.includes)
+        self._origin = _Origin(folder / bundle.main, folder, bundle.includes)
 
     @classmethod
     def _load_older(cls, folder: Path) -> Self:
@@ -126,11 +148,11 @@ class TreeRecordCodec(_ConfigCodec):
 class FileRecordCodec(_ConfigCodec):
     tag = "config.file"
     types = (ConfigFileRecordable,)
-    own_attributes = ("conf_file", "_stored")
+    own_attributes = ("_origin",)
 
     def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
         super().encode(obj, node, encoder)
-        bundle = hocon.bundle(Path(obj.conf_file).expanduser(), **obj._confinement())
+        bundle = obj._checked_origin().read(hocon.bundle)
         node["main"], node["includes"] = bundle.main, encoder.encode_here(bundle.includes)
         node["files"] = [[name, encoder.attach(name, data)] for name, data in bundle.files.items()]
 
@@ -139,3 +161,11 @@ class FileRecordCodec(_ConfigCodec):
         files = {name: bytes(decoder.attachment(node, stored)) for name, stored in node["files"]}
         obj._unpack(hocon.Bundle(node["main"], files, decoder.decode(node["includes"])))
         return obj
+
+    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+        """The live object comes to point at the stored copy. The file that it pointed at is left alone."""
+        if vars(live).keys() != {"_origin"} or tag_of(node) != self.tag:
+            return restorer.by_convention(live, node, path)
+        restorer.pair(live, node)
+        (loaded,) = restorer.stored.load([node])
+        return restorer.in_place(live, lambda: vars(live).update(vars(loaded)))

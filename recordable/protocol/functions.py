@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
+from recordable import settings
 from recordable.api import opening
 from recordable.api.loading import rebuild
-from recordable.api.opening import Opened
+from recordable.api.opening import Opened, Site
 from recordable.api.saving import BARE_MAPPING, Content, save_content
-from recordable.api.selecting import narrowed
+from recordable.api.selecting import is_mapping
 from recordable.checkpoint import layout
 from recordable.checkpoint.reader import IncompleteError, location_of, storage_errors
-from recordable.checkpoint.records import walk
+from recordable.checkpoint.records import tag_of, walk
 from recordable.codecs.python.own import has_save_and_load
 from recordable.engine import joining
-from recordable.errors import NotFoundError
-from recordable.paths import Selector
-from recordable.protocol.base import check_class
+from recordable.engine.decoder import Decoder
+from recordable.errors import MismatchError, NotFoundError
+from recordable.protocol.base import load_checked
 from recordable.settings import Where, options
 from recordable.trust.importer import Importer
 from stores import Location
 
-StorageOptions = Mapping[str, Any] | None
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+IsWanted: TypeAlias = Callable[[Any], bool]
+
+_BARE_RECORD = re.compile(rf"{BARE_MAPPING}(-\d+)?{re.escape(layout.RECORD_SUFFIX)}")
 
 
 def runtime_import(name: str) -> Any:
@@ -35,18 +39,10 @@ def runtime_import(name: str) -> Any:
     return importer.aliased(name) or importer.import_name(name)
 
 
-def _load_checked(folder: Location, fits: Callable[[type], bool], wanted: str) -> Any:
-    def use(opened: Opened) -> Any:
-        check_class(opened, fits, wanted)
-        return rebuild(opened)
-
-    return opening.read(folder, use)
-
-
 def runtime_load_recordable(dir: Where, *, storage_options: StorageOptions = None) -> Any:
     """Load the Recordable in a folder, whatever its class."""
     with options(storage_options=storage_options):
-        return _load_checked(location_of(dir), has_save_and_load, "Recordable")
+        return load_checked(dir, has_save_and_load, "Recordable")
 
 
 def runtime_load_recordable_module(dir: Where, *, storage_options: StorageOptions = None) -> Any:
@@ -54,7 +50,7 @@ def runtime_load_recordable_module(dir: Where, *, storage_options: StorageOption
     from torch import nn
 
     with options(storage_options=storage_options):
-        return _load_checked(location_of(dir), lambda cls: issubclass(cls, nn.Module), "torch.nn.Module")
+        return load_checked(dir, lambda cls: issubclass(cls, nn.Module), "torch.nn.Module")
 
 
 def save_recordable_mapping(
@@ -71,51 +67,76 @@ def runtime_load_recordable_mapping(
 ) -> dict[Any, Any]:
     """Load the records in a folder's subfolders: all of them, or those among `accepted_keys`."""
     accepted = [accepted_keys] if isinstance(accepted_keys, str) else list(accepted_keys)
-    with (
-        options(storage_options=storage_options),
-        storage_errors(f"read {(folder := location_of(restore_dir))}"),
-    ):
-        entries = folder.list()
-        is_checkpoint = bool(layout.all_ranks(entries)) and not opening.is_joined(folder)
-        records: dict[Any, Any] = {}
-        taken: set[str] = set()
-        if is_checkpoint or not entries or any(layout.is_record(entry.name) for entry in entries):
-            try:
-                records, taken = opening.read(
-                    folder, lambda opened: _load_entries(opened, accepted), prefer=BARE_MAPPING
-                )
-            except NotFoundError as error:
-                if entries or isinstance(error, IncompleteError) or not _is_folder(folder):
-                    raise
-        if is_checkpoint:
-            return records
-        for name in sorted(entry.name for entry in entries if entry.is_folder and entry.name[0] != "."):
-            if name not in taken and (not accepted or name in accepted):
-                records[name] = opening.read(folder / name, rebuild)
-        return records
+
+    def is_wanted(key: Any) -> bool:
+        return not accepted or key in accepted
+
+    with options(storage_options=storage_options):
+        folder, mapped = location_of(restore_dir), settings.current().mmap
+        if _holds_separate_saves(folder):
+            names = filter(is_wanted, _subfolders(folder))
+            return {name: opening.read(folder / name, rebuild, unchecked=mapped) for name in names}
+        return opening.visit(folder, lambda site: _records_at(site, is_wanted), unchecked=mapped)
 
 
-def _is_folder(folder: Location) -> bool:
-    return folder.local_path is not None and folder.local_path.is_dir()
+def _holds_separate_saves(folder: Location) -> bool:
+    """Whether it is an ordinary folder, which no one save wrote, with a save or an older folder for each key."""
+    try:
+        return opening.visit(folder, lambda _: False)
+    except IncompleteError:
+        raise
+    except NotFoundError:
+        if _subfolders(folder) or (folder.local_path and folder.local_path.is_dir()):
+            return True
+        raise
 
 
-def _load_entries(opened: Opened, accepted: list[Any]) -> tuple[dict[Any, Any], set[str]]:
-    """The entries of the mappings that were saved in one folder, and the subfolders that they account for."""
-    records, source = {}, opened.source
-    folder = posixpath.dirname(opened.path)
-    paths = [path for path in layout.records_in(folder, source.records.files.listing) if _is_bare(path)]
-    taken = set()
-    for path in paths or [opened.path]:
-        root = source.records[path].root
-        only = []
-        for key in accepted:
-            with suppress(NotFoundError):
-                narrowed(root, [selector := Selector((key,), exact=True)], source)
-                only.append(selector.parts)
-        records.update(rebuild(opened.with_root(path), only=only if accepted else None))
-        taken |= {node["record"].partition("/")[0] for node in walk(root) if node["$"] == "record"}
-    return records, taken
+def _subfolders(folder: Location) -> list[str]:
+    with storage_errors(f"read {folder}"):
+        return sorted(entry.name for entry in folder.list() if entry.is_folder and entry.name[0] != ".")
 
 
-def _is_bare(path: str) -> bool:
-    return posixpath.basename(path).removesuffix(layout.RECORD_SUFFIX).partition("-")[0] == BARE_MAPPING
+def _records_at(site: Site, is_wanted: IsWanted) -> dict[Any, Any]:
+    """A user's `save` may write several mappings into one folder, and single records beside them."""
+    mappings = [site.open_record(path) for path in _mappings_at(site)]
+    records = {key: value for mapping in mappings for key, value in _entries(mapping, is_wanted)}
+    if not site.is_checkpoint:
+        links = (node for mapping in mappings for node in walk(mapping.root) if node["$"] == "record")
+        taken = {link["record"].partition("/")[0] for link in links}
+        for name in site.subfolders():
+            if name not in taken and is_wanted(name):
+                opened = (site / name).open()
+                with site.source.parsing(opened.path):
+                    records[name] = rebuild(opened)
+    return records
+
+
+def _mappings_at(site: Site) -> list[str]:
+    """The records that describe this folder's subfolders, in the order in which they were saved."""
+    if site.is_checkpoint:
+        return site.records()
+    bare = [path for path in site.records() if _BARE_RECORD.fullmatch(posixpath.basename(path))]
+    around = f"{site.path}/{layout.RECORD}"  # A mapping keeps its entries in its own class folder.
+    return [around] * (around in site.source.records.files.listing) + sorted(
+        bare, key=lambda path: (len(path), path)
+    )
+
+
+def _entries(mapping: Opened, is_wanted: IsWanted) -> list[tuple[Any, Any]]:
+    """The mapping itself is not built: its constructor may need entries that are not wanted."""
+    source, root, chosen = mapping.source, mapping.root, settings.current()
+    with source.parsing(mapping.path):
+        if not (is_mapping(root) or (tag_of(root) and "modules" in root)):
+            raise MismatchError(
+                f"{source.records.files.describe(mapping.path)} holds no mapping. Use `recordable.load`."
+            )
+        pairs = source.records.children(
+            root.get("items", root.get("modules", root)) if tag_of(root) else root
+        )
+        decoder = Decoder(source, device=chosen.device, mapped=chosen.mmap)
+        keys = decoder.load([key for key, _ in pairs])
+        wanted = {key: node for key, (_, node) in zip(keys, pairs, strict=True) if is_wanted(key)}
+        values = decoder.load(list(wanted.values()))
+        if len(wanted) == len(pairs):
+            mapping.check_the_rest()
+    return list(zip(wanted, values, strict=True))

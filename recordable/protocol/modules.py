@@ -43,7 +43,8 @@ class RecordableTorchModule(nn.Module, Recordable):
             module.load_state_dict(state)
         except RuntimeError as error:
             raise MismatchError(f"{file} does not fit {full_classname(cls)}(): {error}") from error
-        return module.to(settings.current().device)
+        device = settings.current().device
+        return module if device is None else module.to(device)
 
 
 @public

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from recordable.checkpoint.records import Tagged
+from recordable.checkpoint.records import Node, Tagged
 from recordable.codecs.python.containers import CollectionCodec
-from recordable.engine.codec import Folder, add
+from recordable.codecs.python.own import can_take
+from recordable.engine.codec import Apply, Folder, add
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
+from recordable.engine.joining import generators_preserved
+from recordable.engine.restorer import Restorer
+from recordable.errors import RebuildError
+from recordable.paths import TreePath
 from recordable.protocol.base import Recordable, public
 from recordable.protocol.functions import runtime_load_recordable_mapping
 from recordable.protocol.older import read_older
@@ -78,9 +84,36 @@ class MappingCodec(CollectionCodec):
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         cls = decoder.importer.resolve_class(node["class"], RecordableMapping)
+        if not can_take(cls.__init__, 2):
+            raise RebuildError(
+                f"{node['class']} is rebuilt as cls(records), and its constructor takes other arguments. "
+                "Give them defaults, or `restore` into a live one."
+            )
         mapping = decoder.remember(node, cls.__new__(cls))
-        mapping.__init__(dict(decoder.decode_pairs(node["items"])))
+        _Constructor(mapping).load_state_dict(dict(decoder.decode_pairs(node["items"])))
         return mapping
+
+    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+        """What a constructor took from the records would go stale, so it runs again once they are restored."""
+        step = super().restore(live, node, path, restorer)
+        constructor = type(live).__init__
+        if vars(live) and constructor is not RecordableMapping.__init__ and can_take(constructor, 2):
+            restorer.after_pairing(lambda: self._construct_last(live, restorer))
+        return step
+
+    def _construct_last(self, live: Any, restorer: Restorer) -> None:
+        restorer.hand_over(_Constructor(live), lambda: dict(live))
+
+
+@dataclass(frozen=True)
+class _Constructor:
+    """A mapping's constructor in the form of a `load_state_dict`, which is what a restore calls last."""
+
+    mapping: Any
+
+    def load_state_dict(self, records: dict[Any, Any]) -> None:
+        with generators_preserved():
+            self.mapping.__init__(records)
 
 
 add(DictRecordableCodec())

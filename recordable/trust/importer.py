@@ -9,14 +9,22 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 from recordable import settings
 from recordable.checkpoint.manifest import Package
 from recordable.errors import RebuildError, RecordableError, UntrustedError
-from recordable.names import MAIN, full_classname, importable_name, is_within, module_name, package_of, script_name
+from recordable.names import (
+    MAIN,
+    full_classname,
+    importable_name,
+    is_within,
+    module_name,
+    package_of,
+    script_name,
+)
 from recordable.trust import origins
 from recordable.trust.vetted import is_vetted
 
@@ -30,7 +38,7 @@ class Importer:
         self._trusted = [*chosen.trusted, *re.findall(r"[^,\s]+", os.environ.get("RECORDABLE_TRUSTED", ""))]
         self._aliases = {**_BUILT_IN_ALIASES, **chosen.aliases}
         self._packages = packages or {}
-        self.checkpoint = checkpoint and checkpoint.resolve()
+        self._checkpoint = checkpoint and checkpoint.resolve()
         """No code in this folder is the user's own."""
         self._supplied: dict[str, Any] = {}
         self._resolved: dict[str, Any] = {}
@@ -42,11 +50,15 @@ class Importer:
 
     def renewed(self) -> Importer:
         """An importer for the same checkpoint, under the settings that hold now."""
-        importer = Importer(self._packages, self.checkpoint)
+        importer = Importer(self._packages, self._checkpoint)
         importer.scripts, importer.expected = self.scripts, self.expected
         importer._resolved.update(self._supplied)
         importer._supplied = self._supplied
         return importer
+
+    def is_supplied(self, name: str) -> bool:
+        """Whether the caller handed over the thing itself, in a live object or as an alias."""
+        return name in self._supplied or not isinstance(self._alias(name), str)
 
     def supply(self, name: str, obj: object) -> None:
         """Let a name stand for something that the caller already holds, which needs no trust."""
@@ -59,11 +71,16 @@ class Importer:
             for name in self.expected:
                 with suppress(RebuildError):
                     refused |= self._refused([name])
-            raise UntrustedError(
-                f"Loading would import {', '.join(sorted(refused))}: neither your own code nor on the vetted "
-                f"list. If you trust the checkpoint's source, pass trusted={sorted(refused)!r}, or name whole "
-                "packages there or in RECORDABLE_TRUSTED."
-            )
+            raise self.refusal(refused)
+
+    def refusal(self, names: Iterable[str]) -> UntrustedError:
+        names = sorted(names)
+        is_inside = any(map(self._is_in_checkpoint, names))
+        aside = f" Code inside {self._checkpoint} never counts as your own." if is_inside else ""
+        return UntrustedError(
+            f"Loading would run code that you have not trusted: {', '.join(names)}.{aside} If you trust the "
+            f"checkpoint's source, pass trusted={names!r}, or name whole packages there or in RECORDABLE_TRUSTED."
+        )
 
     def _refused(self, names: Iterable[str]) -> set[str]:
         renamed = (self._alias(name) for name in sorted(names) if name not in self._resolved)
@@ -80,19 +97,29 @@ class Importer:
 
     def is_trusted(self, name: str) -> bool:
         """Whether the caller vouches for a name, or wrote it. That is more than being on the vetted list."""
-        if any(is_within(name, prefix) for prefix in self._trusted) or self._in_script(name) is not None:
+        if self._is_vouched_for(name) or self._in_script(name) is not None:
             return True
-        if (package := package_of(name)) != "__main__" and origins.locations(package) is None:
+        if origins.is_never_own(package := package_of(name)):
+            return False
+        if package != "__main__" and origins.locations(package) is None:
             raise self._not_found(name, f"there is no module {package!r}")
         return origins.is_own_code(name) and not self._is_in_checkpoint(name)
 
+    def _is_vouched_for(self, name: str) -> bool:
+        """Trusting a package does not cover a checkpoint that happens to lie in its folder."""
+        prefixes = [prefix for prefix in self._trusted if is_within(name, prefix)]
+        return bool(prefixes) and (
+            not self._is_in_checkpoint(name) or any(map(self._is_in_checkpoint, prefixes))
+        )
+
     def _is_in_checkpoint(self, name: str) -> bool:
-        if self.checkpoint is None or package_of(name) in ("__main__", "recordable"):
+        if self._checkpoint is None or package_of(name) in ("__main__", "recordable"):
             return False
         places = [place for level in origins.trail(name) for place in level]
         # A virtual environment in a project's folder is no part of a checkpoint that was saved there.
         return any(
-            place.is_relative_to(self.checkpoint) and not origins.is_in_environment(place) for place in places
+            place.is_relative_to(self._checkpoint) and not origins.is_in_environment(place)
+            for place in places
         )
 
     def _is_vetted(self, name: str) -> bool:
@@ -106,7 +133,8 @@ class Importer:
             found = self._alias(stored)
             if isinstance(found, str):
                 self.check([stored])
-                found = self._checked(found, self.import_name(found))
+                name, found = found, self.import_name(found)
+                self.check_home(name, found)
             self._resolved[stored] = found
         return self._resolved[stored]
 
@@ -146,14 +174,14 @@ class Importer:
         found = _descend(new, rest.split(".")[1:])
         return found if not rest or _home(found) == _home(new) + rest else _home(new) + rest
 
-    def _checked(self, name: str, found: Any) -> Any:
+    def check_home(self, name: str, found: Any) -> None:
         """A module's attributes include all that it imported, so trust must hold where `found` is defined."""
         home = _home(found)
         if not (isinstance(found, type) or inspect.isroutine(found) or home == name):
             raise UntrustedError(f"{name} is a {type(found).__name__}, not a class or function.")
         with suppress(RebuildError):
             if name in self._trusted or self.allows(home):
-                return found
+                return
         raise UntrustedError(
             f"{name} is not defined there: it is {home}. If you trust the checkpoint's source, "
             f"pass trusted={[home]!r}."
@@ -176,9 +204,11 @@ class Importer:
             return found
         parts = name.split(".")
         module, depth = self._import_module(parts[0], name), 1
-        while depth < len(parts) - 1 and hasattr(module, "__path__"):
+        while depth < len(parts) - 1:
             below = ".".join(parts[: depth + 1])
-            if below not in sys.modules and importlib.util.find_spec(below) is None:
+            if not (
+                below in sys.modules or (hasattr(module, "__path__") and importlib.util.find_spec(below))
+            ):
                 break
             module, depth = self._import_module(below, name), depth + 1
         try:
@@ -213,6 +243,14 @@ class Importer:
                 f"It was saved with {saved.distribution} {saved.version}: install that, or use `aliases`."
             )
         return RebuildError(f"Cannot import {name}: {reason}. {remedy}")
+
+
+def trusting(cls: type) -> AbstractContextManager[None]:
+    """Around the `load` of a class: its name means this very class, and its package may be imported."""
+    package = package_of(module_name(cls))
+    return settings.options(
+        trusted=() if origins.is_never_own(package) else package, aliases={full_classname(cls): cls}
+    )
 
 
 def _home(found: Any) -> str:

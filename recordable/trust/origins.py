@@ -17,8 +17,12 @@ from pathlib import Path
 from recordable.checkpoint.manifest import Package
 from recordable.names import package_of, script_name
 
-# The last is where transformers keeps the code that it downloads, in a folder that it adds to `sys.path`.
-_NEVER_OWN = ("recordable", "stores", "transformers_modules")
+# The Hugging Face libraries keep the code that they download in these, in a folder that they add to `sys.path`.
+_DOWNLOADED = ("transformers_modules", "datasets_modules", "evaluate_modules", "diffusers_modules")
+
+
+def is_never_own(package: str) -> bool:
+    return package in ("recordable", "stores", *_DOWNLOADED)
 
 
 def locations(package: str) -> list[Path] | None:
@@ -50,6 +54,13 @@ def _is_installed(place: Path) -> bool:
     return bool({"site-packages", "dist-packages"} & {*place.parts}) or is_in_environment(place)
 
 
+def _is_in_a_hub_cache(place: Path) -> bool:
+    """Whether `torch.hub` or the Hugging Face hub downloaded it."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
+    torch_hub = Path(os.path.expanduser(os.environ.get("TORCH_HOME", cache / "torch")), "hub").resolve()
+    return place.is_relative_to(torch_hub) or any(part.startswith("models--") for part in place.parts)
+
+
 def trail(name: str) -> list[list[Path]]:
     """The files and folders of each package and module that importing a dotted name would pass through.
 
@@ -70,11 +81,13 @@ def trail(name: str) -> list[list[Path]]:
 def is_own_code(name: str) -> bool:
     """Whether a dotted name is the running script's, lies outside the libraries, or builds on this one."""
     package = package_of(name)
-    if package in _NEVER_OWN:
+    if is_never_own(package):
         return False
     if package == "__main__":
         return True
     places = trail(name)[-1]
+    if any(map(_is_in_a_hub_cache, places)):
+        return False
     if not any(map(_is_installed, places)):
         return bool(places)
     distributions = _distributions(package)

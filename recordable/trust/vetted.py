@@ -20,11 +20,6 @@ def vet(package: str, *patterns: str) -> None:
 
 def is_vetted(name: str) -> bool:
     load_family(package_of(name))
-    return is_listed(name)
-
-
-def is_listed(name: str) -> bool:
-    """Whether the lists so far have it. Nothing is imported, so a family may yet add it."""
     return any(pattern.fullmatch(name) for pattern in _patterns.get(package_of(name), ()))
 
 
@@ -39,6 +34,7 @@ vet("types", "SimpleNamespace")
 vet("argparse", "Namespace")
 vet("uuid", "UUID|SafeUUID")
 vet("math", r"[a-z]\w*")
+vet("operator", "itemgetter")
 vet("_operator", "add|sub|mul|matmul|truediv|floordiv|mod|pow|neg|abs|lt|le|eq|ne|ge|gt|getitem")
 vet(
     "recordable",
@@ -53,10 +49,12 @@ vet(
     r"Tensor|nn\.parameter\.(Parameter|Buffer)|return_types\.\w+",
     # Of the methods, just those that get stored: others look up whatever attribute they are given the name of.
     rf"nn\.modules\.\w+\.{_CLASS}(\.forward)?",
+    r"autograd\.function\.Function\.apply",
+    r"optim\.(lr_scheduler|swa_utils)\.\w+\._\w+_(scale_fn|anneal)",
     r"nn\.modules\.lazy\.LazyModuleMixin\.(_infer_parameters|_lazy_load_hook)",
     rf"nn\.utils\.(parametrizations|parametrize|prune|rnn|spectral_norm|weight_norm)\.{_CLASS}",
     rf"nn\.attention\.bias\.{_CLASS}",
-    rf"optim\.\w+\.{_CLASS}",
+    rf"optim\.(\w+\.)?{_CLASS}",
     r"(amp|cuda\.amp|cpu\.amp)\.grad_scaler\.(GradScaler|OptState|_refresh_per_optimizer_state)",
     rf"distributions\.\w+\.{_CLASS}",
     rf"ao\.nn\.[a-z_.]+\.{_CLASS}",

@@ -63,7 +63,8 @@ class Converter(StatefulCodec):
             data = self.to_data(obj)
             if data is obj:
                 raise UnsupportedError(f"The `encode` registered for {node['type']} returned its argument.")
-            node["data"] = encoder.encode_here(data)
+            with encoder.ingredients_of(obj):
+                node["data"] = encoder.encode_here(data)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return self.from_data(decoder.decode(node["data"]), decoder.version(node))

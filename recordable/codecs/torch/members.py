@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from recordable.checkpoint.records import Node, Tagged
-from recordable.codecs.python.own import OwnCodec, saves_itself
+from recordable.codecs.python.own import OwnCodec, saves_itself, supply_parts
 from recordable.codecs.torch.restoring import restore_module
 from recordable.codecs.torch.tensors import is_ordinary
 from recordable.codecs.torch.values import constant_name
@@ -51,8 +51,7 @@ def lend_members(module: nn.Module, node: Tagged, encoder: Encoder) -> None:
         if seen is None:
             seen = encoder.seen[id(tensor)] = Seen(tensor, encoder.draft, members.setdefault(name, {}))
         elif seen.node["$"] == MemberCodec.tag:
-            if seen.node["of"] != seen.draft.reference(encoder.draft, node):
-                tied[name] = encoder.encode(tensor, name)
+            tied[name] = encoder.encode(tensor, name)
             continue
         encoder.arrays.pop(id(seen.node), None)
         owner = seen.draft.reference(encoder.draft, node)
@@ -64,10 +63,12 @@ def lend_members(module: nn.Module, node: Tagged, encoder: Encoder) -> None:
 
 
 def tie_members(module: nn.Module, node: Tagged, decoder: Decoder) -> None:
-    """Two such modules that shared a weight each loaded a copy. Keep the first."""
+    """A `load` knows nothing of shared weights, so each mention of one came back as a copy. Keep the first."""
+    present = Weights(module).values if "tied" in node and isinstance(module, nn.Module) else {}
     for name, member in node.get("tied", {}).items():
-        path, _, short = name.rpartition(".")
-        setattr(module.get_submodule(path), short, decoder.decode(member))
+        if name in present and present[name] is not (first := decoder.decode(member)):
+            path, _, short = name.rpartition(".")
+            setattr(module.get_submodule(path), short, first)
 
 
 class OwnModuleCodec(OwnCodec):
@@ -88,6 +89,7 @@ class OwnModuleCodec(OwnCodec):
         return module
 
     def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+        supply_parts(live, restorer)
         return restore_module(live, node, path, restorer)
 
 
