@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import fsspec
+from fsspec.archive import AbstractArchiveFileSystem
 
 from stores.location import Location
 from stores.remote.credentials import redact_url
@@ -19,7 +20,7 @@ from stores.remote.s3 import S3Driver
 from stores.remote.store import RemoteStore
 
 _DRIVERS: dict[str, type[Driver]] = {"GCSFileSystem": GcsDriver, "S3FileSystem": S3Driver}
-_INSTALL_S3 = 'pip install --upgrade "recordable[s3]"'
+_INSTALL_S3 = 'pip install --upgrade s3fs'
 _INSTALL = {"s3": _INSTALL_S3, "s3a": _INSTALL_S3, "gs": "pip install gcsfs", "gcs": "pip install gcsfs"}
 
 
@@ -27,7 +28,8 @@ def locate_url(url: str, options: Mapping[str, Any]) -> Location:
     scheme, separator, rest = url.partition("://")
     address = Address(scheme.lower() + separator + rest, dict(options))
     classes = [_file_system_class(scheme) for scheme in address.schemes]
-    chained = len(classes) > 1
+    # In "zip://exp::runs.zip", the archive's own path has no scheme.
+    chained = len(classes) > 1 or ("::" in rest and issubclass(classes[0], AbstractArchiveFileSystem))
     driver = GenericDriver if chained else _driver_for(classes[0])
     if driver is not GenericDriver:
         _check_bucket(address.schemes[0], rest)
