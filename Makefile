@@ -18,7 +18,7 @@ check: $(VENV)/all-installed
 	$(BIN)/lint-imports
 
 bench: $(VENV)/all-installed
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --write
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

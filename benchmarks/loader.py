@@ -1,16 +1,18 @@
-"""What `ResumableLoader` costs against `DataLoader`. Run with `python benchmarks/loader.py`."""
+"""What `ResumableLoader` costs against `DataLoader`."""
 
 from __future__ import annotations
 
 import statistics
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from recordable.training.loader import ResumableLoader
+from benchmarks.report import table
+from recordable import ResumableLoader
 
 REPEATS = 7
 
@@ -37,26 +39,20 @@ def seconds_for_an_epoch(loader: Iterable[Any]) -> float:
     return time.perf_counter() - began
 
 
-def compare(name: str, dataset: Any, batch_size: int, workers: int) -> None:
+def compare(name: str, dataset: Any, batch_size: int, workers: int) -> list[object]:
     arguments = {"batch_size": batch_size, "num_workers": workers, "persistent_workers": workers > 0}
     loaders = [kind(dataset, shuffle=True, **arguments) for kind in (DataLoader, ResumableLoader)]
     # Taking turns exposes both to the same noise. The first round starts the workers, and is left out.
     rounds = [[seconds_for_an_epoch(loader) for loader in loaders] for _ in range(1 + REPEATS)][1:]
     plain, ours = (statistics.median(times) / len(dataset) * 1e6 for times in zip(*rounds, strict=True))
-    print(f"| {name} | {batch_size} | {workers} | {plain:.1f} | {ours:.1f} | {ours / plain:.2f} |")
+    return [name, batch_size, workers, f"{plain:.0f}", f"{ours:.0f}", f"{ours / plain:.2f}"]
 
 
-def main() -> None:
+def measure(folder: Path) -> str:
     torch.set_num_threads(1)
     rows = TensorDataset(torch.randn(4096, 32), torch.arange(4096))
-    print(f"Microseconds a sample, median of {REPEATS} epochs, torch {torch.__version__}\n")
-    print("| Dataset | Batch size | Workers | `DataLoader` | `ResumableLoader` | Ratio |")
-    print("|---|---:|---:|---:|---:|---:|")
-    compare("Rows of a tensor", TensorDataset(*rows[:512]), 1, 0)
-    for name, dataset in [("Rows of a tensor", rows), ("Crop and resize", Images())]:
-        for workers in (0, 2):
-            compare(name, dataset, 64, workers)
-
-
-if __name__ == "__main__":
-    main()
+    datasets = {"Rows of a tensor": rows, "Crop and resize": Images()}
+    cases = [("Rows of a tensor", TensorDataset(*rows[:512]), 1, 0)]
+    cases += [(name, dataset, 64, workers) for name, dataset in datasets.items() for workers in (0, 2)]
+    headings = ["Dataset", "Batch size", "Workers", "`DataLoader`, µs", "`ResumableLoader`, µs", "Ratio"]
+    return table(headings, (compare(*case) for case in cases))

@@ -215,6 +215,8 @@ def _agreed(given: list[tuple[int, dict[str, float]]]) -> tuple[int, dict[str, f
 
 
 def _metric_values(metrics: Mapping[str, Any]) -> dict[str, float]:
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"`metrics` is a dict of numbers, not a {type(metrics).__name__}.")
     values = strict_json.to_plain(strict_json.from_plain(metrics, "metrics"))
     for name, value in values.items():
         if value is not None and not isinstance(value, int | float):

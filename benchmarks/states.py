@@ -1,0 +1,77 @@
+"""What gets saved."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+Tensors = dict[str, torch.Tensor]
+
+
+def gpt2(layers: int = 6) -> Tensors:
+    """GPT-2's tensors with Adam's two moments: 0.98 GB at six layers, and 85 MB more for each further one."""
+    width = 768
+    shapes: dict[str, tuple[int, ...]] = {"wte.weight": (50257, width), "wpe.weight": (1024, width)}
+    matrices = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
+    for layer in range(layers):
+        for name, (rows, columns) in matrices.items():
+            shapes[f"h.{layer}.{name}.weight"] = (rows * width, columns * width)
+            shapes[f"h.{layer}.{name}.bias"] = (columns * width,)
+        for name in ("ln_1.weight", "ln_1.bias", "ln_2.weight", "ln_2.bias"):
+            shapes[f"h.{layer}.{name}"] = (width,)
+    parts = ("model", "exp_avg", "exp_avg_sq")
+    return {f"{part}.{name}": torch.rand(shape) for part in parts for name, shape in shapes.items()}
+
+
+def small(count: int = 20_000) -> Tensors:
+    return {f"tensor.{number}": torch.rand(1024) for number in range(count)}
+
+
+def huge() -> Tensors:
+    return {"table": torch.rand(500_000_000)}
+
+
+def encoder(layers: int = 12, width: int = 768) -> nn.Module:
+    return nn.Sequential(*(nn.TransformerEncoderLayer(width, 12, 4 * width) for _ in range(layers)))
+
+
+def with_adamw(model: nn.Module) -> dict[str, Any]:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    state = {"model": model, "optimizer": torch.optim.AdamW(trained, foreach=False)}
+    step(state)
+    return state
+
+
+def mostly_frozen() -> dict[str, Any]:
+    """1 GB, of which the trained head and its moments are 5%."""
+    return with_adamw(nn.Sequential(encoder(34).requires_grad_(False), nn.Linear(768, 5500)))
+
+
+def step(state: dict[str, Any]) -> None:
+    optimizer = state["optimizer"]
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.grad = torch.full_like(parameter, 0.1)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def state_dicts(state: dict[str, Any]) -> dict[str, Any]:
+    """The form that the peers take."""
+    return {name: each.state_dict() if hasattr(each, "state_dict") else each for name, each in state.items()}
+
+
+def flat(value: Any, prefix: str = "") -> Tensors:
+    """Only the tensors, which is all that safetensors takes."""
+    if hasattr(value, "state_dict"):
+        return flat(value.state_dict(), prefix)
+    if isinstance(value, dict):
+        return {name: each for key in value for name, each in flat(value[key], f"{prefix}{key}.").items()}
+    return {prefix.removesuffix("."): value} if isinstance(value, torch.Tensor) else {}
+
+
+def check(found: Any, expected: Any) -> None:
+    found, expected = flat(found), flat(expected)
+    if found.keys() != expected.keys() or not all(torch.equal(found[name], expected[name]) for name in found):
+        raise AssertionError("What was loaded is not what was saved.")
