@@ -1,0 +1,8 @@
+"""scikit-learn's estimators, as skops files."""
+
+from recordable.integrations.sklearn import estimators, vetted  # noqa: F401
+from recordable.trust.versions import watch_version
+
+__all__: list[str] = []
+
+watch_version("sklearn", 2)

@@ -1,0 +1,145 @@
+"""An estimator is one skops file if that gives it back exactly. Otherwise it is stored by its attributes.
+
+Then each estimator inside it gets the same choice. So the user's own classes and functions never lie in a
+skops file, where neither aliases nor the rules for scripts could reach them.
+"""
+
+from __future__ import annotations
+
+import io
+import warnings
+from typing import Any
+
+from numpy.random import RandomState
+from sklearn.base import BaseEstimator
+
+from recordable.checkpoint.records import Node, Tagged, tag_of
+from recordable.codecs.python.objects import ObjectCodec
+from recordable.codecs.python.registered import Attachment
+from recordable.engine.codec import Apply, add
+from recordable.engine.decoder import Decoder
+from recordable.engine.encoder import Encoder
+from recordable.engine.restorer import Restorer
+from recordable.errors import UntrustedError
+from recordable.integrations._contents import Contents
+from recordable.integrations._support import needed_to_load, needed_to_save
+from recordable.integrations.sklearn.comparing import is_exact_copy
+from recordable.names import full_classname, package_of
+from recordable.paths import TreePath
+from recordable.trust.vetted import is_vetted
+
+_BY_ATTRIBUTES = ObjectCodec()
+_PACKAGES = ("sklearn", "scipy", "numpy", "builtins", "collections")
+_BUILT_BY_SKOPS = ("builtins.NoneType", "functools.partial", "numpy.dtype")
+
+
+class EstimatorCodec(Contents):
+    tag = "sklearn.skops"
+
+    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        needed_to_save("skops.io", "sklearn", encoder)
+        data = _exact_file(obj, encoder)
+        if data is None:
+            encoder.delegate(_BY_ATTRIBUTES, obj, node)
+            return
+        node["type"] = full_classname(type(obj))
+        names = [node["type"], *_names_in(data)]
+        node["imports"] = [
+            {"$": "global", "class": encoder.name(None, name)}
+            for name in dict.fromkeys(names)
+            if is_vetted(name)
+        ]
+        node["data"] = encoder.encode_here(Attachment("estimator.skops", data))
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        return self.rebuild(decoder.decode(node["data"]), node, decoder)
+
+    def rebuild(self, data: Any, node: Tagged, decoder: Decoder) -> Any:
+        needed_to_load("skops.io", node, decoder)
+        import skops.io
+
+        names = _names_in(data.data)
+        if refused := [name for name in names if not _is_stock(name)]:
+            raise UntrustedError(
+                f"The skops file of {node['$in'].path} names {', '.join(refused)}, which recordable never "
+                "writes there. If you trust the checkpoint's source, open that file with `skops.io.load`."
+            )
+        for name in filter(is_vetted, names):
+            decoder.importer.resolve(name)  # It has to be defined there, not merely imported there.
+        return skops.io.load(io.BytesIO(data.data), trusted=names)
+
+    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+        if tag_of(node) == _BY_ATTRIBUTES.tag:
+            return _BY_ATTRIBUTES.restore(live, node, path, restorer)
+        return super().restore(live, node, path, restorer)
+
+    def can_refill(self, live: Any, node: Tagged) -> bool:
+        return isinstance(live, BaseEstimator) and super().can_refill(live, node)
+
+    def refill(self, live: Any, loaded: Any) -> None:
+        _refilled(live, loaded, {})
+
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        return is_exact_copy(live, loaded, {})
+
+
+def _refilled(live: Any, loaded: Any, taken: dict[int, Any]) -> Any:
+    """`loaded`, made of the live estimators in the same places: the caller may hold a pipeline's steps."""
+    if id(loaded) in taken:
+        return taken[id(loaded)]
+    if type(live) is not type(loaded):
+        return loaded
+    if type(loaded) in (list, tuple) and len(live) == len(loaded):
+        return type(loaded)(_refilled(ours, theirs, taken) for ours, theirs in zip(live, loaded, strict=True))
+    if not isinstance(loaded, BaseEstimator) or any(each is live for each in taken.values()):
+        return loaded
+    taken[id(loaded)] = live
+    # Only parameters are the caller's objects. What fitting made may be shared with a copy of the estimator.
+    given = loaded.get_params(deep=False).keys() & vars(live).keys() & vars(loaded).keys()
+    state = vars(loaded) | {name: _refilled(vars(live)[name], vars(loaded)[name], taken) for name in given}
+    vars(live).clear()
+    vars(live).update(state)
+    return live
+
+
+def _exact_file(obj: Any, encoder: Encoder) -> bytes | None:
+    """None unless the file holds only stock parts, and loading it is seen to work."""
+    import skops.io
+
+    parts: dict[int, tuple[object, object]] = {}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            data: bytes = skops.io.dumps(obj)
+            names = _names_in(data)
+            if not (all(map(_is_stock, names)) and is_exact_copy(obj, skops.io.loads(data, names), parts)):
+                return None
+    except Exception:  # Storing it by its attributes either works or says exactly what is in the way.
+        return None
+    is_shared = any(
+        key in encoder.seen and isinstance(part, BaseEstimator | RandomState) and part is not obj
+        for key, (part, _) in parts.items()
+    )
+    return None if is_shared else data
+
+
+def _names_in(data: bytes | bytearray) -> list[str]:
+    """Those beyond the estimators, containers and arrays that skops itself vouches for."""
+    import skops.io
+
+    return list(skops.io.get_untrusted_types(data=data))
+
+
+def _is_stock(name: str) -> bool:
+    """Narrower than trust elsewhere, because a skops file can call whatever it names."""
+    return name in _BUILT_BY_SKOPS or (package_of(name) in _PACKAGES and is_vetted(name))
+
+
+def _takes(cls: type) -> bool:
+    """Stock estimators, and the compiled parts of them that have no attributes to store."""
+    is_compiled = hasattr(cls, "__pyx_vtable__")
+    return package_of(str(cls.__module__)) in ("sklearn", "_loss") and (
+        is_compiled or issubclass(cls, BaseEstimator)
+    )
+
+
+add(EstimatorCodec(), when=_takes)
