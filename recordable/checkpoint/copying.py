@@ -33,13 +33,20 @@ class Copied:
     fault: str | None = None
 
 
-def copy(source: Location, target: Location, *, replace: bool = False) -> Iterator[Copied]:
-    """Copy a checkpoint, or a run's steps one by one. Only with `replace` may the target hold something else."""
+def copy(
+    source: Location, target: Location, *, replace: bool = False, recheck: bool = False
+) -> Iterator[Copied]:
+    """Copy a checkpoint, or a run's steps one by one.
+
+    Args:
+        replace: Go ahead although the target holds something else.
+        recheck: Read what the target has already, and not just its sizes, before skipping it.
+    """
     with storage_errors(f"copy {source} to {target}"):
         if is_run(source):
-            yield from _copy_run(History(source), History(target), replace)
+            yield from _copy_run(History(source), History(target), replace, recheck)
         else:
-            yield reader.read(source, lambda checkpoint: _copy_single(checkpoint, source, target, replace))
+            yield reader.read(source, lambda found: _copy_single(found, source, target, replace, recheck))
 
 
 def check_is_free(target: Location) -> None:
@@ -47,13 +54,15 @@ def check_is_free(target: Location) -> None:
         raise MismatchError(f"{target} already holds a checkpoint. Use another folder, or pass --replace.")
 
 
-def _copy_single(checkpoint: Checkpoint, source: Location, target: Location, replace: bool) -> Copied:
+def _copy_single(
+    checkpoint: Checkpoint, source: Location, target: Location, replace: bool, recheck: bool
+) -> Copied:
     if checkpoint.within:
         raise MismatchError(
             f"{source} is only a part of a checkpoint. Copy the folder that has the manifest."
         )
     twin = _twin(checkpoint, target)
-    if twin and _is_complete(twin):
+    if twin and _is_sound(twin, recheck):
         return Copied(None, "skipped", checkpoint.manifest.size)
     if not (twin or replace):
         check_is_free(target)
@@ -63,7 +72,7 @@ def _copy_single(checkpoint: Checkpoint, source: Location, target: Location, rep
     return Copied(None, "copied", checkpoint.manifest.size)
 
 
-def _copy_run(source: History, target: History, replace: bool) -> Iterator[Copied]:
+def _copy_run(source: History, target: History, replace: bool, recheck: bool) -> Iterator[Copied]:
     """Oldest first, so that a copy that stops halfway is the run as it once was."""
     source.refresh()
     if not (source.ranks or source.orphaned):
@@ -77,7 +86,9 @@ def _copy_run(source: History, target: History, replace: bool) -> Iterator[Copie
     for step in steps:
         folder, rank = source.location(step.number), source.ranks[step.number]
         try:
-            copied, files = _copy_step(Pin(folder, rank).open(), step.number, rank.number, target, reuse)
+            copied, files = _copy_step(
+                Pin(folder, rank).open(), step.number, rank.number, target, reuse, recheck
+            )
         except CorruptError as error:
             if layout.committed_rank(folder.list()) == rank:
                 yield Copied(step.number, "damaged", fault=str(error))
@@ -93,11 +104,11 @@ def _copy_run(source: History, target: History, replace: bool) -> Iterator[Copie
 
 
 def _copy_step(
-    checkpoint: Checkpoint, step: int, sequence: int, target: History, reuse: Reuse | None
+    checkpoint: Checkpoint, step: int, sequence: int, target: History, reuse: Reuse | None, recheck: bool
 ) -> tuple[Copied, Files]:
     """What was done, and the step's files in the target."""
     folder, manifest = target.location(step), checkpoint.manifest
-    if (twin := _twin(checkpoint, folder)) and _is_complete(twin):
+    if (twin := _twin(checkpoint, folder)) and _is_sound(twin, recheck):
         return Copied(step, "skipped", manifest.size), twin.files
     attempt = Attempt(folder, _rank_for(folder, sequence), folder_is_new=not folder.list())
     folder.store.make_folder(attempt.staging.path)
@@ -148,10 +159,11 @@ def _twin(checkpoint: Checkpoint, folder: Location) -> Checkpoint | None:
     return None
 
 
-def _is_complete(checkpoint: Checkpoint) -> bool:
-    """Whether each file is there at its full size. The bytes were checked when they were copied."""
+def _is_sound(checkpoint: Checkpoint, reads_bytes: bool) -> bool:
+    """Sizes usually suffice, since the bytes were checked when they were copied."""
+    files = checkpoint.files
     try:
-        checkpoint.files.find_all(checkpoint.files.listing)
+        (files.check if reads_bytes else files.find_all)(files.listing)
     except CorruptError:
         return False
     return True

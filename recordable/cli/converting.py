@@ -37,9 +37,9 @@ def convert(
     if as_json:
         screen.write_json({"source": kind, "size": size})
     else:
+        what = "older folder" if kind == "older" else f"{kind} file"
         screen.say(
-            ("Converted", "green"),
-            f" the {kind} {'folder' if kind == 'older' else 'file'} to {_named(destination, target)}, {human_size(size)}",
+            ("Converted", "green"), f" the {what} to {_named(destination, target)}, {human_size(size)}"
         )
 
 

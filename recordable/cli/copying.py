@@ -27,13 +27,16 @@ def copy(
     replace: Annotated[
         bool, typer.Option("--replace", help="Go ahead although DST holds something else.")
     ] = False,
+    recheck: Annotated[
+        bool, typer.Option("--recheck", help="Read what DST has already, and mend damage.")
+    ] = False,
     as_json: AsJson = False,
     storage_options: StorageOptions = None,
 ) -> None:
     """Copy a checkpoint or a run between any stores, verified and atomically."""
     origin, destination = located(storage_options, source, target)
     done = []
-    for each in copying.copy(origin, destination, replace=replace):
+    for each in copying.copy(origin, destination, replace=replace, recheck=recheck):
         done.append(each)
         if not as_json:
             detail = f", since {brief(each.fault, origin)}" if each.fault else ""

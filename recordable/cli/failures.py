@@ -7,14 +7,11 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
-from typing import ParamSpec
 
 import typer
 
 from recordable.checkpoint.outline.literals import printable
 from recordable.errors import CorruptError, RecordableError
-
-P = ParamSpec("P")
 
 FOUND = 1
 """Damage, or a difference."""
@@ -30,13 +27,13 @@ _AS_OPTIONS = {
 }
 
 
-def reported(command: Callable[P, None]) -> Callable[P, None]:
+def reported(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
-    def run(*arguments: P.args, **keywords: P.kwargs) -> None:
+    def run(**arguments: object) -> None:
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: complain("Warning", str(message))
-                command(*arguments, **keywords)
+                command(**arguments)
         except (typer.Exit, typer.BadParameter, BrokenPipeError):
             raise
         except Exception as error:  # Also a class's own code, or a file system's, can fail in any way.

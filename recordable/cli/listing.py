@@ -30,7 +30,8 @@ def ls(
     storage_options: StorageOptions = None,
 ) -> None:
     """List a run's steps, with their time, size and metrics."""
-    listing = list_run(*located(storage_options, run), metric=metric, mode=mode)
+    (folder,) = located(storage_options, run)
+    listing = list_run(folder, metric, mode)
     if as_json:
         screen.write_json(vars(listing) | {"steps": list(map(vars, listing.steps))})
     else:

@@ -1,8 +1,10 @@
+import itertools
+
 import pytest
 import torch
 
 import recordable
-from recordable.checkpoint import layout
+from recordable.checkpoint import copying, layout
 from stores.local import LocalStore
 from tests.cli.commands import (
     SavesItself,
@@ -94,6 +96,48 @@ def test_a_rerun_mends_a_step_that_lacks_a_file(source, place):
     assert outcomes(source, place) == {10: "copied", 20: "copied"}
     assert sequences(place) == sequences(source)
     cli("verify", place)
+
+
+def test_recheck_mends_damage_that_sizes_do_not_show(source, place):
+    make_run(source, [1, 2])
+    cli("copy", source, place)
+    flip_a_bit(files_in(place.location / "step-000010", ".safetensors")[0])
+    assert outcomes(source, place, "--recheck") == {10: "copied", 20: "skipped"}
+    cli("verify", place)
+
+
+def test_a_step_that_the_job_prunes_meanwhile_is_passed_over(source, local_place):
+    make_run(source, [1, 2, 3])
+    steps = copying.copy(source.location, local_place.location)
+    assert next(steps).outcome == "copied"
+    cli("prune", source, "--keep-last", 1)
+    assert [each.outcome for each in steps] == ["gone", "copied"]
+    assert open_run(local_place).steps() == [10, 30]
+
+
+def test_a_copy_that_is_interrupted_at_any_write_leaves_whole_steps_and_goes_on(
+    source, tmp_path, monkeypatch
+):
+    make_run(source, [1, 2])
+    expected, write = cli("ls", source, "--json").json, LocalStore.write
+    for count in range(len(files_in(source.location)) - 2):
+        target, writes = Place(str(tmp_path / str(count))), itertools.count()
+
+        def write_until_killed(*arguments, writes=writes, count=count):
+            if next(writes) >= count:
+                raise OSError("killed")
+            write(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(LocalStore, "write", write_until_killed)
+            patch.setattr(LocalStore, "delete_tree", lambda *_: None)  # A killed process tidies nothing.
+            cli("copy", source, target, code=2)
+        if open_run(target).steps():
+            cli("verify", target)
+        cli("copy", source, target)
+        assert cli("ls", target, "--json").json == expected
+        assert sequences(target) == sequences(source)
+        assert len(files_in(target.location)) == len(files_in(source.location))
 
 
 def test_damage_is_never_copied_but_the_sound_steps_are(source, place):

@@ -54,9 +54,9 @@ def test_steps_of_a_run_differ_in_step_metrics_and_generators(tmp_path, local_pl
         torch.rand(1)
         run.save(20, {"weights": torch.full([8], 10.0)}, metrics={"loss": 1.0})
     assert cli("diff", run.path(10), local_place.url, code=1).out.splitlines()[:-1] == [
+        "~ (generators)/torch",
         "~ (step)  10 -> 20",
         "~ (metrics)/loss  2.0 -> 1.0",
-        "~ (generators)/torch",
     ]
 
 

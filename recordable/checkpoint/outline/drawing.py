@@ -16,7 +16,7 @@ SAME_AS = "same as "
 _MOST_CHILDREN = 20
 _NARROW_LINE = 80
 _LONGEST_LINE = 200
-_CONTAINERS = ("dict", "list", "tuple")
+_CONTAINERS = {"dict": "{}", "list": "[]", "tuple": "()"}
 
 
 class Line(NamedTuple):
@@ -165,5 +165,5 @@ def _preview(item: Item) -> str:
         texts.append(f"{key}: {_preview(child)}" if item.text == "dict" else _preview(child))
         if (length := length + len(texts[-1]) + 2) > _LONGEST_LINE:
             break
-    opening, closing = {"dict": "{}", "list": "[]", "tuple": "()"}[item.text]
-    return opening + ", ".join(texts) + closing
+    brackets = _CONTAINERS[item.text]
+    return brackets[0] + ", ".join(texts) + brackets[1]

@@ -36,9 +36,8 @@ def literal(node: Node) -> str | None:
     texts = {name: literal(value) for name, value in fields.items()}
     if None in texts.values():
         return None
-    return (
-        f"{tag}({', '.join(text if name == 'value' else f'{name}={text}' for name, text in texts.items())})"
-    )
+    arguments = (f"{text}" if name == "value" else f"{name}={text}" for name, text in texts.items())
+    return f"{tag}({', '.join(arguments)})"
 
 
 def _joined(nodes: list[Node]) -> str | None:
