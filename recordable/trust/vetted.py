@@ -59,6 +59,7 @@ vet(
     rf"distributions\.\w+\.{_CLASS}",
     rf"ao\.nn\.[a-z_.]+\.{_CLASS}",
     rf"ao\.quantization\.(observer|fake_quantize|qconfig|stubs)\.{_CLASS}",
+    r"ao\.quantization\.quantize\._observer_forward(_pre)?_hook",
     rf"utils\.data\.(sampler|dataset|distributed)\.{_CLASS}",
     r"utils\.hooks\.RemovableHandle",
 )

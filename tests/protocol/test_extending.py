@@ -8,7 +8,7 @@ from torch import nn
 
 import recordable
 from recordable import RebuildError, UnsupportedError, UntrustedError, dumps, full_classname, loads, register
-from tests.processes import run_code
+from tests.processes import run
 from tests.protocol.parts import Branches, Encoder, Note
 
 
@@ -40,7 +40,8 @@ def test_decode_gets_the_saved_version_and_a_newer_one_is_refused(cls):
     register_plainly(cls)
     first = dumps(cls(5))
     register(cls, lambda obj: obj.value, lambda data, version: (data, version), version=2)
-    assert (loads(first), loads(second := dumps(cls(6)))) == ((5, 1), (6, 2))
+    second = dumps(cls(6))
+    assert (loads(first), loads(second)) == ((5, 1), (6, 2))
     register_plainly(cls)
     with pytest.raises(UnsupportedError, match="saved in version 2"):
         loads(second)
@@ -78,8 +79,8 @@ def test_data_that_holds_its_own_object_is_refused_when_saving(cls):
 def test_a_program_that_did_not_register_the_type_is_told_to(cls, tmp_path):
     register_plainly(cls)
     recordable.save(cls(1), tmp_path)
-    code = "import sys, recordable\ntry: recordable.load(sys.argv[1])\nexcept recordable.RebuildError as e: print(e)"
-    assert f"{full_classname(cls)} was saved through `recordable.register`" in run_code(code, tmp_path)
+    result = run("-c", "import sys, recordable; recordable.load(sys.argv[1])", tmp_path, check=False)
+    assert f"{full_classname(cls)} was saved through `recordable.register`" in result.stderr
 
 
 def test_register_and_options_refuse_what_cannot_be_meant(cls):

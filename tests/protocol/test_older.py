@@ -154,7 +154,9 @@ def test_an_older_folder_opens_on_every_store_with_one_warning(place, context, t
 
 def test_an_older_folder_can_be_saved_over(tmp_path, context):
     write_as_an_older_program(context, tmp_path)
-    Session.load(tmp_path).save(tmp_path)
+    loaded = Session.load(tmp_path)
+    with pytest.warns(UserWarning, match="no part of a checkpoint"):
+        loaded.save(tmp_path)
     recordable.verify(tmp_path)
     check_continues(Session.load(tmp_path), context)
 

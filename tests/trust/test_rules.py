@@ -256,7 +256,8 @@ def test_the_names_that_need_trust_are_listed_without_importing_any(projects, ex
         manifest = Manifest.from_bytes(next(pathlib.Path(sys.argv[1]).glob("manifest-*")).read_bytes(), "")
         elsewhere = needing_trust(manifest)
         sys.path += sys.argv[2:]
-        print([elsewhere, needing_trust(manifest), [name for name in sys.modules if name.startswith(("torch", "package_"))]])
+        here = needing_trust(manifest)
+        print([elsewhere, here, [name for name in sys.modules if name.startswith(("torch", "package_"))]])
     """
     printed = run_code(code, exp, projects.folder / "project", projects.folder / "site-packages")
     assert ast.literal_eval(printed) == [[f"{other}.Thing"], [f"{other}.Thing"], []]
