@@ -1,5 +1,6 @@
 """Every stock estimator, fitted on a little data of the kind that it takes, and what each one answers."""
 
+import copy
 import warnings
 
 import numpy as np
@@ -14,6 +15,7 @@ X = np.random.default_rng(0).uniform(0.1, 3, (40, 4))
 LABELS = (X[:, 0] + X[:, 1] > 3).astype(int)
 TARGETS = X @ [1.0, 2.0, 0.5, 0.1]
 TEXTS = ["the cat sat", "a dog ran far", "the dog sat", "cats and dogs"] * 10
+RECORDS = [{"a": 1, "b": "x"}, {"c": 2.0}] * 20
 METHODS = ("predict", "predict_proba", "decision_function", "transform", "score_samples", "mahalanobis")
 SMALL = {"n_estimators": 3, "max_iter": 5, "n_components": 2, "n_clusters": 2, "random_state": 0, "cv": 2}
 
@@ -33,6 +35,7 @@ def double(X):
 
 def _arguments(name):
     classifier, regressor = {"estimator": LogisticRegression()}, {"estimator": Ridge()}
+    classifiers, regressors = {"estimators": [("a", LogisticRegression())]}, {"estimators": [("a", Ridge())]}
     grid, draws = {"C": [0.1, 1]}, {"C": stats.loguniform(0.1, 10)}
     return {
         "ColumnTransformer": {"transformers": [("a", StandardScaler(), [0, 1])], "remainder": "passthrough"},
@@ -51,10 +54,8 @@ def _arguments(name):
         "RandomizedSearchCV": classifier | {"param_distributions": draws, "n_iter": 2},
         "HalvingRandomSearchCV": classifier | {"param_distributions": draws},
         **dict.fromkeys(("MultiOutputRegressor", "RegressorChain"), regressor),
-        **dict.fromkeys(("StackingRegressor", "VotingRegressor"), {"estimators": [("a", Ridge())]}),
-        **dict.fromkeys(
-            ("StackingClassifier", "VotingClassifier"), {"estimators": [("a", LogisticRegression())]}
-        ),
+        **dict.fromkeys(("StackingRegressor", "VotingRegressor"), regressors),
+        **dict.fromkeys(("StackingClassifier", "VotingClassifier"), classifiers),
         **dict.fromkeys(
             (
                 *("ClassifierChain", "FixedThresholdClassifier", "MultiOutputClassifier", "RFE", "RFECV"),
@@ -69,7 +70,7 @@ def _arguments(name):
 def inputs(name):
     return {
         **dict.fromkeys(("CountVectorizer", "HashingVectorizer", "TfidfVectorizer"), TEXTS),
-        **dict.fromkeys(("DictVectorizer", "FeatureHasher"), [{"a": 1, "b": "x"}, {"c": 2.0}] * 20),
+        **dict.fromkeys(("DictVectorizer", "FeatureHasher"), RECORDS),
         **dict.fromkeys(("LabelBinarizer", "LabelEncoder"), LABELS),
         "MultiLabelBinarizer": [["a", "b"], ["c"]],
         "IsotonicRegression": X[:, 0],
@@ -107,7 +108,8 @@ def answers(name, estimator):
     with warnings.catch_warnings(action="ignore"):
         for method in METHODS:
             if hasattr(estimator, method):
-                result = getattr(estimator, method)(inputs(name))
+                # A copy, because some take a shortcut for the very array that they were fitted on.
+                result = getattr(estimator, method)(copy.copy(inputs(name)))
                 is_sparse = sparse.issparse(result)
                 found[method] = np.array(
                     [*result.tocoo().coords, result.tocoo().data] if is_sparse else result

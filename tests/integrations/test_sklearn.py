@@ -59,7 +59,9 @@ def test_every_stock_estimator_answers_the_same_in_a_new_process(gcs_place, tmp_
     """
     assert int(run_code(code, tmp_path, gcs_place.url, json.dumps(gcs_place.options))) == len(stock) > 200
     whole = {path.parent.parent.name for path in tmp_path.glob("stock/*/*/*/record.json") if is_skops(path)}
-    assert stock.keys() - whole == {"Birch", "HalvingRandomSearchCV", "RandomizedSearchCV"}
+    assert stock.keys() - whole == {
+        *("Birch", "HalvingRandomSearchCV", "IncrementalPCA", "RFECV", "RandomizedSearchCV", "TruncatedSVD")
+    }
 
 
 def is_skops(record):

@@ -40,7 +40,10 @@ def _parts(obj: Any) -> list[Any]:
     if isinstance(obj, np.ndarray | np.generic):
         if obj.dtype.names:  # By field, as the padding between them holds anything.
             return [obj.dtype, *(obj[name] for name in obj.dtype.names)]  # type: ignore[index]
-        return [obj.dtype, obj.shape, *(obj.flat if obj.dtype.hasobject else [obj.tobytes()])]
+        # The order in memory decides how sums are rounded, and skops keeps it only for contiguous arrays.
+        steps = [step for step, size in zip(obj.strides, obj.shape, strict=True) if size > 1 and obj.size]
+        values = obj.flat if obj.dtype.hasobject else [obj.tobytes()]
+        return [obj.dtype, obj.shape, steps == sorted(steps), *values]
     if sparse.issparse(obj):
         entries = obj.tocoo()
         return [[int(size) for size in obj.shape], entries.data, np.array(entries.coords, np.int64)]

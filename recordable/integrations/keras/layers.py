@@ -1,0 +1,138 @@
+"""Models and other layers. One that safe mode could not rebuild is a gap, and just its state is stored."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from recordable.checkpoint.records import Node, Tagged, tag_of
+from recordable.engine.codec import Apply, Codec, Folder, Unstorable, codec
+from recordable.engine.decoder import Decoder
+from recordable.engine.encoder import Encoder, become
+from recordable.engine.restorer import Restorer
+from recordable.errors import RebuildError, UntrustedError
+from recordable.integrations.keras import configs, files, members, optimizers
+from recordable.names import full_classname
+from recordable.paths import TreePath, show
+
+
+def _seeds(layer: Any) -> list[Any]:
+    """The state of dropout and the like, which a `.keras` file leaves out."""
+    weights = set(map(id, layer.weights))
+    return [each for each in layer.variables if id(each) not in weights]
+
+
+def _shares_weights(layer: Any, encoder: Encoder) -> bool:
+    own, inner = set(map(id, layer.weights)), set(map(id, members.parts(layer, "layer")))
+    others = (each for each in members.stored_layers(encoder) if each is not layer and id(each) not in inner)
+    return any(id(weight) in own for other in others for weight in other.weights)
+
+
+def _shell(layer: Any, failure: Unstorable, encoder: Encoder) -> Tagged:
+    """A gap, or a pickle if that was asked for."""
+    seen = encoder.seen[id(layer)]
+    with encoder.scope(allows_gaps=True):
+        shell = encoder.replace(layer, {}, failure)
+    encoder.seen[id(layer)] = seen  # Pickling it has made the pickle its node.
+    return shell
+
+
+def _fill(layer: Any, node: Tagged, state: dict[str, Any]) -> None:
+    for optimizer in members.parts(layer, "optimizer"):
+        if node.get("optimizer", {}).get("built") and not optimizer.built:
+            optimizer.build(layer.trainable_variables)
+    if node["built"]:
+        files.read_into(layer, state["file"])
+    files.load_assets(layer, state["assets"])
+    members.assign(_seeds(layer), state["seeds"])
+
+
+@codec
+class LayerCodec(Codec):
+    tag = "keras.layer"
+    types = (keras.Layer,)
+    takes_subclasses = True
+    is_stateful = True
+    goes_first = True
+    unread_fields = ("members",)
+
+    def folder(self, obj: Any) -> Folder:
+        return Folder.AS_ENTRY
+
+    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        if found := members.references([obj], "layer", encoder):
+            become(node, found[0])
+            return
+        node.update(type=full_classname(type(obj)), built=obj.built, shapes=members.shapes(obj.variables))
+        for optimizer in members.parts(obj, "optimizer"):
+            node["optimizer"] = optimizers.outline(optimizer)
+        if _shares_weights(obj, encoder):
+            node["shares_weights"] = show(encoder.path)
+        try:
+            node["custom"] = encoder.encode_here(configs.describe(obj)[1])
+        except Unstorable as failure:
+            node["shell"] = _shell(obj, failure, encoder)
+        folder = encoder.job.scratch()
+        node["state"] = encoder.encode_fields(
+            {
+                "file": files.write(obj, folder, with_config="custom" in node),
+                "assets": files.assets_of(obj, folder),
+                "seeds": [keras.ops.convert_to_numpy(each) for each in _seeds(obj)],
+            }
+        )
+        if keras.config.backend() == "torch":
+            members.lend_tensors(obj, node, encoder)
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        state = decoder.decode(node["state"])
+        if "shell" in node:
+            _fill(layer := decoder.decode(node["shell"]), node, state)
+            return layer
+        if place := node.get("shares_weights"):
+            message = f"{place} shared weights with another Keras model, and is loaded with its own copy."
+            decoder.source.warn_once("keras sharing", f"{message} `restore` keeps them shared.")
+        has_stepped = node.get("optimizer", {}).get("built", True)
+        layer = files.read(
+            state["file"], decoder.decode(node["custom"]), node["$in"].path, has_stepped=has_stepped
+        )
+        if problem := members.shape_problem(members.shapes(layer.variables), node["shapes"]):
+            raise RebuildError(
+                f"Keras did not rebuild the {node['type']} of {node['$in'].path} in full: {problem}. Give the "
+                "class a `build` method, or `restore` into a live model."
+            )
+        members.assign(_seeds(layer), state["seeds"])
+        return layer
+
+    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+        if tag_of(node) == members.MemberCodec.tag:
+            return members.restore_member(live, node, path, restorer)
+        if tag_of(node) != self.tag:
+            return restorer.wrong_kind(live, node, path)
+        restorer.pair(live, node)
+        if problem := members.shape_problem(members.shapes(live.variables), node["shapes"]):
+            return restorer.mismatch(live, path, problem + ("" if live.built else "; build it first"))
+        self._check_optimizer(live, node, (*path, "optimizer"), restorer)
+        (state,) = restorer.stored.load([node["state"]])
+        return restorer.in_place(live, lambda: _fill(live, node, state))
+
+    def _check_optimizer(self, live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> None:
+        optimizer = getattr(live, "optimizer", None)
+        if optimizer is None:
+            if "optimizer" in node:
+                restorer.different(path)
+        elif "optimizer" not in node:
+            restorer.mismatch(live, path, "stored without one; restore the model before compiling it")
+        elif problem := optimizers.problem_with(
+            optimizer, node["optimizer"], live.trainable_variables, restorer
+        ):
+            restorer.mismatch(live, path, problem)
+
+    def is_same(self, live: Any, node: Tagged, restorer: Restorer) -> bool:
+        try:
+            (loaded,) = Decoder(restorer.source).load([node])
+        except (RebuildError, UntrustedError):
+            return False
+        ours, theirs = (list(map(keras.ops.convert_to_numpy, each.weights)) for each in (live, loaded))
+        return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))

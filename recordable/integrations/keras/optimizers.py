@@ -1,0 +1,89 @@
+"""An optimizer as an entry: that of a compiled model, or the one of a custom training loop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from recordable.checkpoint.records import Node, Tagged, tag_of
+from recordable.engine.codec import Apply, Codec, Folder, Unstorable, codec
+from recordable.engine.decoder import Decoder
+from recordable.engine.encoder import Encoder, become
+from recordable.engine.restorer import Restorer, keep
+from recordable.integrations.keras import configs, members, private
+from recordable.names import full_classname
+from recordable.paths import TreePath
+
+
+def outline(optimizer: Any) -> Tagged:
+    shapes = members.shapes(optimizer.variables)
+    return {"type": full_classname(type(optimizer)), "built": optimizer.built, "shapes": shapes}
+
+
+def problem_with(live: Any, stored: Tagged, trained: Sequence[Any], restorer: Restorer) -> str | None:
+    """Why an optimizer could not take the state in an `outline`, once it is built for these variables."""
+    if not restorer.source.importer.means(stored["type"], type(live)):
+        return f"stored as {stored['type']}, but the target has {type(live).__name__}"
+    if stored["built"] and not live.built:
+        live = type(live).from_config(live.get_config())  # The target stays as it is until all is checked.
+        live.build(list(trained))
+    return members.shape_problem(members.shapes(live.variables), stored["shapes"])
+
+
+@codec
+class OptimizerCodec(Codec):
+    tag = "keras.optimizer"
+    types = (keras.Optimizer,)
+    takes_subclasses = True
+    is_stateful = True
+
+    def folder(self, obj: Any) -> Folder:
+        return Folder.AS_ENTRY
+
+    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        if found := members.references([obj], "optimizer", encoder):
+            become(node, found[0])
+            return
+        trained = members.references(private.trained_variables(obj), "variable", encoder)
+        if trained is None:
+            raise Unstorable("the Keras model that it trains is not stored with it", is_essential=True)
+        config, custom = configs.describe(obj)
+        values = [keras.ops.convert_to_numpy(each) for each in obj.variables]
+        node.update(outline(obj), trains=trained)
+        node.update(encoder.encode_fields({"config": config, "custom": custom, "values": values}))
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        config, custom = decoder.decode(node["config"]), decoder.decode(node["custom"])
+        configs.check(config, custom, node["$in"].path)
+        optimizer = keras.saving.deserialize_keras_object(config, custom, safe_mode=True)
+        if node["built"]:
+            optimizer.build(decoder.decode(node["trains"]))
+        members.assign(optimizer.variables, decoder.decode(node["values"]))
+        return optimizer
+
+    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+        if tag_of(node) == members.MemberCodec.tag:
+            return members.restore_member(live, node, path, restorer)
+        if tag_of(node) != self.tag:
+            return restorer.wrong_kind(live, node, path)
+        restorer.pair(live, node)
+        restorer.after_pairing(lambda: self._plan(live, node, path, restorer))
+        return keep(live)
+
+    def _plan(self, live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> None:
+        trained = [members.live_part(each, restorer) for each in node["trains"]]
+        if not live.built and any(each is None for each in trained):
+            restorer.mismatch(live, path, "it is not built yet; build it, or restore its model with it")
+        elif problem := problem_with(live, node, trained, restorer):
+            restorer.mismatch(live, path, problem)
+        else:
+            (values,) = restorer.stored.load([node["values"]])
+
+            def change() -> None:
+                if node["built"] and not live.built:
+                    live.build(trained)
+                members.assign(live.variables, values)
+
+            restorer.in_place(live, change)
