@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import sys
 
@@ -34,4 +35,7 @@ for _command in (
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every encoding has every key's characters.
         sys.stdout.reconfigure(errors="replace")
-    app(prog_name="recordable")
+    try:
+        app(prog_name="recordable")
+    finally:
+        gc.freeze()  # Collecting every imported module at exit takes longer than `show` itself.
