@@ -43,6 +43,8 @@ def narrowed(node: Node, only: Sequence[Selector], source: Source, depth: int = 
     if any(len(selector.parts) == depth for selector in only):
         return node
     node = source.records.follow(node)
+    if tag_of(node) is not None and node.get("is_mapping"):  # A `ModuleDict`.
+        return node | {"modules": narrowed(node.get("modules", {}), only, source, depth)}
     if not is_mapping(node):
         raise _not_a_mapping(only)
     entries = _entries(node, source)

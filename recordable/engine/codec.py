@@ -92,6 +92,10 @@ class Codec:
         """Check a live object of this codec's types against any node, changing nothing yet."""
         return restorer.by_convention(live, node, path)
 
+    def is_same(self, live: Any, node: Tagged, restorer: Restorer) -> bool:
+        """For a module's attribute, which `restore` leaves alone: false if it is seen to differ from the node."""
+        return True
+
 
 _by_tag: dict[str, Codec] = {}
 _by_type: dict[type, Codec] = {}

@@ -13,6 +13,8 @@ from recordable.checkpoint.parallel import on_a_new_stack
 from recordable.checkpoint.records import LINKS, Node, Record, Records, Tagged
 from recordable.engine import blame
 from recordable.engine.codec import Codec, codec_named
+from recordable.engine.live import positions
+from recordable.engine.memory import uncollected
 from recordable.engine.survey import Needs, survey
 from recordable.engine.unpacking import Request, unpack
 from recordable.errors import RebuildError, RecordableError, UntrustedError
@@ -47,7 +49,8 @@ class Source:
             warn(message)
 
     def survey(self, nodes: Iterable[Node], known: Mapping[int, object] | None = None) -> Needs:
-        return survey(nodes, self.records, self.packages, known or ())
+        with uncollected():
+            return survey(nodes, self.records, self.packages, known or ())
 
     @contextmanager
     def parsing(self, record: str) -> Iterator[None]:
@@ -80,10 +83,10 @@ class Decoder:
         needs = self.source.survey(nodes, self.built)
         self._check(needs)
         self._deepest += 4 * needs.node_count
-        requests = [Request(node, codec, codec.device(node, self)) for node, codec in needs.arrays]
-        self._arrays.update(
-            (id(node), array) for node, array in unpack(requests, self.records, mapped=self._mapped)
-        )
+        with uncollected():
+            requests = [Request(node, codec, codec.device(node, self)) for node, codec in needs.arrays]
+            arrays = unpack(requests, self.records, mapped=self._mapped)
+            self._arrays.update((id(node), array) for node, array in arrays)
         for codec, chunked in needs.chunked.items():
             self._arrays.update(zip(map(id, chunked), codec.assemble(chunked, self), strict=True))
         return [self.decode(node) for node in nodes]
@@ -228,7 +231,8 @@ def descend(value: Any, selector: Selector, depth: int = 0) -> Any:
         if isinstance(value, Mapping):
             value = dict(value.items())[selector.pick(index, value)]
         elif isinstance(value, list | tuple):
-            value = value[selector.pick(index, range(len(value)))]  # type: ignore[call-overload]
+            items = dict(enumerate(value)) | dict(zip(positions(value), value, strict=True))
+            value = items[selector.pick(index, items)]  # type: ignore[index]
         else:
             part = str(selector.parts[index])
             names = [part] if hasattr(value, part) else getattr(value, "__dict__", ())

@@ -17,11 +17,13 @@ from recordable.checkpoint.records import Node, Tagged
 from recordable.checkpoint.strict_json import MAX_DEPTH, is_plain_key
 from recordable.engine.codec import Codec, Folder, Unstorable, codec_for, codec_named
 from recordable.engine.drafts import Draft, FolderNames, Mark, is_plain
+from recordable.engine.memory import uncollected
 from recordable.engine.packing import Array, lay_out
 from recordable.errors import RecordableError, UnsupportedError
 from recordable.names import MAIN, full_classname, package_of, script_name
 from recordable.paths import TreePath, show
 from recordable.trust.origins import installed
+from recordable.trust.preview import unvetted
 
 _MOST_OPTIONAL_RECORDS = 1000
 
@@ -90,15 +92,17 @@ class Encoder:
         while self._waiting:
             batch, self._waiting = self._waiting, []
             for waiting in sorted(batch, key=lambda each: not each.codec.goes_first):
-                self._encode_record(waiting)
+                with uncollected(not waiting.codec.runs_user_code):
+                    self._encode_record(waiting)
 
     def finish(self, root: Draft, root_class: str, tensor_files: list[File] | None = None) -> Plan:
         """The plan. `tensor_files` are for a caller that has laid out the arrays itself."""
         self.walk()
         self._mark_ties()
-        files = lay_out(self.arrays.values()) if tensor_files is None else list(tensor_files)
-        for draft in self._drafts:
-            files += [*draft.files, *draft.description()]
+        with uncollected():
+            files = lay_out(self.arrays.values()) if tensor_files is None else list(tensor_files)
+            for draft in self._drafts:
+                files += [*draft.files, *draft.description()]
         job = self.job
         packages = {name: installed(name) for name in sorted({*job.packages, *map(package_of, job.classes)})}
         manifest = Manifest(
@@ -107,6 +111,7 @@ class Encoder:
             empty_folders=[folder for draft in self._drafts for folder in draft.empty_folders],
             classes=sorted(job.classes),
             packages={name: package for name, package in packages.items() if package},
+            unvetted=unvetted(job.classes),
             gaps=list(job.gaps),
             pickled=job.pickled,
         )

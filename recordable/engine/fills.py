@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from recordable.checkpoint.files import Target
@@ -10,6 +10,8 @@ from recordable.checkpoint.records import Tagged
 from recordable.engine.codec import codec_named
 from recordable.engine.decoder import Decoder
 from recordable.engine.unpacking import ArrayCodec, Request, extent_of, unpack
+
+TIED_BUT_DIFFERENT = "tied to another tensor or array in the target, but stored with other values"
 
 
 class Fill(NamedTuple):
@@ -25,7 +27,7 @@ class Fills:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._records = decoder, decoder.records
         self._fills: list[Fill] = []
-        self._sources: dict[int, Tagged] = {}
+        self._sources: dict[Hashable, Tagged] = {}
         self._calls: list[Callable[[], object]] = []
         self._direct: dict[str, list[Target]] = {}
         self._staged: dict[int, tuple[Request, list[Fill]]] = {}
@@ -34,9 +36,9 @@ class Fills:
     def add(self, fill: Fill) -> None:
         self._fills.append(fill)
 
-    def source_of(self, live: object, node: Tagged) -> Tagged:
-        """The first node that was meant for this live array."""
-        return self._sources.setdefault(id(live), node)
+    def source_of(self, live: object, node: Tagged, elements: Hashable = None) -> Tagged:
+        """The first node that was meant for this live array, or for any with the same `elements`."""
+        return self._sources.setdefault(elements or id(live), node)
 
     def before_running(self, call: Callable[[], object]) -> None:
         self._calls.append(call)

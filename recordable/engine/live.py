@@ -46,7 +46,10 @@ def reachable(value: object) -> Iterator[Any]:
 
 def holds_state(value: object, *, counts_arrays: bool = True) -> bool:
     """Whether dropping a live value would drop weights."""
-    return any(has_state_dict(each) or (counts_arrays and _is_array(each)) for each in reachable(value))
+    return any(
+        has_state_dict(each) or codec_for(type(each)).is_stateful or (counts_arrays and _is_array(each))
+        for each in reachable(value)
+    )
 
 
 def _is_array(value: Any) -> bool:

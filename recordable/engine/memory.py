@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import gc
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 _HUGE_PAGE = 2 << 20
 
@@ -39,6 +41,19 @@ def ask_for_huge_pages(address: int, size: int) -> None:
         start = address + -address % mmap.PAGESIZE
         length = ctypes.c_size_t((address + size - start) // mmap.PAGESIZE * mmap.PAGESIZE)
         _libc().madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
+
+
+@contextmanager
+def uncollected(applies: bool = True) -> Iterator[None]:
+    """Around making many small objects that all stay alive, where the cycle collector would double the time."""
+    pauses = applies and gc.isenabled()
+    try:
+        if pauses:
+            gc.disable()
+        yield
+    finally:
+        if pauses:
+            gc.enable()
 
 
 @functools.cache

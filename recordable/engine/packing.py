@@ -18,7 +18,7 @@ FILE_BYTES = 64 << 20
 
 _FILE_ENTRIES = 50_000  # Keeps a header far below the 100 MB that safetensors accepts.
 _HEADER_ALIGNMENT = 64
-_MOST_COMPARED = 32
+_MOST_COMPARED = 512
 
 
 @dataclass(slots=True, eq=False)
@@ -166,7 +166,7 @@ def _name_uniquely(entries: list[_Entry]) -> None:
     """A module's weights have the first claim to their names."""
     taken = {"__metadata__": 1}
     for entry in sorted(entries, key=lambda entry: entry.lead.home is None):
-        name = wanted = entry.lead.name[:1000] or "value"
+        name = wanted = entry.lead.name[:1000].encode(errors="replace").decode() or "value"
         while name in taken:
             taken[wanted] += 1
             name = f"{wanted}~{taken[wanted]}"

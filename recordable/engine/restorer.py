@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from recordable.engine.codec import Apply, codec_for, has_state_dict
 from recordable.engine.decoder import Decoder, Source
 from recordable.engine.fills import Fills
 from recordable.engine.live import holds_state, reachable
+from recordable.engine.memory import uncollected
 from recordable.errors import CorruptError, MismatchError, RecordableError
 from recordable.names import full_classname, importable_name
 from recordable.paths import Selection, TreePath, show
@@ -45,8 +47,8 @@ class Restorer:
         self._problems: list[str] = []
         self._planned: dict[tuple[int, int], tuple[object, Node, list[Apply]]] = {}
         self._first_nodes: dict[int, Node] = {}
-        self._postponed: list[Callable[[], None]] = []
-        self._after_pairing: list[Callable[[], None]] = []
+        self._postponed: deque[Callable[[], None]] = deque()
+        self._after_pairing: deque[Callable[[], None]] = deque()
         self._before_changes: list[Callable[[], None]] = []
         self._later: list[Node] = []
         self._changes: list[Callable[[], object]] = []
@@ -54,9 +56,10 @@ class Restorer:
 
     def check(self, targets: Iterable[tuple[object, Node, TreePath]]) -> list[Apply]:
         """Plan the restore, and build the new values that it needs. No live object changes."""
-        steps = [self.plan(*target) for target in targets]
-        while queue := self._postponed or self._after_pairing:
-            queue.pop(0)()
+        with uncollected():
+            steps = [self.plan(*target) for target in targets]
+            while queue := self._postponed or self._after_pairing:
+                queue.popleft()()
         self.selection.check_all_matched()
         self._raise_for_differences()
         self.bound.load(self._later)

@@ -11,5 +11,5 @@ vet(
     "numpy",
     "|".join(kind.__name__ for kind in np.sctypeDict.values()),
     "|".join(name for name, value in vars(np).items() if isinstance(value, np.ufunc)),
-    "ndarray|mean|median|sum|prod|min|max|std|var|clip|round",
+    "mean|median|sum|prod|min|max|std|var|clip|round",
 )

@@ -14,7 +14,7 @@ from recordable.codecs.python.registered import Converter
 from recordable.engine.codec import Apply, Codec, Folder, codec
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
-from recordable.engine.fills import Fill
+from recordable.engine.fills import TIED_BUT_DIFFERENT, Fill
 from recordable.engine.memory import memory_at, reach
 from recordable.engine.packing import Array
 from recordable.engine.restorer import Restorer, keep
@@ -94,6 +94,11 @@ class NdarrayCodec(ArrayCodec):
             saved = restorer.later(dict(node))
             restorer.supply_all(live.tolist())
             return restorer.in_place(live, lambda: np.copyto(live, saved()))
+        elements = _address(live), live.dtype, live.shape, live.strides
+        if (other := restorer.fills.source_of(live, node, elements)) is not node:
+            first, second = Decoder(restorer.source).load([other, node])
+            is_same = first.astype(second.dtype).tobytes() == second.tobytes()
+            return keep(live) if is_same else restorer.mismatch(live, path, TIED_BUT_DIFFERENT)
         is_direct = dtype == live.dtype and live.flags.c_contiguous
         memory = _memory(live) if is_direct else None
         restorer.fills.add(Fill(node, lambda array: np.copyto(live, array), memory, _address(live)))
@@ -131,7 +136,8 @@ class ObjectArrayCodec(Codec):
         dtype, shape = dtype_from(node["dtype"]), node["shape"]
         if "items" not in node:
             fields = decoder.decode_fields(node["attributes"])
-            array = np.empty(next(iter(fields.values())).shape[: len(shape)] if fields else shape, dtype)
+            shape = next(iter(fields.values())).shape[: len(shape)] if fields else shape
+            array = np.empty(shape, dtype, node["order"])
             for name, values in fields.items():
                 array[name] = values
             return array

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from recordable.checkpoint.records import Node, Tagged, tag_of
+from recordable.codecs.python.comparing import is_same
 from recordable.codecs.python.generators import GeneratorCodec
 from recordable.codecs.python.scalars import scalar
 from recordable.engine.codec import Apply, Codec, Unstorable, codec
@@ -67,6 +68,9 @@ class NumpyGeneratorCodec(Codec):
         restorer.fixed.add(path)
         restorer.plan_whole(live.bit_generator, node["bits"], path)
         return keep(live)
+
+    def is_same(self, live: np.random.Generator, node: Tagged, restorer: Restorer) -> bool:
+        return is_same(live.bit_generator, node["bits"], restorer)
 
 
 @codec

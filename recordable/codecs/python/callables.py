@@ -77,6 +77,7 @@ class MethodCodec(GlobalCodec):
         method = getattr(owner, node["name"])
         if getattr(method, "__self__", None) is not owner or node["name"].startswith("__"):
             raise UntrustedError(f"{name} is not a class method.")
+        decoder.importer.check_home(name, method)
         return method
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from recordable.checkpoint.records import Node, tag_of
-from recordable.engine.codec import has_state_dict
+from recordable.engine.codec import codec_for, has_state_dict
 from recordable.engine.decoder import Decoder
 from recordable.engine.live import children_of
 from recordable.engine.restorer import Restorer
@@ -17,13 +17,15 @@ _CONTAINERS = (None, "list", "dict", "tuple", "collection")
 
 
 def is_same(live: Any, node: Node, restorer: Restorer, depth: int = 0) -> bool:
-    """False only for a difference that can be seen. Whatever has a `state_dict` is not looked into."""
+    """False only for a difference that can be seen. What is restored as another entry is not looked into."""
     node = restorer.records.follow(node)
     tag = tag_of(node)
     if type(node) not in (dict, list):
         return isinstance(live, str | int | float | None) and bool(live == node)
-    if depth > _DEEPEST or tag in ("gap", "pickle", "method", "weakref") or has_state_dict(live):
+    if depth > _DEEPEST or tag in ("gap", "pickle", "method", "weakref"):
         return True
+    if has_state_dict(live) and not isinstance(live, type):
+        return id(node) in restorer.bound.built or _has_same_state(live, node, restorer, depth)
     if tag == "global":
         return bool(importable_name(live) == node["class"])
     if tag == "enum":
@@ -32,7 +34,22 @@ def is_same(live: Any, node: Node, restorer: Restorer, depth: int = 0) -> bool:
         return list(live.shape) == node["shape"] and _is_same_array(live, node, restorer)
     if tag in (*_CONTAINERS, "object", "partial"):
         return _has_same_children(live, node, restorer, depth)
-    return "value" not in node or repr(live) == repr(_load(node, restorer, default=live))
+    if "value" in node or tag in ("bytes", "bytearray", "array"):
+        return repr(live) == repr(_load(node, restorer, default=live))
+    codec = codec_for(type(live))
+    if codec.tag == tag:
+        return restorer.bound.built.get(id(node)) is live or codec.is_same(live, node, restorer)
+    return (
+        live is not None and "type" not in node
+    )  # Only a `Converter` writes that, always under its own tag.
+
+
+def _has_same_state(live: Any, node: Node, restorer: Restorer, depth: int) -> bool:
+    if tag_of(node) is None or "state_dict" not in node:  # A submodule has none of its own.
+        return tag_of(node) is not None
+    state, saved = live.state_dict(), restorer.records.follow(node["state_dict"])
+    is_plain = isinstance(state, dict) and tag_of(saved) is None
+    return is_same(dict(state) if is_plain else state, saved, restorer, depth + 1)
 
 
 def _has_same_children(live: Any, node: Node, restorer: Restorer, depth: int) -> bool:

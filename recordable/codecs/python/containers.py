@@ -6,7 +6,7 @@ from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
 from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.codecs.python.entries import plan_entries, plan_state, saved_entries
+from recordable.codecs.python.entries import keep_positions, plan_entries, plan_state, saved_entries
 from recordable.codecs.python.state import decode_state, encode_state, get_state
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, restore_state_dict
 from recordable.engine.codec import Apply, Codec, codec
@@ -48,7 +48,8 @@ def restore_container(live: Any, node: Node, path: TreePath, restorer: Restorer)
         _plan_dict(live, node if tag_of(node) in (None, "dict") else node["items"], path, restorer)
     else:
         _plan_sequence(live, node, path, restorer)
-    if tag_of(node) is not None and ("attributes" in node or "state" in node):
+    is_subclass = type(live) not in _BASES  # A built-in container takes just the items.
+    if is_subclass and tag_of(node) is not None and ("attributes" in node or "state" in node):
         plan_state(live, get_state(live), node, path, restorer)
     return keep(live)
 
@@ -78,7 +79,9 @@ def _plan_sequence(live: Any, node: Node, path: TreePath, restorer: Restorer) ->
     if base is set:
         restorer.supply_all(live)
     current = {} if base is set else dict(enumerate(base.__iter__(live)))
-    steps = plan_entries(current, dict(enumerate(_items(node))), path, restorer, by_name=False)
+    by_name = not path and holds_state(list(current.values()))
+    steps = plan_entries(current, dict(enumerate(_items(node))), path, restorer, by_name=by_name)
+    keep_positions(steps, path, restorer)
 
     def change() -> None:
         items = [step() for step in steps.values()]
@@ -100,6 +103,8 @@ def _plan_tuple(live: Any, node: Node, path: TreePath, restorer: Restorer) -> Ap
         restorer.fixed.update((*path, key) for key in current)
     saved = dict(zip(names, _items(node), strict=False))
     steps = plan_entries(current, saved, path, restorer, by_name=is_fixed or is_named)
+    if not is_named:
+        keep_positions(steps, path, restorer)
 
     def apply() -> Any:
         items = [steps[key]() for key in (current if is_named else steps)]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.codecs.python.state import is_attributes, set_state
+from recordable.codecs.python.state import can_hold, is_attributes, set_state
 from recordable.engine.codec import Apply
 from recordable.engine.live import holds_state
 from recordable.engine.restorer import Restorer, keep
@@ -37,8 +38,13 @@ def plan_entries(
             steps[key] = restorer.plan(live[key], node, place)
         elif not restorer.selection.includes(place):
             continue
-        elif by_name or _is_stateful(node, restorer):
+        elif by_name:
             restorer.unexpected(place)
+        elif _is_stateful(node, restorer):
+            steps[key] = keep(
+                None
+            )  # Holds its position until it is known whether the target has it elsewhere.
+            restorer.after_pairing(functools.partial(_settle, steps, node, place, restorer))
         else:
             steps[key] = restorer.later(node)
     for key, value in live.items():
@@ -53,10 +59,28 @@ def plan_entries(
     return steps
 
 
+def _settle(steps: dict[Any, Apply], node: Node, path: TreePath, restorer: Restorer) -> None:
+    if _is_stateful(node, restorer):
+        del steps[path[-1]]
+        restorer.unexpected(path)
+    else:
+        steps[path[-1]] = restorer.later(node)
+
+
+def keep_positions(steps: Mapping[Any, Apply], path: TreePath, restorer: Restorer) -> None:
+    """An item that is left out of a sequence must not make those after it move up."""
+
+    def check() -> None:
+        if holes := [index for index in range(len(steps)) if index not in steps]:
+            restorer.mismatch(None, (*path, holes[0]), "left out, which would move the items after it")
+
+    restorer.after_pairing(check)
+
+
 def _is_stateful(node: Node, restorer: Restorer) -> bool:
     if tag_of(node) == "ref":  # Something restored elsewhere can simply be referred to again.
         return False
-    return isinstance(node, dict | list) and restorer.source.survey([node]).holds_state
+    return isinstance(node, dict | list) and restorer.source.survey([node], restorer.bound.built).holds_state
 
 
 def plan_state(
@@ -64,8 +88,12 @@ def plan_state(
 ) -> None:
     """Restore what `encode_state` stored. `state` is the same thing, taken from the live object."""
     if "state" not in node and (state is None or is_attributes(state)):
-        current = dict(state or {})
-        steps = plan_entries(current, node.get("attributes", {}), path, restorer, by_name=by_name)
+        current, saved = dict(state or {}), dict(node.get("attributes", {}))
+        for name in [name for name in saved if not can_hold(live, name)]:
+            del saved[name]
+            if restorer.selection.includes((*path, name)):
+                restorer.unexpected((*path, name))
+        steps = plan_entries(current, saved, path, restorer, by_name=by_name)
 
         def change() -> None:
             for name in current.keys() - steps.keys():
@@ -74,11 +102,11 @@ def plan_state(
                 set_state(live, {name: step() for name, step in steps.items()})
 
         restorer.in_place(live, change)
-    elif (saved := node.get("state", node.get("attributes"))) is not None:
+    elif (whole := node.get("state", node.get("attributes"))) is not None:
         # This state is a value of its own, so even at the root it can be replaced.
         was_fixed = path in restorer.fixed
         restorer.fixed.discard(path)
-        step = restorer.plan(state, saved, path)
+        step = restorer.plan(state, whole, path)
         restorer.fixed.update([path] if was_fixed else [])
         restorer.in_place(live, lambda: set_state(live, step()))
 

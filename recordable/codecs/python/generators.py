@@ -6,6 +6,7 @@ import random
 from typing import Any
 
 from recordable.checkpoint.records import Node, Tagged, tag_of
+from recordable.codecs.python.comparing import is_same
 from recordable.engine.codec import Apply, Codec, codec
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
@@ -46,6 +47,9 @@ class GeneratorCodec(Codec):
         restorer.pair(live, node)
         (state,) = restorer.stored.load([node["state"]])
         return restorer.in_place(live, lambda: self.set(live, state))
+
+    def is_same(self, live: Any, node: Tagged, restorer: Restorer) -> bool:
+        return is_same(self.get(live), node["state"], restorer)
 
 
 @codec

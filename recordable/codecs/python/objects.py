@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import dataclasses
+import inspect
 from typing import Any
 
 from recordable.checkpoint.records import Node, Tagged, tag_of
@@ -69,7 +70,10 @@ class ObjectCodec(StatefulCodec):
                     node["call"] = encoder.encode_items(arguments)
                 elif arguments[1:]:
                     node["new"] = encoder.encode_items(arguments[1:])
-            encode_state(merged_slots(obj, state), node, encoder)
+            encode_state(self.stored_state(obj, state), node, encoder)
+
+    def stored_state(self, obj: Any, state: Any) -> Any:
+        return merged_slots(obj, state)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         cls = decoder.importer.resolve_class(node["class"])
@@ -96,7 +100,7 @@ class ObjectCodec(StatefulCodec):
                 return restorer.by_convention(live, node, path)
             restorer.different(path)
         restorer.pair(live, node)
-        state = merged_slots(live, _recipe(live)[2])
+        state = self.stored_state(live, _recipe(live)[2])
         plan_state(live, state, node, path, restorer, by_name=dataclasses.is_dataclass(live))
         return keep(live)
 
@@ -118,9 +122,20 @@ def _add_new_fields(obj: Any) -> None:
     """A dataclass that has gained a field since gets its default."""
     if dataclasses.is_dataclass(obj):
         for field in dataclasses.fields(obj):
-            if hasattr(obj, field.name):
+            if _has_attribute(obj, field.name):
                 continue
             if field.default_factory is not dataclasses.MISSING:
                 object.__setattr__(obj, field.name, field.default_factory())
             elif field.default is not dataclasses.MISSING:
                 object.__setattr__(obj, field.name, field.default)
+
+
+def _has_attribute(obj: Any, name: str) -> bool:
+    """Without calling the class's own look-up, which may not expect a half-built object."""
+    found = inspect.getattr_static(obj, name, dataclasses.MISSING)
+    if inspect.ismemberdescriptor(found):
+        try:
+            found.__get__(obj)
+        except AttributeError:
+            return False
+    return found is not dataclasses.MISSING

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from typing import Any
 
 from recordable.checkpoint.records import Tagged
@@ -22,7 +23,9 @@ def get_state(obj: object) -> Any:
 
 def merged_slots(obj: object, state: Any) -> Any:
     if type(state) is tuple and len(state) == 2 and not hasattr(type(obj), "__setstate__"):
-        return {**(state[0] or {}), **(state[1] or {})}
+        state = {**(state[0] or {}), **(state[1] or {})}
+    if type(state) is dict and "__orig_class__" in state:  # `typing` leaves this note on a `Box[int]()`.
+        return {name: value for name, value in state.items() if name != "__orig_class__"}
     return state
 
 
@@ -44,13 +47,22 @@ def decode_state(obj: object, node: Tagged, decoder: Decoder) -> None:
         set_state(obj, decoder.decode(node["state"]))
 
 
+def _is_slot(cls: type, name: str) -> bool:
+    return isinstance(getattr(cls, name, None), types.MemberDescriptorType)
+
+
+def can_hold(obj: object, name: str) -> bool:
+    """Whether `set_state` has a place for an attribute."""
+    return hasattr(obj, "__dict__") or hasattr(type(obj), "__setstate__") or _is_slot(type(obj), name)
+
+
 def set_state(obj: object, state: Any) -> None:
     cls = type(obj)
     if hasattr(cls, "__setstate__"):
         obj.__setstate__(state)  # type: ignore[attr-defined]
         return
     for name, value in state.items():
-        if type(getattr(cls, name, None)).__name__ == "member_descriptor":
+        if _is_slot(cls, name):
             object.__setattr__(obj, name, value)
         else:
             vars(obj)[name] = value

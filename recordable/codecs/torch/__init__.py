@@ -2,6 +2,7 @@
 
 from recordable.codecs.torch import (
     averaging,
+    loaders,
     members,
     modules,
     optimizers,
@@ -14,6 +15,7 @@ from recordable.codecs.torch import (
 
 __all__ = [
     "averaging",
+    "loaders",
     "members",
     "modules",
     "optimizers",

@@ -30,6 +30,9 @@ def copy_into(source: torch.Tensor, target: torch.Tensor) -> None:
             for item, value in zip(target.unbind(), source.unbind(), strict=True):
                 item.copy_(value)
             return
+        if target.dtype in (torch.quint4x2, torch.quint2x4):  # `copy_` has no kernel for these.
+            target.data = source
+            return
         if is_ordinary(target):
             if 0 in target.stride():  # `copy_` refuses to write an element twice.
                 once = tuple(slice(None) if stride else slice(1) for stride in target.stride())

@@ -6,9 +6,11 @@ from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.utils.hooks import RemovableHandle
 
 from recordable.checkpoint.records import Node, Tagged
 from recordable.checkpoint.strict_json import is_plain_key
+from recordable.codecs.python.objects import ObjectCodec
 from recordable.codecs.python.state import encode_state, is_attributes, merged_slots, set_state
 from recordable.codecs.python.stateful import ShellCodec, StatefulCodec
 from recordable.codecs.torch import private
@@ -94,6 +96,8 @@ class ModuleCodec(StatefulCodec):
         if not _has_usual_form(state):
             node["state"] = encoder.encode_here(state)
             return
+        if isinstance(obj, nn.ModuleDict):
+            node["is_mapping"] = True
         for name, field in private.MODULE_CHILDREN.items():
             if state[name]:
                 with encoder.scope(splits_records=not self.claims_weights):
@@ -136,6 +140,17 @@ class ModuleCodec(StatefulCodec):
 
     def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
         return restore_module(live, node, path, restorer)
+
+
+@codec
+class HandleCodec(ObjectCodec):
+    """A handle's empty tables are not stored with its module, so those of a loaded one are gone."""
+
+    tag = "torch.handle"
+    types = (RemovableHandle,)
+
+    def stored_state(self, obj: Any, state: Any) -> Any:
+        return private.without_dead_tables(state)
 
 
 def _has_usual_form(state: Any) -> bool:

@@ -44,7 +44,27 @@ class SchedulerCodec(ObjectCodec):
     def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
         if _wrong_class(live, node, restorer):
             return restorer.wrong_kind(live, node, path)
+        _check_phases(live, node, path, restorer)
         return restore_state_dict(live, node, path, restorer)
+
+
+def _check_phases(live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> None:
+    """A scheduler that is made of others hands them their states by position, without looking."""
+    for name, child in restorer.records.children(node):
+        phases = vars(live).get(name)
+        if not (isinstance(phases, list | tuple) and any(isinstance(each, LRScheduler) for each in phases)):
+            continue
+        saved = [restorer.records.follow(each) for _, each in restorer.records.children(child)]
+        if len(saved) != len(phases):
+            restorer.mismatch(
+                live, path, f"stored with {len(saved)} schedulers, but the target has {len(phases)}"
+            )
+            continue
+        for index, (phase, each) in enumerate(zip(phases, saved, strict=True)):
+            if isinstance(phase, LRScheduler) and _wrong_class(phase, each, restorer):
+                restorer.wrong_kind(phase, each, (*path, name, index))
+            elif isinstance(phase, LRScheduler):
+                _check_phases(phase, each, (*path, name, index), restorer)
 
 
 @codec
@@ -59,6 +79,8 @@ class OptimizerCodec(StatefulCodec):
         node["class"] = encoder.name(type(obj))
         if obj.__getstate__.__func__ is not Optimizer.__getstate__:
             state = get_state(obj)
+            if type(state) is dict and private.is_patched_step(state.get("step")):
+                state = {name: value for name, value in state.items() if name != "step"}
         else:  # The stock one drops the attributes of subclasses, without which LBFGS cannot step.
             state = {
                 name: value

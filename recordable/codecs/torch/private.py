@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
@@ -29,18 +30,29 @@ _HOOK_FLAGS = {
     "_forward_hooks_with_kwargs": "_forward_hooks",
     "_forward_hooks_always_called": "_forward_hooks",
 }
-_SHARDING_MARKS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params", "__composable_api_state_key")
+_WRAPPING_MARKS = (
+    "_is_torch_compile",
+    "_is_fsdp_managed_module",
+    "_fsdp_use_orig_params",
+    "__composable_api_state_key",
+    "_distribute_module_applied",
+)
 _DISTRIBUTED = "torch.distributed."
 UNNAMED_CHILD = "_checkpoint_wrapped_module"
 """The child of an activation-checkpointing wrapper, whose hooks keep this name out of the `state_dict`."""
 
 
+def _as_dict(table: Any) -> dict[str, Any]:
+    """A scripted module's tables only resemble dicts."""
+    return table if isinstance(table, dict) else dict(table.items())
+
+
 def parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
+    return _as_dict(module._parameters)
 
 
 def buffers(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
+    return _as_dict(module._buffers)
 
 
 def non_persistent_buffers(module: nn.Module) -> dict[str, Any]:
@@ -50,7 +62,7 @@ def non_persistent_buffers(module: nn.Module) -> dict[str, Any]:
 
 
 def children(module: nn.Module) -> dict[str, Any]:
-    return module._modules
+    return _as_dict(module._modules)
 
 
 def wrapped_child(module: object) -> str | None:
@@ -101,8 +113,8 @@ def is_disposable_hook(hook: Any) -> bool:
 
 
 def without_disposables(state: dict[str, Any]) -> dict[str, Any]:
-    """A module's state, less the hooks that need not be stored and the marks that sharding leaves."""
-    state = {name: value for name, value in state.items() if not name.startswith(_SHARDING_MARKS)}
+    """A module's state, less the hooks that need not be stored and the marks that sharding and compiling leave."""
+    state = {name: value for name, value in state.items() if not name.startswith(_WRAPPING_MARKS)}
     for name, hooks in list(state.items()):
         if is_hook_table(name) and isinstance(hooks, dict) and any(map(is_disposable_hook, hooks.values())):
             state[name] = kept = OrderedDict(
@@ -134,6 +146,12 @@ def reserve_hook_ids(state: dict[str, Any]) -> None:
             RemovableHandle.next_id = max([RemovableHandle.next_id, *ids])
 
 
+def without_dead_tables(handle_state: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A handle's `__getstate__` gives None for a table of flags that is gone, which `__setstate__` refuses."""
+    hooks, key, *extras = handle_state
+    return hooks, key, *(tuple(table for table in each if table is not None) for each in extras)
+
+
 def parametrize_again(module: nn.Module, names: Iterable[str]) -> None:
     parametrize._inject_new_class(module)
     for name in names:
@@ -150,7 +168,18 @@ def set_state_dict_versions(state: Any, versions: dict[str, Any]) -> None:
 
 def mark_as_scheduled(optimizer: torch.optim.Optimizer) -> None:
     """Schedulers patch `step` to warn about a wrong order of calls. A loaded pair needs no such warning."""
-    vars(optimizer)["_opt_called"] = True
+    reference, unbound = weakref.ref(optimizer), type(optimizer).step
+
+    @functools.wraps(unbound)
+    def step(*arguments: Any, **keywords: Any) -> Any:
+        return unbound(reference(), *arguments, **keywords)  # type: ignore[call-overload]
+
+    vars(step)["_wrapped_by_lr_sched"] = vars(optimizer)["_opt_called"] = True
+    vars(optimizer).setdefault("step", step)
+
+
+def is_patched_step(step: object) -> bool:
+    return hasattr(step, "_wrapped_by_lr_sched")
 
 
 def as_subclass(cls: type[torch.Tensor], tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch import nn
 
 from recordable.checkpoint.records import Node, Records, Tagged, tag_of, walk
 from recordable.codecs.python.comparing import is_same
+from recordable.codecs.python.own import is_own, supply_parts
 from recordable.codecs.python.stateful import compare_state
 from recordable.codecs.torch import private
 from recordable.codecs.torch.tensors import is_tensor_node, meta_misfit
@@ -21,6 +23,9 @@ from recordable.codecs.torch.wrappers import Weights, longest_prefix, unwrap
 from recordable.engine.codec import Apply
 from recordable.engine.restorer import Restorer
 from recordable.paths import TreePath
+
+_INFERRED_SIZES = ("in_features", "in_channels", "num_features")
+"""What a lazy module leaves at 0 until it creates its weights, which a restore does in its stead."""
 
 
 @dataclass(frozen=True)
@@ -221,8 +226,12 @@ def _compare_structure(module: nn.Module, node: Node, path: TreePath, restorer: 
         return
     restorer.pair(module, node)
     restorer.supply(module)
-    is_renamed = "class" in node and not restorer.source.importer.means(
-        node["class"], private.class_before_sharding(type(module))
+    if is_own(node):
+        supply_parts(module, restorer)
+    is_lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin)
+    classes = filter(None, [private.class_before_sharding(type(module)), is_lazy and module.cls_to_become])
+    is_renamed = "class" in node and not any(
+        restorer.source.importer.means(node["class"], c) for c in classes
     )
     if is_renamed and "parametrized" not in node:
         restorer.different(path)
@@ -231,10 +240,17 @@ def _compare_structure(module: nn.Module, node: Node, path: TreePath, restorer: 
     saved = node.get("attributes", {}) | {
         name: each for name, each in node.get("buffers", {}).items() if name in unlisted
     }
-    for name, child in saved.items():
-        is_compared = not private.is_hook_table(name) and restorer.selection.includes((*path, name))
-        if is_compared and not (name in live and is_same(live[name], child, restorer)):
-            restorer.different((*path, name))
+
+    def compare() -> None:
+        for name, child in saved.items():
+            if private.is_hook_table(name) or not restorer.selection.includes((*path, name)):
+                continue
+            if is_lazy and name in _INFERRED_SIZES and live.get(name) == 0 and type(child) is int:
+                restorer.in_place(module, functools.partial(setattr, module, name, child))
+            elif not (name in live and is_same(live[name], child, restorer)):
+                restorer.different((*path, name))
+
+    restorer.after_pairing(compare)  # An attribute may be restored as another entry.
     for name, child in node.get("modules", {}).items():
         if private.children(module).get(name) is not None and restorer.selection.includes((*path, name)):
             child = restorer.records.follow(child)

@@ -19,7 +19,7 @@ from recordable.codecs.torch.values import constant, constant_name, device_for
 from recordable.engine.codec import Apply, Unstorable, codec
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
-from recordable.engine.fills import Fill
+from recordable.engine.fills import TIED_BUT_DIFFERENT, Fill
 from recordable.engine.memory import ask_for_huge_pages
 from recordable.engine.packing import Array
 from recordable.engine.restorer import Restorer, keep
@@ -44,13 +44,12 @@ _PLAIN = (torch.Tensor, nn.Parameter)
 _NAMES: dict[torch.dtype, str] = {
     each: constant_name(each) for each in vars(torch).values() if type(each) is torch.dtype
 }
-_STORAGE_START = (
-    4096  # Off the CPU, addresses are counted within each storage, from any aligned number but 0.
-)
+_STORAGE_START = 4096
+"""Off the CPU, addresses are counted within each storage, from any aligned number but 0."""
 
 
 def is_tensor_node(node: Node) -> bool:
-    return str(tag_of(node)).startswith("torch.") and "dtype" in node
+    return str(tag_of(node)).startswith(("torch.", "keras.member")) and "dtype" in node
 
 
 def describe(tensor: torch.Tensor, node: Tagged, encoder: Encoder) -> None:
@@ -176,23 +175,21 @@ def _dtype(node: Tagged) -> torch.dtype:
 
 def array_of(tensor: torch.Tensor, node: Tagged, encoder: Encoder) -> Array:
     itemsize, address = tensor.itemsize, tensor.data_ptr()
-    if tensor.is_cpu and not tensor.untyped_storage().nbytes() and tensor.numel():
-        raise Unstorable("its storage has been freed", is_essential=True)
     name, dtype = encoder.array_name(), SAFETENSORS.get(node["dtype"])
     array = Array(node, encoder.draft, name, dtype, node["shape"], itemsize, row_major_bytes(tensor))
     if not tensor.is_contiguous() or (1 in node["shape"] and _is_channels_last(tensor)):
         array.strides = [stride * itemsize for stride in tensor.stride()]
+    storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * itemsize
+    if array.data.nbytes and start + array.bounds()[1] > storage.nbytes():
+        raise Unstorable("its storage has been freed or shrunk", is_essential=True)
     if tensor.is_cpu:
         array.address = 0 if address % itemsize else address
         return array
     if tensor.is_cuda:  # Other threads do the copying, and know nothing of this one's stream.
         torch.cuda.current_stream(tensor.device).synchronize()
-    storage = tensor.untyped_storage()
     array.device = f"{tensor.device} {id(storage)}"
-    array.address = _STORAGE_START + int(tensor.storage_offset()) * itemsize
-    array.memory = lambda start, size: row_major_bytes(
-        storage_bytes(storage)[start - _STORAGE_START :][:size]
-    )
+    array.address = _STORAGE_START + start
+    array.memory = lambda at, size: row_major_bytes(storage_bytes(storage)[at - _STORAGE_START :][:size])
     return array
 
 
@@ -256,12 +253,12 @@ def _plan_copy(live: torch.Tensor, node: Tagged, path: TreePath, restorer: Resto
     is_same_dtype = node["dtype"] == _NAMES[live.dtype]
     if not is_same_dtype:
         restorer.different(path)
-    if (other := restorer.fills.source_of(live, node)) is not node:
+    # The entries of a `state_dict` are other objects than the weights, over the same memory.
+    elements = is_ordinary(live) and (live.device, live.data_ptr(), live.dtype, live.shape, live.stride())
+    if (other := restorer.fills.source_of(live, node, elements)) is not node:
         first, second = Decoder(restorer.source, device="cpu").load([other, node])
         if not _have_same_values(first, second):
-            restorer.mismatch(
-                live, path, "tied to another tensor in the target, but stored with other values"
-            )
+            restorer.mismatch(live, path, TIED_BUT_DIFFERENT)
         return
     if "chunks" in node:
         fill_box(live, [0] * live.dim(), node, restorer.fills)
@@ -277,12 +274,17 @@ def _plan_copy(live: torch.Tensor, node: Tagged, path: TreePath, restorer: Resto
 
 
 def _have_same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if (
+        first.dtype == second.dtype and is_ordinary(first) and is_ordinary(second)
+    ):  # Not every dtype has `==`.
+        first, second = (each.detach().contiguous() for each in (first, second))
+        return torch.equal(*(storage_bytes(each.clone().untyped_storage()) for each in (first, second)))
     return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def _is_placeholder(live: torch.Tensor, node: Tagged) -> bool:
     """`torch.empty(0)` stands for state that has not been created yet."""
-    return live.shape == (0,) and not live.requires_grad and node["$"] == TensorCodec.tag
+    return node["$"] == TensorCodec.tag and shape_of(live) == [0] and not live.requires_grad
 
 
 def _take_on(live: Any, tensor: torch.Tensor) -> None:

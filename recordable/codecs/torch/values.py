@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from recordable.codecs.python.scalars import scalar
 from recordable.engine.codec import Folder, Unstorable, codec
 from recordable.engine.decoder import Decoder
 from recordable.errors import RebuildError
+from recordable.settings import Device
 
 _CONSTANT_TYPES = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 _CONSTANTS = {name: value for name, value in vars(torch).items() if type(value) in _CONSTANT_TYPES}
@@ -31,14 +33,28 @@ def exists(device: torch.device) -> bool:
     if device.type in ("cpu", "meta"):
         return True
     backend = getattr(torch, device.type, None)
-    count = backend.device_count() if backend and backend.is_available() else 0
-    return (device.index or 0) < count
+    if backend is None:  # A plug-in, such as XLA, which only trying can tell.
+        try:
+            return torch.empty(0, device=device) is not None
+        except (RuntimeError, ImportError):
+            return False
+    return bool(backend.is_available() and (device.index or 0) < backend.device_count())
+
+
+@functools.cache
+def _chosen_device(chosen: Device) -> str:
+    try:
+        if exists(device := torch.device(chosen)):
+            return str(device)
+    except (RuntimeError, TypeError):
+        pass
+    raise RebuildError(f"There is no such device as device={chosen!r} here. Pass another, such as 'cpu'.")
 
 
 def device_for(saved: str, decoder: Decoder) -> str:
     """Where something that was saved on a device goes."""
     if decoder.device is not None:
-        return str(torch.device(decoder.device))
+        return _chosen_device(decoder.device)
     if saved == "cpu":
         return saved
     devices = decoder.source.devices

@@ -1,0 +1,92 @@
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+import recordable
+from recordable.codecs.torch import special_tensors, tensors
+from tests.codecs import kinds
+from tests.codecs.likeness import assert_same, copy_of, restored
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@contextlib.contextmanager
+def saving_as_if_on(device):
+    """The device's name in each node is all that tells such a checkpoint from one saved on the CPU."""
+    describe = tensors.describe
+
+    def describe_elsewhere(tensor, node, encoder):
+        describe(tensor, node, encoder)
+        node["device"] = device
+
+    with (
+        mock.patch.object(tensors, "describe", describe_elsewhere),
+        mock.patch.object(special_tensors, "describe", describe_elsewhere),
+    ):
+        yield
+
+
+def job(device="cpu", steps=2):
+    model, base = kinds.Net().to(device), torch.rand(4, 4, device=device)
+    return {"model": model, "optimizer": kinds.stepped(model, steps=steps), "views": [base, base.t()[1:]]}
+
+
+@pytest.fixture
+def from_a_gpu(tmp_path):
+    saved = job()
+    with saving_as_if_on("cuda:99"):
+        recordable.save(saved, tmp_path)
+    return saved
+
+
+def test_tensors_of_a_missing_gpu_load_on_the_cpu_with_one_warning(from_a_gpu, tmp_path):
+    with pytest.warns(UserWarning, match="cuda:99.*CPU") as caught:
+        loaded = recordable.load(tmp_path)
+    assert len(caught) == 1
+    assert_same(from_a_gpu["model"], loaded["model"])
+    assert_same(from_a_gpu["views"], loaded["views"])
+
+
+@pytest.mark.filterwarnings("error")
+def test_naming_a_device_or_restoring_needs_no_warning(from_a_gpu, tmp_path):
+    live = job(steps=0)
+    recordable.restore(live, tmp_path)
+    for state in (live, recordable.load(tmp_path, device="cpu")):
+        assert_same(from_a_gpu["optimizer"].state_dict(), state["optimizer"].state_dict())
+
+
+def test_device_puts_every_tensor_there():
+    loaded = copy_of(job(), device="meta")
+    assert all(each.is_meta for each in (*loaded["model"].state_dict().values(), *loaded["views"]))
+    assert loaded["views"][1].stride() == (1, 4)
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "gpu"])
+def test_a_device_that_is_not_there_is_named_in_the_error(device):
+    with pytest.raises(recordable.RebuildError, match=f"device='{device}'"):
+        copy_of(torch.ones(1), device=device)
+
+
+@needs_cuda
+def test_cuda_tensors_return_to_their_device_with_their_aliasing(tmp_path):
+    saved, live = job("cuda"), job("cuda", steps=0)
+    restored(live, saved, tmp_path)
+    for state in (live, recordable.load(tmp_path)):
+        assert_same(saved["model"].state_dict(), state["model"].state_dict())
+        assert_same(saved["optimizer"].state_dict(), state["optimizer"].state_dict())
+        assert_same(saved["views"], state["views"])
+        state["views"][0].zero_()
+        assert not state["views"][1].any()
+
+
+@needs_cuda
+@pytest.mark.parametrize(("source", "target"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_a_job_moves_between_the_cpu_and_cuda(source, target, tmp_path):
+    saved, live = job(source), job(target, steps=0)
+    restored(live, saved, tmp_path)
+    for state in (live, recordable.load(tmp_path, device=target)):
+        assert state["model"].head.weight.device.type == target
+        assert torch.equal(state["model"].head.weight.cpu(), saved["model"].head.weight.cpu())
+        kinds.take_step(state["optimizer"])

@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+import torch
+
+import recordable
+from tests.codecs.likeness import assert_same, copy_of, restored
+
+DTYPES = [
+    *(np.dtype(code) for code in "?bBhHiIlLefdgFDG"),
+    *map(np.dtype, (">i4", ">f8", "S3", "U3", ">U2", "V4", "M8[ns]", "m8[2D]", "O", "T", "i2,>f4", "O,i1")),
+    np.dtype([("a", "u1"), ("b", "f8", (2,)), ("c", [("d", "i2")])], align=True),
+    np.dtype([(("title", "a"), "i4")]),
+]
+LAYOUTS = {
+    "c": lambda a: a,
+    "fortran": np.asfortranarray,
+    "permuted": lambda a: a.transpose(1, 2, 0),
+    "reversed": lambda a: a[::-1, :, ::-2],
+    "broadcast": lambda a: np.broadcast_to(a[:1], a.shape),
+    "empty": lambda a: a[:, :0],
+    "no dimensions": lambda a: a[1, 1, 1, ...],
+}
+
+
+def numbers(dtype):
+    return np.arange(24, dtype="i4").reshape(2, 3, 4).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_arrays_scalars_and_dtypes_come_back_in_every_layout(dtype, tmp_path):
+    saved = {name: arrange(numbers(dtype)) for name, arrange in LAYOUTS.items()} | {"dtype": dtype}
+    if not dtype.hasobject:
+        saved["scalar"] = numbers(dtype)[1, 1, 1]
+    live = {name: np.zeros(saved[name].shape, dtype) for name in LAYOUTS}
+    restored(dict(live), saved, tmp_path, strict=False)
+    for loaded in (recordable.load(tmp_path), recordable.load(tmp_path, mmap=True)):
+        assert_same(saved, loaded)
+    assert all(np.array_equal(live[name], saved[name]) for name in LAYOUTS)
+
+
+def test_a_large_strided_array_is_written_in_pieces_without_being_scrambled():
+    array = np.random.default_rng(0).random((1001, 1703)).T[:, 1:]
+    assert np.array_equal(copy_of(array), array)
+
+
+def test_loaded_arrays_are_writable_and_aligned():
+    for array in copy_of([np.ones(3, "u1"), np.ones(3), np.ones((2, 3)).T, np.ones(2, "G")]):
+        assert array.flags.writeable and array.flags.aligned
+
+
+def test_views_of_one_array_and_a_tensor_over_it_still_share_memory():
+    base = np.arange(12.0).reshape(3, 4)
+    loaded, column, flipped, tensor = copy_of([base, base[:, 1], base[::-1], torch.from_numpy(base[1:])])
+    loaded += 100
+    assert np.array_equal(column, base[:, 1] + 100) and np.array_equal(flipped, base[::-1] + 100)
+    assert np.array_equal(tensor.numpy(), base[1:] + 100)
+
+
+def test_a_masked_array_keeps_its_mask_after_load_and_after_restore(tmp_path):
+    saved, live = np.ma.array([1, 2, 3], mask=[0, 1, 0], fill_value=7), np.ma.array([0, 0, 0])
+    restored({"array": live}, {"array": saved}, tmp_path)
+    for array in (live, recordable.load(tmp_path)["array"]):
+        assert array.filled().tolist() == [1, 7, 3] and array.data.tolist() == [1, 2, 3]
+
+
+def test_an_object_array_keeps_the_identity_of_its_items():
+    array = np.empty(3, object)
+    array[0], array[2] = [1], array
+    array[1] = array[0]
+    loaded = copy_of(array)
+    assert loaded[0] is loaded[1] and loaded[2] is loaded
+
+
+@pytest.mark.parametrize("bits", ["MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"])
+@pytest.mark.parametrize("kind", [np.random.Generator, np.random.RandomState])
+def test_a_generator_continues_after_load_with_default_settings_and_after_restore(kind, bits, tmp_path):
+    saved, live = (kind(getattr(np.random, bits)(seed)) for seed in (1, 2))
+    saved.standard_normal(3)
+    restored({"generator": live}, {"generator": saved}, tmp_path)
+    draws = [
+        each.standard_normal(5).tolist() for each in (saved, live, recordable.load(tmp_path, at="generator"))
+    ]
+    assert draws[0] == draws[1] == draws[2]
+
+
+def test_a_loaded_generator_spawns_the_same_children():
+    saved = np.random.default_rng(1)
+    saved.spawn(2)
+    assert copy_of(saved).spawn(1)[0].random() == saved.spawn(1)[0].random()
+
+
+def test_a_generator_of_another_algorithm_is_a_mismatch(tmp_path):
+    with pytest.raises(recordable.MismatchError, match=r"PCG64.*Philox"):
+        restored(np.random.Generator(np.random.Philox(0)), np.random.default_rng(0), tmp_path)
+
+
+@pytest.mark.parametrize(("stored", "live"), [("f8", "i8"), ("i8", "i1"), ("U9", "U2"), ("c8", "f8")])
+def test_a_cast_that_would_change_values_is_a_mismatch(stored, live, tmp_path):
+    with pytest.raises(recordable.MismatchError, match="stored as"):
+        restored(np.zeros(2, live), np.ones(2, stored), tmp_path)
+
+
+def test_an_array_of_another_precision_is_filled_and_reported(tmp_path):
+    live = np.zeros(2, "f4")
+    assert restored({"a": live}, {"a": np.ones(2)}, tmp_path).different == ["a"]
+    assert live.tolist() == [1, 1]

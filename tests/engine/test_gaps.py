@@ -1,0 +1,115 @@
+import functools
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import recordable
+from tests.codecs import kinds
+from tests.codecs.likeness import NOTHING_TO_REPORT, assert_same, copy_of, restored
+
+pytestmark = pytest.mark.filterwarnings("ignore:Saved without")
+
+
+def gappy():
+    net = kinds.Net(act=lambda x: x.relu())
+    net.head.lock = threading.Lock()
+    return {"model": net.eval(), "step": 3}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    recordable.save(state := gappy(), tmp_path)
+    return state
+
+
+def test_one_warning_names_every_gap_and_blames_the_callers_line(tmp_path):
+    with pytest.warns(UserWarning, match=r"model/head/lock.*model/act \(it is a lambda\)") as caught:
+        recordable.save(gappy(), tmp_path)
+    assert [each.filename for each in caught] == [__file__]
+
+
+def test_load_lists_every_gap_that_is_not_provided(saved, tmp_path):
+    with pytest.raises(recordable.RebuildError, match=r"(?s)model/head/lock.*model/act.*provide="):
+        recordable.load(tmp_path)
+    with pytest.raises(recordable.RebuildError) as caught:
+        recordable.load(tmp_path, provide={"model/act": torch.relu})
+    assert "model/head/lock" in str(caught.value) and "model/act" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("at", "provide"),
+    [
+        (None, {"model/act": torch.relu, ("model", "head", "lock"): None}),
+        ("model", {"model/act": torch.relu, "head/lock": None}),
+        (None, {"model": gappy()["model"]}),
+    ],
+    ids=["by path", "below at", "from a live object"],
+)
+def test_provide_fills_the_gaps(at, provide, saved, tmp_path):
+    loaded, inputs = recordable.load(tmp_path, at=at, provide=provide), torch.rand(2, 4)
+    assert torch.equal((loaded if at else loaded["model"])(inputs), saved["model"](inputs))
+
+
+def test_providing_for_no_gap_is_an_error(saved, tmp_path):
+    with pytest.raises(recordable.NotFoundError, match=r"model/akt.*model/act"):
+        recordable.load(tmp_path, provide={"model/akt": torch.relu})
+
+
+def test_a_part_without_gaps_loads_by_itself(saved, tmp_path):
+    assert_same(saved["model"].encoder, recordable.load(tmp_path, at="model/encoder"))
+
+
+def test_restore_keeps_the_live_values_of_gaps(saved, tmp_path):
+    live = gappy()
+    act = live["model"].act
+    assert recordable.restore(live, tmp_path) == NOTHING_TO_REPORT
+    assert live["model"].act is act and torch.equal(live["model"].head.bias, saved["model"].head.bias)
+
+
+def test_any_object_with_a_state_dict_may_have_gaps(tmp_path):
+    saved, live = kinds.Counter(lambda: 1), kinds.Counter(print)
+    saved.count = 4
+    restored(live, saved, tmp_path)
+    assert (live.count, live.on_change) == (4, print)
+    assert recordable.load(tmp_path, provide={"on_change": len}).count == 4
+
+
+def test_a_lambda_in_a_partial_makes_the_whole_partial_the_gap():
+    module = nn.Module()
+    module.act = functools.partial(kinds.double, lambda: 0)
+    assert copy_of(module, provide={"act": abs}).act is abs
+
+
+def test_a_gap_in_a_named_tuple_is_taken_from_a_provided_one():
+    module = nn.Module()
+    module.pair = kinds.Point(1, lambda: 0)
+    assert copy_of(module, provide={"pair": kinds.Point(2, abs)}).pair == (1, abs)
+
+
+def test_a_tensor_first_met_inside_a_gap_is_still_stored_elsewhere():
+    module, tensor = nn.Module(), torch.rand(3)
+    module.first = functools.partial(kinds.double, tensor, lambda: 0)
+    module.second = tensor
+    assert torch.equal(copy_of(module, provide={"first": None}).second, tensor)
+
+
+def test_a_config_first_met_inside_a_gap_leaves_no_folder_behind(tmp_path):
+    from pyhocon import ConfigFactory
+
+    module = nn.Module()
+    module.first = functools.partial(kinds.double, ConfigFactory.parse_string("a = 1"), lambda: 0)
+    recordable.save(module, tmp_path)
+    assert not list(tmp_path.rglob("config.conf"))
+
+
+def test_pickle_fallback_stores_what_would_be_a_gap_and_loading_it_must_be_allowed():
+    scale = torch.tensor(3.0)
+    net = kinds.Net(act=lambda x: x * scale).eval()
+    data, inputs = recordable.dumps({"net": net, "scale": scale}, pickle_fallback=True), torch.rand(2, 4)
+    with pytest.raises(recordable.UntrustedError, match=r"net/act.*allow_pickle"):
+        recordable.loads(data)
+    loaded = recordable.loads(data, allow_pickle=True)
+    assert torch.equal(loaded["net"](inputs), net(inputs))
+    assert loaded["net"].act.__closure__[0].cell_contents is loaded["scale"]
