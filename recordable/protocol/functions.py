@@ -104,7 +104,8 @@ def _records_at(site: Site, is_wanted: IsWanted) -> dict[Any, Any]:
         links = (node for mapping in mappings for node in walk(mapping.root) if node["$"] == "record")
         taken = {link["record"].partition("/")[0] for link in links}
         for name in site.subfolders():
-            if name not in taken and is_wanted(name):
+            is_stray = name.startswith(".") and not (site / name).records()
+            if is_wanted(name) and name not in taken and not is_stray:
                 opened = (site / name).open()
                 with site.source.parsing(opened.path):
                     records[name] = rebuild(opened)

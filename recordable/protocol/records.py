@@ -11,12 +11,13 @@ from typing import Any, Self
 from recordable.checkpoint.records import Node, Tagged
 from recordable.codecs.python.containers import CollectionCodec
 from recordable.codecs.python.own import can_take
-from recordable.engine.codec import Apply, Folder, add
+from recordable.engine.codec import Apply, Folder, add, codec_for, has_state_dict
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
 from recordable.engine.joining import generators_preserved
 from recordable.engine.restorer import Restorer
 from recordable.errors import RebuildError
+from recordable.names import instance_full_classname
 from recordable.paths import TreePath
 from recordable.protocol.base import Recordable, public
 from recordable.protocol.functions import runtime_load_recordable_mapping
@@ -113,7 +114,21 @@ class _Constructor:
 
     def load_state_dict(self, records: dict[Any, Any]) -> None:
         with generators_preserved():
-            self.mapping.__init__(records)
+            self.mapping.__init__(dict(records))
+        # A constructor whose one argument is a config, say, would leave new weights in place of the stored.
+        stateful = [key for key, record in records.items() if has_state_dict(record) and key in self.mapping]
+        if stateful and not any(
+            _unwrapped(self.mapping[key]) is _unwrapped(records[key]) for key in stateful
+        ):
+            dict.update(self.mapping, records)
+            raise RebuildError(
+                f"{instance_full_classname(self.mapping)} is rebuilt as cls(records), but its constructor put "
+                f"new objects in place of {stateful}. Let it keep its argument, and build them in a class method."
+            )
+
+
+def _unwrapped(record: object) -> object:
+    return codec_for(type(record)).unwrap(record)
 
 
 add(DictRecordableCodec())

@@ -195,6 +195,30 @@ def test_a_load_that_loses_a_parameter_is_refused(tmp_path):
         recordable.load(tmp_path, aliases={full_classname(OwnNet): Forgetful})
 
 
+def test_a_load_that_changes_a_dtype_under_an_optimizer_warns(tmp_path):
+    model = OwnNet().double()
+    recordable.save([model, torch.optim.Adam(model.parameters())], tmp_path)
+    with pytest.warns(UserWarning, match="float32, and it was float64"):
+        recordable.load(tmp_path)
+
+
+class Counting(recordable.RecordableMapping):
+    def save(self, output_dir):
+        self["saves"] += 1
+        return super().save(output_dir)
+
+
+def test_a_mapping_that_only_overrides_save_resumes_in_place(tmp_path):
+    saved, live = (Counting({"saves": 0, **trained(OwnNet)}) for _ in range(2))
+    held = dict(live)
+    with recordable.Run(tmp_path) as run:
+        run.save(1, saved)
+        assert run.resume(live) == live["saves"] == 1
+    for each in (saved, held):
+        train(each["model"], each["optimizer"])
+    assert same_weights(held["model"], saved["model"])
+
+
 class OneByOne(Branches):
     def save(self, output_dir):
         return self.left.save(output_dir / "left") and self.right.save(output_dir / "right")

@@ -176,8 +176,11 @@ def test_the_other_older_records_open(tmp_path):
     put(entries / "file/codenets.recordable.ConfigFileRecordable/exp.conf", "# why\nrate = 2")
     modules = entries / "modules/codenets.recordable.RecordableTorchModuleMapping"
     put(modules / "go" / full_classname(Encoder) / "state_dict.pth", (encoder := Encoder()).state_dict())
+    put(entries / ".ipynb_checkpoints/stray.json", "{}")
+    (entries / "none/codenets.recordable.NoneRecordable").mkdir(parents=True)
     loaded = RecordableMapping.load(tmp_path)
-    assert list(map(type, loaded.values())) == [ConfigFileRecordable, RecordableTorchModuleMapping]
+    kinds = [ConfigFileRecordable, RecordableTorchModuleMapping, recordable.NoneRecordable]
+    assert list(map(type, loaded.values())) == kinds
     assert loaded["file"].get_config()["rate"] == 2
     assert same_weights(loaded["modules"].records["go"], encoder)
 

@@ -97,6 +97,20 @@ def test_a_mapping_with_another_constructor_can_only_be_restored(tmp_path):
     assert live.size == {"width": 1, "height": 2}
 
 
+class Rebuilding(RecordableMapping):
+    def __init__(self, config):
+        super().__init__({"model": Encoder(config.get("width", 3))})
+        self.config = config
+
+
+def test_a_constructor_that_throws_the_stored_weights_away_is_an_error(tmp_path):
+    Rebuilding({}).save(tmp_path)
+    with pytest.raises(RebuildError, match=r"new objects in place of \['model'\]"):
+        Rebuilding.load(tmp_path)
+    with pytest.raises(RebuildError, match="new objects"):
+        recordable.restore(Rebuilding({}), tmp_path)
+
+
 def test_a_module_saves_itself_whatever_its_constructor_takes(tmp_path):
     assert (model := Encoder(width=7).eval()).save(tmp_path) is True
     loaded = Encoder.load(tmp_path)

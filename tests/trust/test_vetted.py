@@ -9,7 +9,8 @@ REFUSED = """
     builtins.eval builtins.exec builtins.open builtins.getattr builtins.type builtins.__import__
     builtins.str.format builtins.object.__subclasses__ _operator.attrgetter _operator.methodcaller _operator.call
     os.system pickle.loads functools.reduce types.FunctionType argparse.FileType collections.namedtuple
-    numpy.ndarray numpy.load numpy.fromfile numpy.memmap numpy.ndarray.tofile numpy.ndarray.dump numpy.lib.npyio.DataSource
+    numpy.ndarray numpy.load numpy.fromfile numpy.memmap numpy.ndarray.tofile numpy.ndarray.dump
+    numpy.lib.npyio.DataSource
     torch.load torch.save torch.from_file torch.compile torch.hub.load torch.jit.load torch.fx.GraphModule
     torch.serialization.load torch.storage.UntypedStorage torch.Tensor.share_memory_ torch.Tensor.apply_
     torch.nn.modules.module.Module.compile torch.nn.modules.module.Module.get_submodule

@@ -6,7 +6,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from recordable.checkpoint import folders
+from recordable.checkpoint import folders, layout
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.manifest import FileInfo
 from recordable.checkpoint.records import Node, Tagged, class_folder, tag_of
@@ -91,6 +91,9 @@ class OwnCodec(Codec):
     def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
         if not is_own(node):  # It had no `save` of its own when it was stored.
             return codec_by_type(type(live)).restore(live, node, path, restorer)
+        if (inner := _saved_by_super(type(live), node, restorer)) is not None:
+            restorer.pair(live, node)
+            return codec_by_type(type(live)).restore(live, inner, path, restorer)
         supply_parts(live, restorer)
         if not can_load_state(live):
             restorer.replaced_records.append(path)
@@ -138,6 +141,14 @@ def _class_to_call(stored: str, importer: Importer) -> Any:
     if not (joining.inherits_recordable(cls) or importer.is_supplied(stored) or importer.is_trusted(name)):
         raise importer.refusal([name])
     return cls
+
+
+def _saved_by_super(cls: type, node: Tagged, restorer: Restorer) -> Node:
+    """With no `load` of its own, a class is all in the record that `super().save` wrote, if there is one."""
+    method = joining.written_method(cls, "load")
+    inner = f"{class_folder(node['$in'].path)}/{layout.RECORD}"
+    is_there = node.get("given") == "parent" and inner in restorer.records.files.listing
+    return restorer.records[inner].root if is_there and method and method.is_builtin else None
 
 
 def supply_parts(live: object, restorer: Restorer) -> None:

@@ -34,6 +34,12 @@ class MemberCodec(Codec):
                 f"The loaded {type(module).__name__} has no {node['name']} of shape {node['shape']}, which other "
                 "entries refer to. Its `load` must bring back the parameters that it had, under their names."
             )
+        if (dtype := constant_name(tensor.dtype)) != node["dtype"]:
+            decoder.source.warn_once(
+                self.tag,
+                f"The `load` of {type(module).__name__} made {node['name']} {dtype}, and it was {node['dtype']} "
+                "when it was saved. An optimizer's state keeps the saved dtype, so let `load` keep it too.",
+            )
         return tensor
 
 
