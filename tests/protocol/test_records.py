@@ -226,7 +226,7 @@ def test_recordable_mixes_with_other_bases(tmp_path):
 
     with pytest.raises(TypeError, match="abstract"):
         Abstract()
-    table, wrapper, point = recordable.loads(recordable.dumps([Table({"a": 1}), Wrapper(), Point(2)]))
+    table, wrapper, point = recordable.loads(recordable.dumps([Table({"a": 1}), Wrapper[int](), Point(2)]))
     assert (table, type(table), type(wrapper), point) == ({"a": 1}, Table, Wrapper, Point(2))
 
 
