@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import pickle
 import time
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ from recordable.engine.encoder import Job
 WIDTH, MATRICES = 4096, 300
 
 
+@functools.cache
 def _moved(box: Box | None, rank: int) -> Box | None:
     return box and box._replace(offsets=(rank * box.sizes[0], *box.offsets[1:]))
 
@@ -46,12 +48,7 @@ def _line(size: int) -> list[object]:
     seconds = time.perf_counter() - started
 
     places, files = plan.lay_out(keys[0]), list(plan.plan.files)
-    second = [
-        pickle.dumps(
-            {key: (_of(path, rank), at, _moved(box, rank)) for key, (path, at, box) in places.items()}
-        )
-        for rank in range(size)
-    ]
+    second = [pickle.dumps([(_of(path, rank), at) for path, at in places]) for rank in range(size)]
     started = time.perf_counter()
     plan.describe(list(map(pickle.loads, second)))
     seconds += time.perf_counter() - started
@@ -74,6 +71,7 @@ def _line(size: int) -> list[object]:
     ]
 
 
+@functools.cache
 def _of(path: str, rank: int) -> str:
     return path.replace("rank-000000", f"rank-{rank:06d}")
 

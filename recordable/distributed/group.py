@@ -70,7 +70,7 @@ class GroupTeam(Team):
         contribution = caught(contribute)
         with self._talking():
             dist.gather_object(contribution, contributions, dst=0, group=self._group)
-        answers = None
+        answers: Any = None
         if contributions is not None:
             # Damage lets a caller fall back to an earlier step, so it must not hide any other error.
             failures = [each for each in contributions if isinstance(each, _Failure)]

@@ -23,8 +23,8 @@ from recordable.feedback import warn
 Finish: TypeAlias = Callable[[list[File]], Plan]
 """Completes an encoder's plan, given its tensor files."""
 
-Places: TypeAlias = dict[Key, tuple[str, int, Box | None]]
-"""For each array that a rank writes: its file, its offset there, and which box it is."""
+Places: TypeAlias = list[tuple[str, int]]
+"""For each array in a rank's share: its file, and its offset there."""
 
 _SAMPLE = 2048
 _SMALLEST_MOVED = 16 << 10
@@ -49,7 +49,6 @@ class RankPlan:
         self._encoder, self._rank = Encoder(job), rank
         self.plan = Plan([], Manifest("", ""))
         self.differing: list[Key] = []
-        self._given_away: set[Key] = set()
 
     def encode(self, start: Callable[[Encoder], Finish]) -> Inventory:
         encoder, found = self._encoder, list[sharded.Shard]()
@@ -68,9 +67,11 @@ class RankPlan:
         self._encode_own([seen.obj for seen in own])
 
         views = {array for group in overlapping(arrays) for array in group}
+        boxes = {key: _box(shard) for key, shard in self._shards.items()}
+        alike = {box: box for box in boxes.values()}  # One object is sent once, and most layers are alike.
         return Inventory(
             wholes={key: _whole(array, array in views) for key, array in self._wholes.items()},
-            boxes={key: _box(shard) for key, shard in self._shards.items()},
+            boxes={key: alike[box] for key, box in boxes.items()},
             own_objects=len(own),
         )
 
@@ -84,51 +85,44 @@ class RankPlan:
 
     def share_out(self, inventories: list[Inventory]) -> list[list[Key]]:
         shares = share_out(inventories, {key: shard.node["shape"] for key, shard in self._shards.items()})
-        self.differing = shares.differing
-        self._given_away = {key for keys in shares.keys[1:] for key in keys if key in self._wholes}
-        return shares.keys
+        self.differing, self._inventories = shares.differing, inventories
+        # Rank 0's wholes go in the ordinary files.
+        self._shares = [[key for key in shares.keys[0] if key in self._shards], *shares.keys[1:]]
+        return self._shares
 
     def lay_out(self, keys: Sequence[Key]) -> Places:
-        """Plan the files for this rank's share. Rank 0's wholes go in the ordinary files instead."""
+        """Plan the files for this rank's share."""
         stand_ins: dict[Draft, Draft] = {}
-        arrays: dict[Key, Array] = {}
+        arrays = []
         for key in keys:
-            array = (
-                self._shards[key].array if key in self._shards else self._wholes[key] if self._rank else None
+            array = (key in self._shards and self._shards[key].array) or self._wholes[key]
+            home = array.home or array.draft
+            if home not in stand_ins:
+                stand_ins[home] = Draft(
+                    home.folder, home.file, home.place, tensor_stem=f"rank-{self._rank:06d}"
+                )
+            arrays.append(
+                dataclasses.replace(array, node={}, draft=stand_ins[home], home=None, address=0, strides=None)
             )
-            if array is not None:
-                home = array.home or array.draft
-                stem = f"rank-{self._rank:06d}"
-                draft = stand_ins.setdefault(
-                    home, Draft(home.folder, home.file, home.place, tensor_stem=stem)
-                )
-                arrays[key] = dataclasses.replace(
-                    array, node={}, draft=draft, home=None, address=0, strides=None
-                )
-        self.plan = Plan([*self.plan.files, *lay_out(arrays.values())], self.plan.manifest)
+        self.plan = Plan([*self.plan.files, *lay_out(arrays)], self.plan.manifest)
         paths = {draft: list(draft.tensor_files) for draft in stand_ins.values()}
-        return {
-            key: (paths[array.draft][array.node["at"][0]], array.node["at"][1], _box(self._shards.get(key)))
-            for key, array in arrays.items()
-        }
+        return [(paths[array.draft][array.node["at"][0]], array.node["at"][1]) for array in arrays]
 
     def describe(self, everyone: list[Places]) -> list[None]:
+        elsewhere = set()
         for shard in self._shards.values():
             shard.node["chunks"] = []
-        for places in everyone:
-            for key, (path, offset, box) in places.items():
-                if box is None:
-                    array = self._wholes[key]
-                    array.node["at"] = [array.draft.tensor_file(path), offset]
-                else:
+        for keys, places, inventory in zip(self._shares, everyone, self._inventories, strict=True):
+            for key, (path, offset) in zip(keys, places, strict=True):
+                if box := inventory.boxes.get(key):
                     shard = self._shards[key]
                     shard.node["chunks"].append(
-                        [shard.draft.tensor_file(path), offset, box.offsets, box.sizes]
+                        (shard.draft.tensor_file(path), offset, box.offsets, box.sizes)
                     )
-        elsewhere = {self._wholes[key] for key in self._given_away}
-        plan = self._finish(
-            lay_out(array for array in self._encoder.arrays.values() if array not in elsewhere)
-        )
+                else:
+                    elsewhere.add(array := self._wholes[key])
+                    array.node["at"] = [array.draft.tensor_file(path), offset]
+        plan = self._finish(lay_out(each for each in self._encoder.arrays.values() if each not in elsewhere))
         self.plan = Plan([*plan.files, *self.plan.files], plan.manifest)
         return [None] * len(everyone)
 
@@ -141,8 +135,8 @@ def _keys(names: Iterable[tuple[Draft, str]]) -> Iterator[Key]:
         yield key if counts[key] == 1 else f"{key} #{counts[key]}"
 
 
-def _box(shard: sharded.Shard | None) -> Box | None:
-    if shard is None or shard.array is None:
+def _box(shard: sharded.Shard) -> Box | None:
+    if shard.array is None:
         return None
     return Box(shard.array.data.nbytes, shard.offsets, tuple(shard.array.shape))
 

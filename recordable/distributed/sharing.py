@@ -54,6 +54,12 @@ def share_out(inventories: Sequence[Inventory], shapes: dict[Key, Sequence[int]]
     first, loads = inventories[0], [0] * len(inventories)
     _check_same_structure(inventories)
     choices: list[tuple[int, Key, Sequence[int]]] = []
+    keys: list[list[Key]] = [[] for _ in inventories]
+
+    def give(nbytes: int, key: Key, rank: int) -> None:
+        loads[rank] += nbytes
+        keys[rank].append(key)
+
     for key in first.boxes:
         holders: dict[Box, list[int]] = {}
         for rank, inventory in enumerate(inventories):
@@ -63,7 +69,11 @@ def share_out(inventories: Sequence[Inventory], shapes: dict[Key, Sequence[int]]
             raise MismatchError(
                 f"The ranks' shards of {key} do not add up to it. Shard it alike on all of them."
             )
-        choices += [(box.nbytes, key, ranks) for box, ranks in holders.items()]
+        for box, ranks in holders.items():
+            if len(ranks) == 1:
+                give(box.nbytes, key, ranks[0])
+            else:
+                choices.append((box.nbytes, key, ranks))
 
     differing = []
     for key, whole in first.wholes.items():
@@ -80,11 +90,8 @@ def share_out(inventories: Sequence[Inventory], shapes: dict[Key, Sequence[int]]
         if not is_replicated and not whole.may_differ:
             differing.append(key)
 
-    keys: list[list[Key]] = [[] for _ in inventories]
-    for nbytes, key, ranks in sorted(choices, key=lambda choice: (len(choice[2]), -choice[0])):
-        rank = ranks[0] if len(ranks) == 1 else min(ranks, key=loads.__getitem__)
-        loads[rank] += nbytes
-        keys[rank].append(key)
+    for nbytes, key, candidates in sorted(choices, key=lambda choice: (len(choice[2]), -choice[0])):
+        give(nbytes, key, min(candidates, key=loads.__getitem__))
     return Shares(keys, differing)
 
 

@@ -88,13 +88,18 @@ def _overlaps(
         yield from (_Overlap(chunk, [0] * len(shape), chunk.offsets, chunk.sizes) for chunk in chunks)
         return
 
-    from torch.distributed.checkpoint import ChunkStorageMetadata, TensorStorageMetadata
-    from torch.distributed.checkpoint.metadata import TensorProperties
+    from torch.distributed.checkpoint.metadata import (
+        ChunkStorageMetadata,
+        TensorProperties,
+        TensorStorageMetadata,
+    )
     from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
     def box(offsets: Sequence[int], sizes: Sequence[int]) -> ChunkStorageMetadata:
         return ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
 
+    # The planner takes long over a thousand ranks' chunks, and most are ruled out by their rows alone.
+    chunks = [each for each in chunks if -sizes[0] < offsets[0] - each.offsets[0] < each.sizes[0]]
     stored = TensorStorageMetadata(
         TensorProperties(), torch.Size(shape), [box(*chunk[2:]) for chunk in chunks]
     )

@@ -76,7 +76,7 @@ def _local_part(tensor: Any, path: Iterable[Any]) -> tuple[torch.Tensor, tuple[i
 
 class ShardedCodec(tensors.TensorCodec):
     tag = "torch.sharded"
-    types = ()
+    types = ()  # type: ignore[assignment]
 
     def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
         collected = _collective(encoder.path)
@@ -89,10 +89,7 @@ class ShardedCodec(tensors.TensorCodec):
         array = None
         if local.numel():
             array = tensors.array_of(local, {"dtype": node["dtype"], "shape": list(local.shape)}, encoder)
-            array.address, array.strides = (
-                0,
-                None,
-            )  # Shards are stored in row-major order, and never as views.
+            array.address, array.strides = 0, None  # Shards are stored row-major, and never as views.
             array.is_frozen = not obj.requires_grad if facts["parameter"] else None
         collected.append(Shard(node, encoder.draft, encoder.array_name(), offsets, array))
 
