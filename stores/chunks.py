@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterable, Iterator
+import io
+from collections.abc import Callable, Iterable, Iterator
 
 MIB = 1 << 20
 
@@ -47,20 +48,23 @@ def scatter(data: bytes, views: Iterable[memoryview]) -> None:
         view[:], rest = rest[: len(view)], rest[len(view) :]
 
 
-def regroup(chunks: Iterable[memoryview], size: int, step: int) -> Iterator[bytearray]:
-    """Copy chunks that add up to `size` into parts of `step` bytes and a shorter last one."""
+def regroup(
+    chunks: Iterable[memoryview], size: int, step: int, allocate: Callable[[int], io.BytesIO]
+) -> Iterator[bytes]:
+    """Copy chunks that add up to `size` into parts of `step` bytes and a shorter last one.
+
+    The clients would copy a `bytearray` once more. A `BytesIO` gives up its memory as `bytes` without that.
+    """
     source, chunk = iter(chunks), memoryview(b"")
 
-    def fill(part: bytearray) -> bytearray:
+    def take(count: int) -> bytes:
         nonlocal chunk
-        room = memoryview(part)
-        while room:
+        part = allocate(count)
+        while room := count - part.tell():
             chunk = chunk or next(source)
-            count = min(len(room), len(chunk))
-            room[:count] = chunk[:count]
-            room, chunk = room[count:], chunk[count:]
-        return part
+            chunk = chunk[part.write(chunk[:room]) :]
+        return part.getvalue()
 
     for start in range(0, size, step):
-        yield fill(bytearray(min(step, size - start)))
+        yield take(min(step, size - start))
     next(source, None)  # a source may have work, or an error, left after its last chunk

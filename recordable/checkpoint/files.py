@@ -65,6 +65,7 @@ class Files:
         self._found: dict[str, Found] = {}
         self._checked: dict[str, set[int]] = {}
         self._maps: dict[str, memoryview] = {}
+        self._lent_places: list[str] = []
 
     def describe(self, path: str) -> str:
         found = self._found.get(path)
@@ -130,7 +131,18 @@ class Files:
     def lend(self, paths: Iterable[str]) -> None:
         """Check files that other code is about to read in place."""
         self.is_lent = True
+        paths = list(paths)
+        self._lent_places += [self.find(path).path for path in paths]
         self.check(paths)
+
+    def lent_files_stayed(self) -> bool:
+        """A file moves only one way, so one that is still where it was lent was there all along."""
+        try:
+            for place in self._lent_places:
+                self.store.stat(place)
+        except FileNotFoundError:
+            return False
+        return True
 
     def map(self, path: str) -> memoryview | None:
         """A local file as unchecked copy-on-write memory."""

@@ -75,6 +75,9 @@ class Pin:
         files = Files(self.folder.store, roots, manifest.files, manifest.empty_folders)
         return Checkpoint(manifest, files, self.within)
 
+    def is_highest(self) -> bool:
+        return layout.committed_rank(self.folder.list()) == self.rank
+
     def is_current(self) -> bool:
         """Whether no writer has replaced, removed or moved its files."""
         if self.is_staged:
@@ -115,7 +118,8 @@ def read(location: Location, use: Callable[[Checkpoint], T], *, unchecked: bool 
                 if pin.is_current():
                     raise
             else:
-                if not (unchecked or checkpoint.files.is_lent) or pin.is_current():
+                files = checkpoint.files
+                if not (unchecked or files.is_lent) or (files.lent_files_stayed() and pin.is_highest()):
                     return result
     raise StorageError(f"{location} is replaced faster than it can be read. Save less often, or use a Run.")
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import io
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
+from fsspec.asyn import sync
+
+from stores.chunks import regroup
 from stores.protocol import Entry
 from stores.remote.driver import PART_SIZE, Driver
 from stores.remote.faults import MissingBucketError, is_denied
@@ -42,6 +46,14 @@ class BucketDriver(Driver):
         else:
             with self.uploads.holding(size):
                 self.publish(path, b"".join(map(bytes, chunks)))
+
+    def parts(self, chunks: Iterable[memoryview], size: int, step: int) -> Iterator[bytes]:
+        """All are allocated on the client's thread: malloc keeps each thread's freed parts for that thread."""
+
+        async def blank(count: int) -> io.BytesIO:
+            return io.BytesIO(bytes(count))
+
+        return regroup(chunks, size, step, lambda count: sync(self.fs.loop, blank, count))
 
     def publish(self, path: str, data: bytes) -> None:
         self.fs.pipe_file(path, data)

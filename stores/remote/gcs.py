@@ -11,7 +11,7 @@ from typing import Any
 import fsspec
 from fsspec.asyn import sync
 
-from stores.chunks import MIB, regroup
+from stores.chunks import MIB
 from stores.protocol import Stat
 from stores.remote.bucket import BucketDriver
 from stores.remote.driver import PART_SIZE, Address
@@ -87,7 +87,7 @@ class GcsDriver(BucketDriver):
             made.append(name)
             return name
 
-        def upload(part: bytearray) -> str:
+        def upload(part: bytes) -> str:
             name = new_name()
             persist(lambda: self.fs.pipe_file(name, part))
             return name
@@ -99,7 +99,7 @@ class GcsDriver(BucketDriver):
 
         try:
             # A part counts twice, since gcsfs copies it into the body of its request.
-            names = run_all(upload, regroup(chunks, size, PART_SIZE), self.uploads, 2 * PART_SIZE)
+            names = run_all(upload, self.parts(chunks, size, PART_SIZE), self.uploads, 2 * PART_SIZE)
             while len(names) > MAX_SOURCES:
                 groups = [names[at : at + MAX_SOURCES] for at in range(0, len(names), MAX_SOURCES)]
                 names = run_all(join, groups, self.uploads, PART_SIZE)

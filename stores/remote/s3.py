@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from stores.chunks import MIB, regroup
+from stores.chunks import MIB
 from stores.protocol import Stat
 from stores.remote.bucket import BucketDriver
 from stores.remote.driver import CONNECTIONS, PART_SIZE, Address
@@ -55,11 +55,11 @@ class S3Driver(BucketDriver):
         return Stat(found["ContentLength"], found.get("ETag", "").strip('"') or None)
 
     def write_large(self, path: str, size: int, chunks: Iterable[memoryview]) -> None:
-        def upload(data: bytearray, **part: Any) -> Any:
+        def upload(data: bytes, **part: Any) -> Any:
             return self._call("upload_part", path, Body=data, **part)
 
         step = part_size(size, PART_SIZE)
-        self._assemble(path, upload, regroup(chunks, size, step), step)
+        self._assemble(path, upload, self.parts(chunks, size, step), step)
 
     def copy(self, source: str, target: str) -> None:
         size = self.stat(source).size

@@ -20,7 +20,7 @@ from stores.remote.s3 import S3Driver
 from stores.remote.store import RemoteStore
 
 _DRIVERS: dict[str, type[Driver]] = {"GCSFileSystem": GcsDriver, "S3FileSystem": S3Driver}
-_INSTALL_S3 = 'pip install --upgrade s3fs'
+_INSTALL_S3 = "pip install --upgrade s3fs"
 _INSTALL = {"s3": _INSTALL_S3, "s3a": _INSTALL_S3, "gs": "pip install gcsfs", "gcs": "pip install gcsfs"}
 
 

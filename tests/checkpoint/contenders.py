@@ -1,5 +1,6 @@
 """A program that forks writers, to kill them or to let them race. It imports no torch, so forks are cheap."""
 
+import functools
 import itertools
 import json
 import os
@@ -76,14 +77,23 @@ def kills(folder, count):
 def race(folder, count):
     """Three writers save `count` times each, while this process loads."""
 
-    def writer(first):
-        return lambda: [save(number, folder) for number in range(first, first + count)]
+    def write(first):
+        generator = random.Random(first)
+        for number in range(first, first + count):
+            started = time.monotonic()
+            save(number, folder)
+            time.sleep(generator.choice([0, 0, 2]) * (time.monotonic() - started))  # Lets a load finish.
 
-    running, loads = {fork(writer(first)) for first in (1000, 2000, 3000)}, 0
+    running = {fork(functools.partial(write, first)) for first in (1000, 2000, 3000)}
+    loads = outrun = 0
     try:
         while running:
-            assert stored_number(folder, mmap=loads % 2 == 1) is not None
-            loads += 1
+            try:
+                assert stored_number(folder, mmap=loads % 2 == 1) is not None
+                loads += 1
+            except recordable.StorageError as error:  # Writers never wait for a reader.
+                assert "replaced faster than it can be read" in str(error)
+                outrun += 1
             for pid in list(running):
                 if (ended := os.waitpid(pid, os.WNOHANG))[0]:
                     running.remove(pid)
@@ -92,7 +102,7 @@ def race(folder, count):
         for pid in running:
             os.kill(pid, signal.SIGKILL)
     assert stored_number(folder) % 1000 == count - 1
-    return {"saves": 3 * count, "loads": loads}
+    return {"saves": 3 * count, "loads": loads, "outrun": outrun}
 
 
 def main(trial, count, url, options, locks):

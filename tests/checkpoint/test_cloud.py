@@ -132,7 +132,6 @@ def test_a_file_of_several_parts_comes_back_and_a_partial_load_fetches_only_its_
 def test_a_save_and_a_load_outlast_a_bad_network(cloud, network):
     folder = cloud.through(network.endpoint).location
     recordable.save({}, folder)
-    # An upload to GCS has its name in its body, so the manifest's is known only as one of the last.
     network.faults += [Fault("^(PUT|POST) .*manifest", 503, lands=True), Fault("^DELETE", 503, lands=True)]
     network.faults += [Fault("^(PUT|POST)", 503, lands=True)]
     recordable.save(state(2), folder)
@@ -189,3 +188,11 @@ def test_no_file_and_no_log_line_holds_the_location_or_a_credential(s3_place):
     assert lines and options == s3_place.options and folder.parent.name.encode() not in stored
     shown = stored + f"{lines} {run!r} {run.path(1)}".encode() + pickle.dumps(description)
     assert not any(options[name].encode() in shown for name in ("key", "secret", "endpoint_url"))
+
+
+def test_a_save_that_may_not_delete_counts_and_warns(cloud, network):
+    recordable.save(state(1), folder := cloud.through(network.endpoint).location)
+    network.faults.append(Fault("^DELETE", 403, times=1000))
+    with pytest.warns(UserWarning, match="(?s)older files remain.*permission denied"):
+        recordable.save(state(2), folder)
+    assert stored_number(folder) == 2

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import recordable
-from recordable.checkpoint import commit, layout
+from recordable.checkpoint import commit, layout, tidying
 from stores import Location
 from tests.checkpoint.injection import Crash, faulty, full_disk, logged, watched, without_locks
 from tests.checkpoint.states import (
@@ -85,6 +85,19 @@ def test_a_users_load_that_a_save_overtakes_is_called_again(local_place, monkeyp
 
     monkeypatch.setattr(TwoFiles, "load", classmethod(load))
     assert recordable.load(folder) == TwoFiles(2, 2)
+
+
+def test_a_users_load_whose_folder_is_moved_up_under_it_is_called_again(local_place, monkeypatch):
+    recordable.save(TwoFiles(1, 1), without_locks(folder := local_place.location))
+    staging = folder / layout.committed_rank(folder.list()).staging
+
+    def load(cls, restore_dir):
+        if staging.list():
+            tidying.move_up(staging, folder)
+        return cls(*(int((restore_dir / name).exists()) for name in ("first", "second")))
+
+    monkeypatch.setattr(TwoFiles, "load", classmethod(load))
+    assert recordable.load(folder) == TwoFiles(1, 1)
 
 
 def test_a_reader_of_a_run_whose_step_is_pruned_at_any_point_gets_the_next(root):
