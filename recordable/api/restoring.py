@@ -39,10 +39,17 @@ class Request:
 
 
 def restore_from(location: Location, request: Request, team: Team) -> RestoreReport:
-    if not team.is_collective:
-        return opening.read(location, lambda opened: _prepare(request, opened, team)())
+    if team.is_collective:
+        return _restore_together(location, request, team)
+    return opening.read(location, lambda opened: _prepare(request, opened, team)())
 
+
+def _restore_together(location: Location, request: Request, team: Team) -> RestoreReport:
+    """No rank changes its target until all have checked theirs. None starts again if a save interferes."""
     from recordable.codecs.torch.sharded import shards
+
+    def open_now() -> Opened:
+        return opening.read(location, lambda opened: opened)
 
     def guarded(call: Callable[[], T]) -> T:
         with (
@@ -52,17 +59,29 @@ def restore_from(location: Location, request: Request, team: Team) -> RestoreRep
         ):
             return call()
 
-    def check_same(times: list[object]) -> list[object]:
-        if len(set(times)) > 1:
+    def check_same(versions: list[object]) -> list[object]:
+        if len(set(versions)) > 1:
             raise StorageError(
                 f"The ranks see different checkpoints in {location}. Is a job still saving there?"
             )
-        return times
+        return versions
 
-    opened = team.together(lambda: opening.read(location, lambda opened: opened))
-    team.exchange(lambda: opened.manifest and opened.manifest.created, check_same)
-    apply = team.together(lambda: guarded(lambda: _prepare(request, opened, team)))
+    def prepare() -> Callable[[], RestoreReport]:
+        apply = _prepare(request, opened, team)
+        if (
+            opened.source.records.files.is_lent
+        ):  # A user's `load` has read files with no checksum to guard it.
+            check_same([_version(opened), _version(open_now())])
+        return apply
+
+    opened = team.together(open_now)
+    team.exchange(lambda: _version(opened), check_same)
+    apply = team.together(lambda: guarded(prepare))
     return team.together(lambda: guarded(apply))
+
+
+def _version(opened: Opened) -> object:
+    return opened.manifest and opened.manifest.created
 
 
 def _prepare(request: Request, opened: Opened, team: Team) -> Callable[[], RestoreReport]:

@@ -1,4 +1,5 @@
 import contextlib
+import threading
 
 import pytest
 import torch
@@ -151,3 +152,32 @@ def test_what_would_be_stored_wrongly_is_refused_on_every_rank(tmp_path):
 def test_a_collective_call_without_a_process_group_says_so(tmp_path):
     with pytest.raises(ValueError, match="init_process_group"):
         recordable.save({}, tmp_path, distributed=True)
+
+
+class Interrupted(recordable.Recordable):
+    """Its `load` meets a save that replaces the checkpoint."""
+
+    def __init__(self, where):
+        self.where = where
+
+    def save(self, output_dir):
+        (output_dir / "where").write_text(str(self.where))
+
+    @classmethod
+    def load(cls, restore_dir):
+        where = (restore_dir / "where").read_text()
+        saving = threading.Thread(target=recordable.save, args=({"entry": cls(where)}, where))
+        saving.start()
+        saving.join()
+        return cls(where)
+
+
+def restore_while_replaced(where):
+    recordable.save(state := {"entry": Interrupted(where)}, where, distributed=True)
+    with pytest.raises(recordable.StorageError, match="still saving"):
+        recordable.restore(state, where, distributed=True)
+    return True
+
+
+def test_a_checkpoint_replaced_under_a_users_load_is_never_mixed_with_the_old_one(tmp_path):
+    assert on_ranks(1, restore_while_replaced, tmp_path) == [True]
