@@ -39,8 +39,9 @@ def _check_provided(opened: Opened, provide: Iterable[PathSpec] | None, at: Path
     if opened.manifest is None:
         return
     for spec in provide or ():
-        places = [f"{Selector.parse(spec)}/", f"{Selector.parse(at or ())}/{Selector.parse(spec)}/"]
-        if not any(f"{gap}/".startswith(tuple(places)) for gap in opened.manifest.gaps):
+        parts, start = Selector.parse(spec).parts, Selector.parse(at or ()).parts
+        places = tuple("".join(f"{part}/" for part in path) for path in (parts, (*start, *parts)))
+        if not any(f"{gap}/".startswith(places) for gap in opened.manifest.gaps):
             gaps = ", ".join(opened.manifest.gaps) or "none"
             raise NotFoundError(
                 f"provide={{{spec!r}: ...}} matches no gap. The checkpoint's gaps are: {gaps}."

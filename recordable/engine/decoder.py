@@ -232,7 +232,7 @@ def descend(value: Any, selector: Selector, depth: int = 0) -> Any:
             value = dict(value.items())[selector.pick(index, value)]
         elif isinstance(value, list | tuple):
             items = dict(enumerate(value)) | dict(zip(positions(value), value, strict=True))
-            value = items[selector.pick(index, items)]  # type: ignore[index]
+            value = items[selector.pick(index, items)]
         else:
             part = str(selector.parts[index])
             names = [part] if hasattr(value, part) else getattr(value, "__dict__", ())

@@ -30,7 +30,8 @@ def positions(sequence: Any) -> Any:
 
 def reachable(value: object) -> Iterator[Any]:
     """The value and all that it holds in containers and plain objects, but for numbers and strings."""
-    stack, seen = [value], {}
+    stack = [value]
+    seen: dict[int, object] = {}
     while stack:
         if type(value := stack.pop()) in _SIMPLE or id(value) in seen:
             continue

@@ -1,3 +1,4 @@
+import collections
 import copy
 import gc
 import warnings
@@ -244,6 +245,12 @@ def test_a_plain_state_dict_restores_into_a_module(tmp_path):
     assert_same_weights(saved, live)
 
 
+@pytest.mark.parametrize("key", [0, (0, 1)])
+def test_a_mapping_that_is_no_state_dict_is_a_mismatch_and_not_damage(key, tmp_path):
+    with pytest.raises(recordable.MismatchError, match="stored as collections"):
+        restored(nn.PReLU(), collections.OrderedDict({key: torch.ones(1)}), tmp_path)
+
+
 def _quantized(how):
     quantization = torch.ao.quantization
     model = nn.Sequential(quantization.QuantStub(), nn.Linear(4, 4), nn.ReLU(), quantization.DeQuantStub())
@@ -268,7 +275,8 @@ def test_a_model_prepared_for_quantization_has_gaps_in_its_qconfigs_and_nowhere_
         saved, live = _quantized("aware"), _quantized("aware")
     with pytest.warns(UserWarning, match="Saved without 0/qconfig"):
         restored(live, saved, tmp_path)
-    loaded = recordable.load(tmp_path, provide={f"{index}/qconfig": saved.qconfig for index in range(4)})
+    assert all("qconfig/" in gap for gap in recordable.inspect(tmp_path).gaps)
+    loaded = recordable.load(tmp_path, provide={"": live})
     assert torch.equal(outputs(live), expected := outputs(saved)) and torch.equal(outputs(loaded), expected)
 
 

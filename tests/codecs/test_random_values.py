@@ -154,10 +154,21 @@ def test_restoring_over_unrelated_data_gives_the_saved_value_or_a_mismatch_that_
             recordable.restore(target, memory_place.url)
         except recordable.MismatchError:
             assert_same({"root": Maker(seed + 1).mapping(4)}, target)
-        else:  # The target's container keeps its class, so only the entries are compared.
-            assert list(target["root"]) == list(value["root"])
+        else:  # Live containers keep their class, and arrays their dtype.
+            assert _outline(target["root"], 4) == _outline(value["root"], 4)
 
     check_each(seeds, check)
+
+
+def _outline(value, depth):
+    """The keys and the leaves, down to a depth."""
+    if isinstance(value, dict):
+        return depth and [(key, _outline(item, depth - 1)) for key, item in value.items()]
+    if isinstance(value, list | tuple | collections.deque):
+        return depth and [_outline(item, depth - 1) for item in value]
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return np.asarray(value.tolist(), "f4").tolist()
+    return repr(value) if isinstance(value, str | int | float | bytes | None) else "another object"
 
 
 def _ids_in(value):

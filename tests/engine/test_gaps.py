@@ -52,6 +52,11 @@ def test_provide_fills_the_gaps(at, provide, saved, tmp_path):
     assert torch.equal((loaded if at else loaded["model"])(inputs), saved["model"](inputs))
 
 
+def test_the_empty_path_provides_for_the_root():
+    saved, provided = (torch.fx.symbolic_trace(nn.Sequential(nn.Linear(1, 1))) for _ in range(2))
+    assert_same(saved.state_dict(), copy_of(saved, provide={"": provided}).state_dict())
+
+
 def test_providing_for_no_gap_is_an_error(saved, tmp_path):
     with pytest.raises(recordable.NotFoundError, match=r"model/akt.*model/act"):
         recordable.load(tmp_path, provide={"model/akt": torch.relu})

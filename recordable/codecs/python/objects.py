@@ -32,12 +32,11 @@ def _has_own_recipe(cls: Any) -> bool:
 
 def _recipe(obj: Any) -> Any:
     """What `__reduce_ex__` gives: a name, or a callable, its arguments, the state and any items."""
+    cls: Any = type(obj)
     try:
-        recipe = type(obj).__reduce_ex__(obj, 4)
+        recipe = cls.__reduce_ex__(obj, 4)
     except Exception as error:
-        raise Unstorable(
-            f"it is a {full_classname(type(obj))}, which has no state that can be read"
-        ) from error
+        raise Unstorable(f"it is a {full_classname(cls)}, which has no state that can be read") from error
     return recipe if isinstance(recipe, str) else (*recipe, None)
 
 

@@ -172,7 +172,7 @@ def mark_as_scheduled(optimizer: torch.optim.Optimizer) -> None:
 
     @functools.wraps(unbound)
     def step(*arguments: Any, **keywords: Any) -> Any:
-        return unbound(reference(), *arguments, **keywords)  # type: ignore[call-overload]
+        return unbound(reference(), *arguments, **keywords)  # type: ignore[arg-type]
 
     vars(step)["_wrapped_by_lr_sched"] = vars(optimizer)["_opt_called"] = True
     vars(optimizer).setdefault("step", step)

@@ -174,7 +174,10 @@ def _saved_weights(node: Node, restorer: Restorer) -> _Saved | None:
         return _listed_weights(node, "", restorer)
     if node.get("base") == "dict":
         (versions,) = restorer.stored.load([node.get("attributes", {}).get("_metadata", {})])
-        nodes = dict(restorer.records.children(node["items"]))
+        entries = restorer.records.children(node["items"])
+        if not all(type(name) is str for name, _ in entries):
+            return None
+        nodes = dict(entries)
         return _Saved(nodes, {name and f"{name}.": version for name, version in versions.items()})
     # A submodule's weights are listed by the outermost module around it.
     for outer in walk(node["$in"].root):
@@ -220,6 +223,12 @@ def _loaded_weights(node: Tagged, restorer: Restorer) -> _Saved | None:
     return _Saved(nodes, weights.versions)
 
 
+def _is_of_class(module: nn.Module, name: str, restorer: Restorer) -> bool:
+    """A lazy module counts as what it will become, too."""
+    classes = private.class_before_sharding(type(module)), getattr(type(module), "cls_to_become", None)
+    return any(cls and restorer.source.importer.means(name, cls) for cls in classes)
+
+
 def _compare_structure(module: nn.Module, node: Node, path: TreePath, restorer: Restorer) -> None:
     """Pair the submodules, and report the attributes that keep another value than the stored one."""
     if tag_of(node) is None or node.get("base") or id(node) in restorer.bound.built:
@@ -229,11 +238,7 @@ def _compare_structure(module: nn.Module, node: Node, path: TreePath, restorer: 
     if is_own(node):
         supply_parts(module, restorer)
     is_lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin)
-    classes = filter(None, [private.class_before_sharding(type(module)), is_lazy and module.cls_to_become])
-    is_renamed = "class" in node and not any(
-        restorer.source.importer.means(node["class"], c) for c in classes
-    )
-    if is_renamed and "parametrized" not in node:
+    if "class" in node and "parametrized" not in node and not _is_of_class(module, node["class"], restorer):
         restorer.different(path)
     unlisted = private.non_persistent_buffers(module)
     live = vars(module) | unlisted
