@@ -27,3 +27,13 @@ class Contents(Converter):
         except (RebuildError, UntrustedError):
             return False
         return type(live) is type(loaded) and self.are_equal(live, loaded)
+
+
+class Replaced(Contents):
+    """`restore` replaces one in its container. pandas and Arrow both compare with `equals`."""
+
+    def can_refill(self, live: Any, node: Tagged) -> bool:
+        return False
+
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        return bool(live.equals(loaded))

@@ -8,10 +8,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from recordable.checkpoint.records import Tagged
 from recordable.codecs.python.registered import Attachment
 from recordable.engine.codec import Folder, codec
-from recordable.integrations._contents import Contents
+from recordable.integrations._contents import Replaced
 from recordable.integrations._support import value
 from recordable.trust.versions import watch_version
 
@@ -84,7 +83,7 @@ def _is_recoverable(column: Any, read: Any) -> bool:
 
 
 @codec
-class TableCodec(Contents):
+class TableCodec(Replaced):
     tag = "pyarrow.table"
     types = (pa.Table, pa.RecordBatch)
 
@@ -120,15 +119,9 @@ class TableCodec(Contents):
             [each.combine_chunks() for each in columns] if data["is_batch"] else columns, schema=schema
         )
 
-    def can_refill(self, live: Any, node: Tagged) -> bool:
-        return False
-
-    def are_equal(self, live: Any, loaded: Any) -> bool:
-        return bool(live.equals(loaded))
-
 
 @codec
-class ArrayCodec(Contents):
+class ArrayCodec(Replaced):
     tag = "pyarrow.array"
     types = (pa.Array, pa.ChunkedArray)
     takes_subclasses = True
@@ -142,12 +135,6 @@ class ArrayCodec(Contents):
     def from_data(self, data: Any, version: int) -> Any:
         column = _from_stream(data["stream"]).column(0)
         return column if data["is_chunked"] else column.combine_chunks()
-
-    def can_refill(self, live: Any, node: Tagged) -> bool:
-        return False
-
-    def are_equal(self, live: Any, loaded: Any) -> bool:
-        return bool(live.equals(loaded))
 
 
 def _write_schema(schema: Any) -> bytes:

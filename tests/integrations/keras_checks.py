@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import zipfile
 
 import keras
@@ -49,6 +50,18 @@ def test_training_continues_exactly_after_resume(name, tmp_path):
     )
     assert live_history.history == history.history
     assert future(resumed) == future(unbroken)
+
+
+def test_saving_and_loading_leave_the_global_generators_alone():
+    model = compiled(sequential())
+    before = random.getstate(), torch.get_rng_state().tolist()
+    copied(model, device="cpu")
+    assert (random.getstate(), torch.get_rng_state().tolist()) == before
+
+
+@on_torch
+def test_a_model_is_loaded_onto_the_chosen_device():
+    assert all(each.is_meta for each in copied(sequential(), device="meta").parameters())
 
 
 def test_keras_itself_reads_the_file(tmp_path):
@@ -118,12 +131,14 @@ def test_a_model_inside_a_module_is_restored_or_reported(tmp_path):
     assert report.different == ([] if is_submodule else ["inner"])
 
 
-def test_a_lambda_makes_the_model_a_gap(tmp_path):
+def test_a_lambda_makes_the_model_a_gap_or_a_pickle(tmp_path):
     def new():
         return compiled(sequential(keras.layers.Lambda(lambda x: x * 2)))
 
+    pickled = recordable.dumps(saved := trained(new()), pickle_fallback=True)
+    assert predictions(recordable.loads(pickled, allow_pickle=True)) == predictions(saved)
     with pytest.warns(UserWarning, match="model"):
-        recordable.save({"model": (saved := trained(new()))}, tmp_path)
+        recordable.save({"model": saved}, tmp_path)
     with pytest.raises(recordable.RebuildError, match="model: it holds a lambda"):
         recordable.load(tmp_path)
     recordable.restore({"model": (live := new())}, tmp_path)

@@ -7,10 +7,19 @@ from importlib.util import find_spec
 import pytest
 
 from tests.integrations.absence import errors_without
-from tests.processes import ROOT, run, run_code
+from tests.processes import ROOT, run_code
 
+# Keras imports TensorFlow on any back end, if it can.
+WITHOUT_TENSORFLOW = """
+    import sys
+    sys.modules["tensorflow"] = None
+"""
+CHECK = """
+    import pytest
+    raise SystemExit(pytest.main())
+"""
 LOAD = """
-    import json, os, sys, warnings, recordable
+    import json, os, recordable
     def load(name):
         options = json.loads(os.environ["PLACE_OPTIONS"])
         return recordable.load(f"{os.environ['PLACE']}/{name}", storage_options=options)
@@ -42,8 +51,11 @@ def test_models_and_datasets_pass_their_checks_and_load_in_a_new_process(backend
     }
     names = ["keras", "tensorflow"] if backend == "tensorflow" else ["keras"]
     checks = [f"tests/integrations/{name}_checks.py" for name in names]
-    run("-m", "pytest", "-q", "--tb=short", f"--basetemp={tmp_path}/checks", *checks, cwd=ROOT, **variables)
-    run_code(LOAD, **variables)
+    start = WITHOUT_TENSORFLOW if backend == "torch" else ""
+    run_code(
+        start + CHECK, "-q", "--tb=short", f"--basetemp={tmp_path}/checks", *checks, cwd=ROOT, **variables
+    )
+    run_code(start + LOAD, **variables)
 
     errors = errors_without(["keras", "tensorflow"], gcs_place, "root", *["dataset"] * (len(names) - 1))
     for name, error in zip(names, errors, strict=True):

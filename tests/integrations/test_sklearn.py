@@ -104,6 +104,14 @@ def test_a_pipeline_that_was_fitted_on_a_frame_comes_back():
         np.testing.assert_array_equal(one.predict_proba(frame), other.predict_proba(frame))
 
 
+def test_a_large_vocabulary_takes_little_room():
+    words = [f"word{number}" for number in range(11_000)]
+    saved = make_pipeline(TfidfVectorizer()).fit(words)
+    data = recordable.dumps(saved)
+    assert len(data) < 100 * len(words)
+    assert (recordable.loads(data).transform(words) != saved.transform(words)).nnz == 0
+
+
 def test_what_skops_could_not_read_back_fails_the_save(tmp_path):
     vectorizer = TfidfVectorizer(tokenizer=lambda text: text.split(), token_pattern=None).fit(TEXTS)
     with pytest.raises(recordable.UnsupportedError, match=r"text/tokenizer: it is a lambda"):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import random
+from contextlib import ExitStack
 from typing import Any
 
 import keras
@@ -25,9 +27,10 @@ def _seeds(layer: Any) -> list[Any]:
 
 
 def _shares_weights(layer: Any, encoder: Encoder) -> bool:
-    own, inner = set(map(id, layer.weights)), set(map(id, members.parts(layer, "layer")))
-    others = (each for each in members.stored_layers(encoder) if each is not layer and id(each) not in inner)
-    return any(id(weight) in own for other in others for weight in other.weights)
+    """With one that has already got a file of its own."""
+    own = set(map(id, layer.weights))
+    written = (each for each in members.stored_layers(encoder) if "state" in encoder.seen[id(each)].node)
+    return any(id(weight) in own for other in written for weight in other.weights)
 
 
 def _shell(layer: Any, failure: Unstorable, encoder: Encoder) -> Tagged:
@@ -86,23 +89,31 @@ class LayerCodec(Codec):
             members.lend_tensors(obj, node, encoder)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        state = decoder.decode(node["state"])
-        if "shell" in node:
-            _fill(layer := decoder.decode(node["shell"]), node, state)
-            return layer
+        with ExitStack() as stack:
+            stack.callback(random.setstate, random.getstate())  # New layers draw their seeds from it.
+            if decoder.device is not None:
+                stack.enter_context(keras.device(str(decoder.device).replace("cuda", "gpu")))
+            return self._rebuild(node, decoder)
+
+    def _rebuild(self, node: Tagged, decoder: Decoder) -> Any:
+        state, record = decoder.decode(node["state"]), node["$in"].path
         if place := node.get("shares_weights"):
             message = f"{place} shared weights with another Keras model, and is loaded with its own copy."
             decoder.source.warn_once("keras sharing", f"{message} `restore` keeps them shared.")
-        has_stepped = node.get("optimizer", {}).get("built", True)
-        layer = files.read(
-            state["file"], decoder.decode(node["custom"]), node["$in"].path, has_stepped=has_stepped
-        )
+        if "shell" in node:
+            layer = decoder.decode(node["shell"])
+        else:
+            has_stepped = node.get("optimizer", {}).get("built", True)
+            layer = files.read(state["file"], decoder.decode(node["custom"]), record, has_stepped=has_stepped)
         if problem := members.shape_problem(members.shapes(layer.variables), node["shapes"]):
             raise RebuildError(
-                f"Keras did not rebuild the {node['type']} of {node['$in'].path} in full: {problem}. Give the "
-                "class a `build` method, or `restore` into a live model."
+                f"The {node['type']} for {record} is not built as it was: {problem}. Give its class a `build` "
+                "method, or `restore` into a built model."
             )
-        members.assign(_seeds(layer), state["seeds"])
+        if tag_of(node.get("shell")) == "gap":
+            _fill(layer, node, state)
+        else:
+            members.assign(_seeds(layer), state["seeds"])
         return layer
 
     def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:

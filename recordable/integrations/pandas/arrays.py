@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 from pandas import arrays
 
-from recordable.checkpoint.records import Tagged
 from recordable.engine.codec import Folder, codec
-from recordable.integrations._contents import Contents
+from recordable.integrations._contents import Replaced
 
 _MASKED = (arrays.IntegerArray, arrays.FloatingArray, arrays.BooleanArray)
 
@@ -21,7 +20,7 @@ def values_of(holder: Any) -> Any:
 
 
 @codec
-class ExtensionArrayCodec(Contents):
+class ExtensionArrayCodec(Replaced):
     tag = "pandas.array"
     types = (
         *_MASKED,
@@ -76,12 +75,6 @@ class ExtensionArrayCodec(Contents):
             case pd.ArrowDtype():
                 return arrays.ArrowExtensionArray(values)
         return dtype.construct_array_type()(values, data["missing"])
-
-    def can_refill(self, live: Any, node: Tagged) -> bool:
-        return False
-
-    def are_equal(self, live: Any, loaded: Any) -> bool:
-        return bool(live.equals(loaded))
 
 
 def _sparse(data: Any) -> Any:

@@ -80,6 +80,8 @@ class FrameCodec(Contents):
         obj.flags.allows_duplicate_labels = data["allows_duplicate_labels"]
         if "subclass" not in data:
             return obj
+        if not issubclass(data["subclass"], self._base):
+            raise TypeError(f"{data['subclass']} is no longer a {self._base.__name__}")
         special = self._base.__new__(data["subclass"])
         self._fill(special, obj, data["attributes"])
         return special

@@ -6,9 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from recordable.checkpoint.records import Tagged
 from recordable.engine.codec import Folder, codec
-from recordable.integrations._contents import Contents
+from recordable.integrations._contents import Replaced
 from recordable.integrations.pandas.arrays import values_of
 
 
@@ -33,7 +32,7 @@ def index_from(parts: dict[str, Any]) -> Any:
 
 
 @codec
-class IndexCodec(Contents):
+class IndexCodec(Replaced):
     tag = "pandas.index"
     types = (pd.Index,)
     takes_subclasses = True
@@ -46,9 +45,3 @@ class IndexCodec(Contents):
 
     def from_data(self, data: Any, version: int) -> Any:
         return index_from(data)
-
-    def can_refill(self, live: Any, node: Tagged) -> bool:
-        return False
-
-    def are_equal(self, live: Any, loaded: Any) -> bool:
-        return bool(live.equals(loaded))

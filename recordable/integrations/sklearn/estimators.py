@@ -29,6 +29,7 @@ from recordable.paths import TreePath
 from recordable.trust.vetted import is_vetted
 
 _BY_ATTRIBUTES = ObjectCodec()
+_LARGEST_DICT = 10_000
 _PACKAGES = ("sklearn", "scipy", "numpy", "builtins", "collections")
 _BUILT_BY_SKOPS = ("builtins.NoneType", "functools.partial", "numpy.dtype")
 
@@ -108,6 +109,8 @@ def _exact_file(obj: Any, encoder: Encoder) -> bytes | None:
 
     parts: dict[int, tuple[object, object]] = {}
     try:
+        if _has_large_dict(obj):
+            return None
         with warnings.catch_warnings(action="ignore"):
             data: bytes = skops.io.dumps(obj)
             names = _names_in(data)
@@ -120,6 +123,15 @@ def _exact_file(obj: Any, encoder: Encoder) -> bytes | None:
         for key, (part, _) in parts.items()
     )
     return None if is_shared else data
+
+
+def _has_large_dict(obj: Any) -> bool:
+    """Such as a vocabulary, for each word of which skops writes some 400 bytes."""
+    inner = obj.get_params().values() if isinstance(obj, BaseEstimator) else ()
+    values = (
+        value for each in (obj, *inner) if isinstance(each, BaseEstimator) for value in vars(each).values()
+    )
+    return any(isinstance(value, dict) and len(value) > _LARGEST_DICT for value in values)
 
 
 def _names_in(data: bytes | bytearray) -> list[str]:
