@@ -156,7 +156,7 @@ def every_call(url, options):
 
 def test_a_missing_bucket_is_no_missing_checkpoint_and_no_new_run(cloud):
     for call in every_call(cloud.url.replace("://checkpoints", "://mistyped"), cloud.options):
-        with pytest.raises(recordable.StorageError, match="the bucket 'mistyped.*' does not exist"):
+        with pytest.raises(recordable.StorageError, match=r"the bucket 'mistyped.*' does not exist"):
             call()
 
 
