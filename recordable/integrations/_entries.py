@@ -7,7 +7,7 @@ from typing import Any
 from recordable.checkpoint.records import Node, Tagged, tag_of
 from recordable.codecs.python.entries import plan_entries
 from recordable.codecs.python.objects import ObjectCodec
-from recordable.engine.codec import Apply, Folder, codec_for
+from recordable.engine.codec import Apply, Folder
 from recordable.engine.encoder import Encoder
 from recordable.engine.restorer import Restorer
 from recordable.paths import TreePath
@@ -23,8 +23,10 @@ class EntryCodec(ObjectCodec):
         return Folder.AS_ENTRY
 
     def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        node["$"] = ObjectCodec.tag
+        encoder.draft.codecs[ObjectCodec.tag] = ObjectCodec.version
         with encoder.scope(splits_records=False):
-            encoder.delegate(codec_for(object), obj, node)
+            super().encode(obj, node, encoder)
 
     def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
         """These gain and lose attributes as they are used, so a difference in them is no mismatch."""

@@ -20,7 +20,7 @@ def needed_to_save(module: str, extra: str, encoder: Encoder) -> None:
     try:
         importlib.import_module(module)
     except ImportError as error:
-        reason = f"storing it needs {package_of(module)}, which comes with `pip install recordable[{extra}]`"
+        reason = f"storing it needs {package_of(module)}, which comes with the extra `recordable[{extra}]`"
         raise Unstorable(reason, is_essential=True) from error
     encoder.job.packages.add(package_of(module))
 

@@ -1,4 +1,4 @@
-"""Modules, callbacks and loggers, less what ties them to the running job."""
+"""Modules, callbacks, loggers and data modules, less what ties them to the running job."""
 
 from __future__ import annotations
 
@@ -26,12 +26,13 @@ class LightningModuleCodec(DeviceNoteCodec):
 
 
 class PartCodec(StatefulCodec):
-    """A callback or a logger."""
+    """A callback, a logger or a data module."""
 
     takes_subclasses = True
 
     def __init__(self, pl: Any) -> None:
-        self.tag, self.types = f"{package_of(pl.__name__)}.part", (pl.Callback, pl.loggers.Logger)
+        self.tag = f"{package_of(pl.__name__)}.part"
+        self.types = (pl.Callback, pl.loggers.Logger, pl.LightningDataModule)
         self._pl = pl
 
     def folder(self, obj: Any) -> Folder:

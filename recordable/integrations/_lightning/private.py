@@ -26,13 +26,15 @@ def detached_module(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def detached_part(part: object, state: dict[str, Any], pl: Any) -> dict[str, Any]:
-    """The same for a callback or a logger."""
+    """The same for a callback, a logger or a data module."""
     kept = {name: value for name, value in state.items() if name not in ("log", "log_dict")}
     if isinstance(part, pl.callbacks.Timer):  # Its readings are of this machine's clock.
         unread = {name: dict.fromkeys(state[name]) for name in ("_start_time", "_end_time")}
         kept |= unread | {"_offset": part.time_elapsed()}
     if isinstance(part, pl.callbacks.StochasticWeightAveraging):  # It has to schedule the next optimizer.
         kept |= {"_initialized": False, "_swa_scheduler": None, "n_averaged": None}
+    if isinstance(part, pl.LightningDataModule):
+        kept["trainer"] = None
     is_stock = isinstance(part, pl.loggers.Logger | pl.callbacks.ModelCheckpoint | pl.callbacks.ProgressBar)
     return kept | {name: None for name in _PART_LINKS if name in state and (is_stock or name == "_trainer")}
 

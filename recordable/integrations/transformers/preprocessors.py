@@ -12,8 +12,16 @@ from recordable.checkpoint.records import Tagged
 from recordable.codecs.python.registered import Converter
 from recordable.engine.codec import Unstorable, add
 from recordable.integrations._entries import EntryCodec
+from recordable.integrations.transformers import private
 from recordable.integrations.transformers.vetted import REOPEN_THEIR_FILES
 from recordable.names import full_classname, package_of
+
+
+class PreprocessorCodec(EntryCodec):
+    def stored_state(self, obj: Any, state: Any) -> Any:
+        state = super().stored_state(obj, state)
+        is_backed = isinstance(obj, transformers.PreTrainedTokenizerFast)
+        return private.without_second_vocabulary(type(obj), state) if is_backed else state
 
 
 class SentencePieceCodec(Converter):
@@ -28,7 +36,7 @@ class SentencePieceCodec(Converter):
         name = type(obj).__name__
         if package_of(type(obj).__module__) != "transformers":
             raise Unstorable(f"{name} inherits a `__getstate__` that leaves out its vocabulary")
-        attributes = {key: value for key, value in vars(obj).items() if key != "punc_normalizer"}
+        attributes = private.without_normalizer(vars(obj))
         return {"name": name, "attributes": attributes}
 
     def from_data(self, data: Any, version: int) -> Any:
@@ -37,8 +45,7 @@ class SentencePieceCodec(Converter):
         cls = getattr(transformers, data["name"])
         tokenizer = cls.__new__(cls)
         vars(tokenizer).update(data["attributes"])
-        if data["name"] == "MarianTokenizer":
-            tokenizer._setup_normalizer()
+        private.set_up_normalizer(tokenizer)
         return tokenizer
 
     def can_refill(self, live: Any, node: Tagged) -> bool:
@@ -53,7 +60,7 @@ def _reopens_its_files(cls: type) -> bool:
 
 
 add(
-    EntryCodec(
+    PreprocessorCodec(
         "transformers.object",
         transformers.PretrainedConfig,
         transformers.GenerationConfig,

@@ -13,10 +13,9 @@ from transformers import modeling_utils
 CAPTURING_HOOK = "output_capturing_hook"
 """Collects hidden states. A model installs these when it is first asked for some."""
 
-REQUIRE_GRADS_HOOK = "transformers.modeling_utils.PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
-OFFLOADING_CHECKPOINT = (
-    "transformers.modeling_utils.PreTrainedModel._activation_checkpointing_enable.<locals>.checkpoint_func"
-)
+_MODEL = "transformers.modeling_utils.PreTrainedModel"
+REQUIRE_GRADS_HOOK = f"{_MODEL}.enable_input_require_grads.<locals>.make_inputs_require_grads"
+OFFLOADING_CHECKPOINT = f"{_MODEL}._activation_checkpointing_enable.<locals>.checkpoint_func"
 
 _OF_THIS_PROCESS = {
     "_output_capturing_hooks_installed",
@@ -28,6 +27,26 @@ _OF_THIS_PROCESS = {
     "_kernels_mode",
     "_use_kernels",  # With this set, `train()` and `eval()` download code.
 }
+
+SECOND_VOCABULARY = {"_vocab", "_merges", "_vocab_scores"}
+"""What a tokenizer's constructor was given. Its `tokenizer.json` has the same, and is far quicker to read."""
+READ_THE_SECOND_VOCABULARY = {"LayoutXLMTokenizer", "WhisperTokenizer"}
+
+
+def without_second_vocabulary(cls: type, state: dict[str, Any]) -> dict[str, Any]:
+    if not cls.__module__.startswith("transformers.") or cls.__name__ in READ_THE_SECOND_VOCABULARY:
+        return state
+    return {name: value for name, value in state.items() if name not in SECOND_VOCABULARY}
+
+
+def without_normalizer(state: dict[str, Any]) -> dict[str, Any]:
+    """Marian's tokenizer makes itself a function that normalizes punctuation."""
+    return {name: value for name, value in state.items() if name != "punc_normalizer"}
+
+
+def set_up_normalizer(tokenizer: Any) -> None:
+    if hasattr(type(tokenizer), "_setup_normalizer"):
+        tokenizer._setup_normalizer()
 
 
 def without_transients(state: dict[str, Any]) -> dict[str, Any]:

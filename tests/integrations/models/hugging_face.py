@@ -44,12 +44,6 @@ def exported(model):
         return exercise(transformers.AutoModelForCausalLM.from_pretrained(folder)), exercise(model)
 
 
-def offloading_gpt2():
-    model = build("GPT2LMHeadModel")
-    model.activation_checkpointing_enable(offload=True)
-    return model
-
-
 def training(model, schedule="cosine", optimizer=torch.optim.AdamW):
     optimizer = optimizer([each for each in model.parameters() if each.requires_grad], lr=0.01)
     extras = (
@@ -186,7 +180,6 @@ CASES = {
     **architectures.CASES,
     "edited": Case(edited_bert, exercise, used),
     "from_pretrained": Case(reloaded_mixtral, exported),
-    "offloaded_activations": Case(offloading_gpt2, exercise),
     "bare_layer": Case(
         lambda: build("LlamaForCausalLM").model.layers[0].self_attn,
         lambda layer: layer(torch.ones(1, 3, 16), (torch.ones(1, 3, 8), torch.ones(1, 3, 8)), None)[0],

@@ -108,7 +108,7 @@ def _restore(case, form, url, options):
     return obj
 
 
-def _watch(offences, ports):
+def watch(offences, ports):
     """Refuse any connection but those to the test's own servers, and note that and any unpickling."""
 
     def hook(event, arguments):
@@ -125,7 +125,7 @@ def _watch(offences, ports):
 
 def main(module, jobs, output):
     jobs, offences, results = json.loads(jobs), [], []
-    _watch(offences, {urlparse(job[-1].get("endpoint_url", "")).port for job in jobs})
+    watch(offences, {urlparse(job[-1].get("endpoint_url", "")).port for job in jobs})
     cases = importlib.import_module(module).CASES
     # All loading comes first, so that it cannot profit from what a constructor leaves behind.
     for way, bring_back in (("load", _load), ("restore", _restore)):

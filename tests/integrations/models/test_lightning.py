@@ -13,6 +13,7 @@ import recordable
 from tests import processes
 from tests.integrations.models import lightning_parts
 from tests.integrations.models.lightning_parts import (
+    INPUTS,
     CheckpointIO,
     Classifier,
     batches,
@@ -59,6 +60,31 @@ def test_a_module_is_saved_without_the_trainer_that_holds_it(tmp_path):
     assert module.trainer is trainer
     with pytest.raises(RuntimeError, match="not attached"):
         _ = loaded.trainer
+
+
+class Data(pl.LightningDataModule):
+    def __init__(self, size):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def train_dataloader(self):
+        return batches()
+
+    val_dataloader = train_dataloader
+
+
+def test_a_data_module_is_saved_without_its_trainer(tmp_path):
+    new_trainer(tmp_path, 1).fit(new_module(), datamodule=(data := Data(size=3)))
+    loaded = recordable.loads(recordable.dumps(data))
+    assert (loaded.trainer, loaded.hparams.size) == (None, 3)
+
+
+def test_a_compiled_module_comes_back_uncompiled(tmp_path):
+    module = new_module()
+    new_trainer(tmp_path, 0).fit(torch.compile(module, backend="eager"), batches())
+    assert "forward" in vars(module)
+    loaded = recordable.loads(recordable.dumps(module))
+    assert digest(loaded.eval()(INPUTS)) == digest(module.eval().layers(INPUTS))
 
 
 def test_a_modules_device_follows_its_tensors():
@@ -266,7 +292,8 @@ def test_the_older_package_name_works_too(tmp_path):
         loaded = recordable.loads(recordable.dumps(trainer))
         loaded.fit_loop.max_epochs = 2
         fit(loaded, loaded.lightning_module)
-        print(type(loaded).__module__, recordable.load(loaded.checkpoint_callback.best_model_path, at="global_step"))
+        kept = recordable.load(loaded.checkpoint_callback.best_model_path)
+        print(type(loaded).__module__, kept["global_step"])
     """
     printed = processes.run_code(code, cwd=tmp_path, LIGHTNING_PACKAGE="pytorch_lightning")
     assert printed.split() == ["pytorch_lightning.trainer.trainer", "6"]
