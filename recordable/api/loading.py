@@ -10,11 +10,12 @@ from typing import Any, BinaryIO
 from recordable import settings
 from recordable.api import opening
 from recordable.api.opening import Opened
-from recordable.api.selecting import is_mapping, narrow_loaded, narrowed, node_at
+from recordable.api.selecting import narrow_loaded, narrowed, node_at
 from recordable.checkpoint.reader import location_of, storage_errors
 from recordable.checkpoint.records import tag_of
 from recordable.checkpoint.stream import open_stream
 from recordable.engine.decoder import Decoder, descend
+from recordable.engine.drafts import is_mapping
 from recordable.errors import NotFoundError
 from recordable.paths import PathSpec, Selector
 from recordable.settings import Aliases, Device, Where, options

@@ -7,6 +7,7 @@ from typing import Any
 
 from recordable.checkpoint.records import Node, tag_of
 from recordable.engine.decoder import Decoder, Source
+from recordable.engine.drafts import is_mapping
 from recordable.errors import NotFoundError
 from recordable.paths import Selector
 
@@ -32,10 +33,6 @@ def node_at(root: Node, at: Selector, source: Source) -> tuple[Node, int]:
             return node, depth
         node = source.records.follow(entries[at.pick(depth, entries)][1])
     return node, len(at.parts)
-
-
-def is_mapping(node: Node) -> bool:
-    return isinstance(node, dict) and (tag_of(node) in (None, "dict") or node.get("base") == "dict")
 
 
 def narrowed(node: Node, only: Sequence[Selector], source: Source, depth: int = 0) -> Node:

@@ -36,6 +36,8 @@ class Folder(enum.Enum):
     """When an object is a record, with a folder of its own, rather than part of the enclosing one."""
 
     NEVER = enum.auto()
+    AS_TOP_ENTRY = enum.auto()
+    """Only directly in the root mapping, whose other entries then load without parsing this one."""
     AS_ENTRY = enum.auto()
     """Unless it is inside a module or another object that has a `state_dict`."""
     ALWAYS = enum.auto()

@@ -11,7 +11,7 @@ from typing import Any
 from recordable.checkpoint import layout, strict_json
 from recordable.checkpoint.manifest import FORMAT
 from recordable.checkpoint.plan import File
-from recordable.checkpoint.records import Node, Tagged
+from recordable.checkpoint.records import Node, Tagged, tag_of
 from recordable.paths import TreePath
 
 _DEEPEST_FOLDER = 8  # Keys below this are left out of the folders, so that paths stay short.
@@ -26,6 +26,10 @@ def is_plain(value: Any) -> bool:
     if kind is int:
         return bool(-_LARGEST_INT <= value < _LARGEST_INT)
     return math.isfinite(value) if kind is float else value is None or kind is bool
+
+
+def is_mapping(node: Node) -> bool:
+    return isinstance(node, dict) and (tag_of(node) in (None, "dict") or node.get("base") == "dict")
 
 
 class Mark:

@@ -16,7 +16,7 @@ from recordable.checkpoint.plan import File, Plan
 from recordable.checkpoint.records import Node, Tagged
 from recordable.checkpoint.strict_json import MAX_DEPTH, is_plain_key
 from recordable.engine.codec import Codec, Folder, Unstorable, codec_for, codec_named
-from recordable.engine.drafts import Draft, FolderNames, Mark, is_plain
+from recordable.engine.drafts import Draft, FolderNames, Mark, is_mapping, is_plain
 from recordable.engine.memory import uncollected
 from recordable.engine.packing import Array, lay_out
 from recordable.errors import RecordableError, UnsupportedError
@@ -26,6 +26,7 @@ from recordable.trust.origins import installed
 from recordable.trust.preview import unvetted
 
 _MOST_OPTIONAL_RECORDS = 1000
+_MOST_TOP_RECORDS = 100
 
 
 @dataclass
@@ -125,14 +126,15 @@ class Encoder:
             return value
         self.path.append(key)
         try:
-            return self.encode_here(value)
+            return self._encode_object(value)
         finally:
             self.path.pop()
 
     def encode_here(self, value: object) -> Node:
         """The node for a value that adds no step to the path."""
-        if is_plain(value):
-            return value
+        return value if is_plain(value) else self._encode_object(value)
+
+    def _encode_object(self, value: object) -> Node:
         if seen := self.seen.get(id(value)):
             if id(value) in self._unbuilt:
                 raise Unstorable(f"it is a {type(value).__name__} that would have to be built out of itself")
@@ -143,6 +145,8 @@ class Encoder:
         if self._deserves_folder(value, codec):
             keys = tuple(self.path[len(self.draft.place) :])
             draft = self._reserve(value, codec, self._folders.below(self.draft.folder, keys))
+            if codec.folder(value) is Folder.AS_TOP_ENTRY:  # In its turn, so that later entries refer to it.
+                self._encode_inner_record(self._waiting.pop())
             return {"$": "record", "record": self.draft.relative(draft.file)}
         return self._fill(value, codec, _blank(value, codec))
 
@@ -270,9 +274,13 @@ class Encoder:
 
     def _deserves_folder(self, value: object, codec: Codec) -> bool:
         folder = codec.folder(value)
-        return folder is Folder.ALWAYS or (
-            folder is Folder.AS_ENTRY and self.splits_records and len(self._drafts) < _MOST_OPTIONAL_RECORDS
-        )
+        if folder is Folder.NEVER or folder is Folder.ALWAYS:
+            return folder is Folder.ALWAYS
+        if folder is Folder.AS_TOP_ENTRY:
+            is_top = self._depth == 1 and self.draft is self._drafts[0] and is_mapping(self.draft.root)
+            if not is_top or self.draft.field_files or len(self._drafts) >= _MOST_TOP_RECORDS:
+                return False
+        return self.splits_records and len(self._drafts) < _MOST_OPTIONAL_RECORDS
 
     def _reserve(self, obj: object, codec: Codec, parent: str) -> Draft:
         name = layout.folder_name(full_classname(codec.stored_class(obj)), longest=200)
@@ -295,6 +303,13 @@ class Encoder:
                 f"Cannot store {show(failure.path or ())}: {failure}. Leave it out, add support for its type "
                 "with `recordable.register`, or pass pickle_fallback=True."
             ) from failure.__cause__
+
+    def _encode_inner_record(self, waiting: _Waiting) -> None:
+        outer = self.draft, self.path
+        try:
+            self._encode_record(waiting)
+        finally:
+            self.draft, self.path = outer
 
     def _fill(self, value: object, codec: Codec, node: Node) -> Node:
         if not (self.allows_gaps or self.pickles):

@@ -65,7 +65,8 @@ class Restorer:
         self.bound.load(self._later)
         for build in self._before_changes:
             build()
-        self.fills.prepare()
+        with uncollected():
+            self.fills.prepare()
         return steps
 
     def apply(self, steps: Iterable[Apply], then: Callable[[], None]) -> RestoreReport:

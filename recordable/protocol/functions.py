@@ -12,13 +12,13 @@ from recordable.api import opening
 from recordable.api.loading import rebuild
 from recordable.api.opening import Opened, Site
 from recordable.api.saving import BARE_MAPPING, Content, save_content
-from recordable.api.selecting import is_mapping
 from recordable.checkpoint import layout
 from recordable.checkpoint.reader import IncompleteError, location_of, storage_errors
 from recordable.checkpoint.records import tag_of, walk
 from recordable.codecs.python.own import has_save_and_load
 from recordable.engine import joining
 from recordable.engine.decoder import Decoder
+from recordable.engine.drafts import is_mapping
 from recordable.errors import MismatchError, NotFoundError
 from recordable.protocol.base import load_checked
 from recordable.settings import Where, options

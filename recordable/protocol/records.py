@@ -71,8 +71,8 @@ class DictRecordableCodec(CollectionCodec):
         return Folder.ALWAYS
 
     def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
-        super().encode_structure(obj, node, encoder)
         encoder.draft.field_files["items"] = encoder.reserve_file("state_dict.json")
+        super().encode_structure(obj, node, encoder)
 
 
 class MappingCodec(CollectionCodec):

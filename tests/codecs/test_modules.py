@@ -194,6 +194,16 @@ def test_wrappers_are_looked_through_in_both_directions(wrapper, tmp_path):
     assert all(map(torch.equal, third.state_dict().values(), expected.state_dict().values()))
 
 
+def test_the_older_fsdp_wrapper_is_refused_with_the_way_out(tmp_path):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    wrapper = FullyShardedDataParallel.__new__(FullyShardedDataParallel)  # Its constructor needs a GPU.
+    nn.Module.__init__(wrapper)
+    for live, saved in ((nn.Module(), nn.Sequential(wrapper)), (nn.Sequential(wrapper), nn.Module())):
+        with pytest.raises(recordable.UnsupportedError, match=r"0 is wrapped.*fully_shard"):
+            restored(live, saved, tmp_path)
+
+
 def test_a_lazy_module_takes_its_shapes_from_the_checkpoint(tmp_path):
     saved, live = (nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()) for _ in range(2))
     outputs(saved)

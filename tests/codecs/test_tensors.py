@@ -120,6 +120,14 @@ def test_gradients_and_history_are_not_stored():
     assert loaded_leaf.grad is None and loaded_result.grad_fn is None and loaded_result.requires_grad
 
 
+def test_a_view_whose_base_has_been_updated_since_can_be_saved():
+    base = nn.Parameter(torch.ones(4))
+    with torch.no_grad():
+        view = base.view(2, 2)
+        base.add_(1)
+    assert copy_of(view).tolist() == [[2, 2], [2, 2]]
+
+
 def test_conjugated_and_negated_views_keep_their_values():
     base = torch.randn(3, dtype=torch.complex64)
     saved = [base, base.conj(), base.conj().imag]

@@ -1,5 +1,6 @@
 import collections
 import copy
+import json
 
 import pytest
 import torch
@@ -60,6 +61,28 @@ def test_an_entry_brings_along_what_it_refers_to(saved, tmp_path):
     spoil(tmp_path, "teacher")
     optimizer = recordable.load(tmp_path, at="optimizer")
     assert_same(list(saved["model"].parameters()), optimizer.param_groups[0]["params"])
+
+
+def test_a_small_entry_loads_without_parsing_its_large_siblings(tmp_path):
+    def make(n):
+        log, table = [n] * 1000, dict.fromkeys(range(1000), n)
+        ordered = collections.OrderedDict(table, log=log)
+        return {"step": n, "log": log, "table": table, "ordered": ordered, "again": [log]}
+
+    live = make(0)
+    restored(live, make(1), tmp_path)
+    assert_same(make(1), live)
+    assert_same(make(1), recordable.load(tmp_path))
+    assert recordable.load(tmp_path, only=["table/7"]) == {"table": {7: 1}}
+    records = list(tmp_path.glob("*/*/*/record.json"))
+    for file in records:
+        file.unlink()
+    assert len(records) == 3 and recordable.load(tmp_path, at="step") == 1
+
+
+def test_a_dict_recordable_stays_one_file_however_large_its_entries(tmp_path):
+    recordable.save(recordable.DictRecordable({"log": [0] * 1000}), tmp_path)
+    assert json.loads(next(tmp_path.rglob("state_dict.json")).read_text()) == {"log": [0] * 1000}
 
 
 def test_only_keeps_the_class_of_the_mapping():

@@ -9,7 +9,7 @@ from recordable.checkpoint.records import Node, Tagged, tag_of
 from recordable.codecs.python.entries import keep_positions, plan_entries, plan_state, saved_entries
 from recordable.codecs.python.state import decode_state, encode_state, get_state
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, restore_state_dict
-from recordable.engine.codec import Apply, Codec, codec
+from recordable.engine.codec import Apply, Codec, Folder, codec
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
 from recordable.engine.live import holds_state, positions
@@ -18,6 +18,7 @@ from recordable.paths import TreePath
 
 _BASES = (OrderedDict, dict, list, deque, set, frozenset, tuple)
 _SIMPLE = (str, int, float, bool, type(None))
+_MANY_ITEMS = 1000
 
 
 def base_of(cls: type) -> Any:
@@ -137,7 +138,15 @@ def _new_immutable(cls: Any, items: list[Any]) -> Any:
         return cls(items)
 
 
+def _folder_by_size(container: Any) -> Folder:
+    is_large = type(container) in (dict, OrderedDict, list) and len(container) >= _MANY_ITEMS
+    return Folder.AS_TOP_ENTRY if is_large else Folder.NEVER
+
+
 class _Builtin(Codec):
+    def folder(self, obj: Any) -> Folder:
+        return _folder_by_size(obj)
+
     def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
         return restore_container(live, node, path, restorer)
 
@@ -196,6 +205,9 @@ class CollectionCodec(StatefulCodec):
     tag = "collection"
     types: tuple[type, ...] = _BASES
     takes_subclasses = True
+
+    def folder(self, obj: Any) -> Folder:
+        return _folder_by_size(obj) if type(obj) is OrderedDict else super().folder(obj)
 
     def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
         base = base_of(type(obj))

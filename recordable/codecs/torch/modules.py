@@ -15,7 +15,7 @@ from recordable.codecs.python.state import encode_state, is_attributes, merged_s
 from recordable.codecs.python.stateful import ShellCodec, StatefulCodec
 from recordable.codecs.torch import private
 from recordable.codecs.torch.restoring import restore_module
-from recordable.codecs.torch.wrappers import PLAIN_VERSION, Weights, unwrap
+from recordable.codecs.torch.wrappers import PLAIN_VERSION, Weights, refuse_older_fsdp, unwrap
 from recordable.engine.codec import Apply, Unstorable, codec
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
@@ -70,6 +70,7 @@ class ModuleCodec(StatefulCodec):
                 if failure.is_essential:
                     raise
                 mark.roll_back()  # As a shell it needs a `state_dict` after all.
+        refuse_older_fsdp(obj)
         outer, encoder.submodules = encoder.submodules, set()
         for each in obj.modules():
             encoder.submodules.add(id(each))

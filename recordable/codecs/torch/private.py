@@ -125,6 +125,11 @@ def without_disposables(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+def is_older_fsdp(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp.fully_sharded_data_parallel")
+    return bool(fsdp and isinstance(module, fsdp.FullyShardedDataParallel))
+
+
 def class_before_sharding(cls: type) -> type:
     """FSDP gives a module a generated class, whose bases are its own mixin and the real class."""
     mixin, *others = cls.__bases__

@@ -19,7 +19,7 @@ from recordable.codecs.python.stateful import compare_state
 from recordable.codecs.torch import private
 from recordable.codecs.torch.tensors import is_tensor_node, meta_misfit
 from recordable.codecs.torch.values import constant_name
-from recordable.codecs.torch.wrappers import Weights, longest_prefix, unwrap
+from recordable.codecs.torch.wrappers import Weights, longest_prefix, refuse_older_fsdp, unwrap
 from recordable.engine.codec import Apply
 from recordable.engine.restorer import Restorer
 from recordable.paths import TreePath
@@ -35,6 +35,7 @@ class _Saved:
 
 
 def restore_module(live: nn.Module, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+    refuse_older_fsdp(live)
     module = unwrap(live)
     saved = _saved_weights(node, restorer)
     if saved is None:

@@ -20,7 +20,7 @@ from recordable.engine.codec import Apply, Unstorable, codec
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
 from recordable.engine.fills import TIED_BUT_DIFFERENT, Fill
-from recordable.engine.memory import ask_for_huge_pages
+from recordable.engine.memory import ask_for_huge_pages, memory_at
 from recordable.engine.packing import Array
 from recordable.engine.restorer import Restorer, keep
 from recordable.engine.unpacking import ArrayCodec, Span
@@ -61,7 +61,7 @@ def describe(tensor: torch.Tensor, node: Tagged, encoder: Encoder) -> None:
         node["class"] = encoder.name(type(tensor))
     if tensor.requires_grad:
         node["requires_grad"] = True
-        if tensor.is_leaf and private.has_gradient_hooks(tensor):
+        if private.has_gradient_hooks(tensor):
             warn("Hooks on tensors are not stored: after `load`, register them again. `restore` keeps them.")
     if not tensor.is_cpu:
         node["device"] = str(tensor.device)
@@ -176,13 +176,15 @@ def _dtype(node: Tagged) -> torch.dtype:
 def array_of(tensor: torch.Tensor, node: Tagged, encoder: Encoder) -> Array:
     itemsize, address = tensor.itemsize, tensor.data_ptr()
     name, dtype = encoder.array_name(), SAFETENSORS.get(node["dtype"])
-    array = Array(node, encoder.draft, name, dtype, node["shape"], itemsize, row_major_bytes(tensor))
-    if not tensor.is_contiguous() or (1 in node["shape"] and _is_channels_last(tensor)):
+    storage, is_contiguous, is_cpu = tensor.untyped_storage(), tensor.is_contiguous(), tensor.is_cpu
+    data = memory_at(address, tensor.nbytes, storage) if is_cpu and is_contiguous else row_major_bytes(tensor)
+    array = Array(node, encoder.draft, name, dtype, node["shape"], itemsize, data)
+    if not is_contiguous or (1 in node["shape"] and _is_channels_last(tensor)):
         array.strides = [stride * itemsize for stride in tensor.stride()]
-    storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * itemsize
+    start = int(tensor.storage_offset()) * itemsize
     if array.data.nbytes and start + array.bounds()[1] > storage.nbytes():
         raise Unstorable("its storage has been freed or shrunk", is_essential=True)
-    if tensor.is_cpu:
+    if is_cpu:
         array.address = 0 if address % itemsize else address
         return array
     if tensor.is_cuda:  # Other threads do the copying, and know nothing of this one's stream.

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from recordable.codecs.torch import private
+from recordable.errors import UnsupportedError
 
 PLAIN_VERSION = {"version": 1}
 """What a `state_dict` says of most modules, and so is not stored."""
@@ -19,6 +20,16 @@ def unwrap(module: Any) -> Any:
     while name := private.wrapped_child(module):
         module = private.children(module)[name]
     return module
+
+
+def refuse_older_fsdp(module: nn.Module) -> None:
+    """Its weights are flattened, and what its `state_dict` holds depends on a setting and on the rank."""
+    for name, each in module.named_modules():
+        if private.is_older_fsdp(each):
+            raise UnsupportedError(
+                f"{name or 'The module'} is wrapped in FullyShardedDataParallel, which is not supported. "
+                "Shard it with `torch.distributed.fsdp.fully_shard` instead."
+            )
 
 
 class Weights:
