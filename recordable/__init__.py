@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from recordable import feedback as _feedback  # noqa: F401  It turns logging off before the user can turn it on.
+from recordable.shadowing import refuse_another_stores as _refuse_another_stores
 
 if TYPE_CHECKING:
     from recordable.api.inspecting import inspect, verify
@@ -42,6 +43,8 @@ if TYPE_CHECKING:
     from recordable.training.loader import ResumableLoader
     from recordable.training.rng import RngState
     from recordable.training.run import Run
+
+_refuse_another_stores()
 
 _MODULES = {
     "api.inspecting": ("inspect", "verify"),
