@@ -38,7 +38,7 @@ class StreamedSource:
         except ImportError as error:
             raise UnsupportedError(
                 f"{type(dataset).__name__} is an iterable dataset, and resuming one needs torchdata: "
-                "pip install 'recordable[torchdata]'"
+                "pip install torchdata"
             ) from error
         self._dataset = dataset
         self._split = split

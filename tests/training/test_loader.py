@@ -544,7 +544,7 @@ def test_a_stream_refuses_another_worker_count_within_an_epoch(torchdata):
 
 def test_a_stream_without_torchdata_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchdata.stateful_dataloader", None)
-    with pytest.raises(UnsupportedError, match=r"recordable\[torchdata\]"):
+    with pytest.raises(UnsupportedError, match="pip install torchdata"):
         make(Stream())
 
 
