@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tokenizers import Tokenizer
-from tokenizers.implementations import BaseTokenizer
+from tokenizers.implementations.base_tokenizer import BaseTokenizer
 
 from recordable.checkpoint.records import Tagged
 from recordable.codecs.python.registered import Attachment, Converter

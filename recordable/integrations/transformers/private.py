@@ -66,12 +66,13 @@ def do_what_init_does(module: Any) -> None:
     attributes = vars(module)
     for name in _OF_THIS_PROCESS:
         attributes.pop(name, None)
-    if functions := _kernel_functions(type(module)):
+    cls: type = type(module)
+    if functions := _kernel_functions(cls):
         attributes["_kernel_funcs"] = {name: type(function)() for name, function in functions.items()}
     if isinstance(module, modeling_utils.PreTrainedModel):
         # Without this, `output_hidden_states=True` silently returns nothing.
         registry: Any = vars(modeling_utils)["_CAN_RECORD_REGISTRY"]  # A plain dict in earlier releases.
-        registry[str(type(module)) if type(registry) is dict else module] = module._can_record_outputs
+        registry[str(cls) if type(registry) is dict else module] = module._can_record_outputs
 
 
 @functools.cache
