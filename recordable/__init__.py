@@ -8,7 +8,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from recordable import feedback as _feedback  # noqa: F401  It turns logging off before the user can turn it on.
 from recordable.shadowing import refuse_another_stores as _refuse_another_stores
 
 if TYPE_CHECKING:

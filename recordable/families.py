@@ -24,10 +24,6 @@ def _modules() -> dict[str, str]:
     return {name: f"{integrations.__name__}.{name}" for name in found if not name.startswith("_")} | _CORE
 
 
-def has_family(name: str) -> bool:
-    return name in _modules()
-
-
 def load_family(name: str) -> None:
     """Let the module for a top-level package, if there is one, add its codecs and its vetted names."""
     if module := _modules().get(name):

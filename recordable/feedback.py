@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-
-from loguru import logger
+from typing import Any
 
 from recordable import settings
-
-logger.disable("recordable")
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _BIG_ENOUGH_FOR_A_BAR = 256 << 20
@@ -30,7 +28,20 @@ def warn(message: str) -> None:
 
 
 def log(message: str) -> None:
-    logger.opt(depth=1).info("{}", message)
+    """Importing loguru is slow, and a program that has not done so cannot have enabled the log."""
+    if "loguru" in sys.modules:
+        _logger().opt(depth=1).info("{}", message)
+
+
+@functools.cache
+def _logger() -> Any:
+    """Disabled, unless the user has already chosen. loguru has no public way to tell whether they have."""
+    from loguru import logger
+
+    choices = getattr(getattr(logger, "_core", None), "activation_list", ())
+    if ("recordable.", True) not in choices:
+        logger.disable("recordable")
+    return logger
 
 
 def human_size(size: float) -> str:

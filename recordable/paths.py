@@ -85,10 +85,6 @@ class Selection:
             return False
         return self._only is None or any(selector.agrees_with(path) for selector in self._only)
 
-    def reaches_into(self, path: TreePath) -> bool:
-        """Whether a selector names something below `path`."""
-        return any(len(each.parts) > len(path) and each.agrees_with(path) for each in self._all)
-
     def check_all_matched(self) -> None:
         idle = [
             selector

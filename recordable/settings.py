@@ -67,22 +67,26 @@ def options(
         raise TypeError("`trusted` and the keys of `aliases` are dotted names, such as 'package.Class'.")
     if not all(isinstance(new, str | ModuleType) or callable(new) for new in (aliases or {}).values()):
         raise TypeError("The values of `aliases` are dotted names, classes, functions or modules.")
-    if not isinstance(allow_pickle, bool | None):  # The string "false" must not allow it.
-        raise TypeError(f"`allow_pickle` is True or False, not {allow_pickle!r}.")
+    switches = {
+        "allow_pickle": allow_pickle,
+        "mmap": mmap,
+        "replace": replace,
+        "pickle_fallback": pickle_fallback,
+        "progress": progress,
+    }
+    for name, value in switches.items():
+        if not isinstance(value, bool | None):  # The string "false" must not switch it on.
+            raise TypeError(f"`{name}` is True or False, not {value!r}.")
     for spec in provide or ():
         Selector.parse(spec)
     given: dict[str, Any] = {
         "trusted": names,
         "aliases": aliases,
         "provide": provide,
-        "allow_pickle": allow_pickle,
         "device": device,
-        "mmap": mmap,
         "metadata": metadata,
-        "replace": replace,
-        "pickle_fallback": pickle_fallback,
         "storage_options": storage_options,
-        "progress": progress,
+        **switches,
     }
     chosen = {name: value for name, value in given.items() if value is not None}
     token = _settings.set(_layered(current(), chosen))

@@ -10,7 +10,7 @@ import recordable
 from tests.processes import environment, run_code
 
 BIG_SAVE = """
-import sys, numpy, recordable
+import sys, numpy, recordable.feedback
 recordable.feedback._BIG_ENOUGH_FOR_A_BAR = 1 << 20
 with recordable.options(progress=sys.argv[2] == "on"):
     recordable.save(numpy.zeros(1 << 20), sys.argv[1])
@@ -58,11 +58,24 @@ def test_each_save_logs_one_line_once_logging_is_enabled(tmp_path):
     assert " B in " in line
 
 
+@pytest.mark.parametrize(
+    ("start", "lines"),
+    [
+        ("import recordable; from loguru import logger", 0),
+        ("import recordable; from loguru import logger; logger.enable('recordable')", 1),
+        ("from loguru import logger; logger.enable('recordable'); import recordable", 1),
+    ],
+)
+def test_only_enabling_turns_the_log_on_in_whatever_order_the_imports_come(tmp_path, start, lines):
+    code = f"{start}; logger.add(print); recordable.save([1], {str(tmp_path)!r})"
+    assert run_code(code).count("Saved") == lines
+
+
 def test_importing_the_package_and_saving_plain_data_import_no_heavy_library(tmp_path):
     code = """
         import sys, recordable
         recordable.save({"a": (1, 2)}, sys.argv[1])
         assert recordable.load(sys.argv[1]) == {"a": (1, 2)}
-        print(*{"torch", "numpy", "fsspec", "pyhocon"} & sys.modules.keys())
+        print(*{"torch", "numpy", "fsspec", "pyhocon", "loguru"} & sys.modules.keys())
     """
     assert run_code(code, tmp_path).strip() == ""

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from recordable.checkpoint import reader
-from recordable.checkpoint.outline.building import outline, rank_records, well_formed
-from recordable.checkpoint.outline.drawing import Line, counted, draw
-from recordable.checkpoint.outline.items import Item
-from recordable.checkpoint.outline.literals import number, printable, shortened
+from recordable.checkpoint import layout, reader
 from recordable.checkpoint.reader import Checkpoint, location_of
 from recordable.checkpoint.verifying import verify_location
 from recordable.feedback import human_size
+from recordable.outline.building import outline, well_formed
+from recordable.outline.drawing import Line, counted, draw
+from recordable.outline.items import Item
+from recordable.outline.literals import number, printable, shortened
 from recordable.settings import Where, options
 from recordable.trust.preview import needing_trust
 
@@ -64,7 +64,7 @@ def overview(checkpoint: Checkpoint) -> Overview:
     with well_formed(files, checkpoint.root):
         tree = draw(root)
     untrusted = needing_trust(manifest, files.store.local_path(files.roots[-1]))
-    ranks = len(rank_records(files)) or 1
+    ranks = len(layout.process_records(files.listing)) or 1
     packages = {each.distribution: each.version for each in manifest.packages.values()}
     notes = [
         ("" if index else label, printable(text))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import posixpath
 import re
 import secrets
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import NamedTuple
 
 import xxhash
@@ -86,6 +87,17 @@ def step_numbers(entries: Iterable[Entry]) -> list[int]:
     return sorted(int(match[1]) for entry in entries if (match := _STEP.fullmatch(entry.name)))
 
 
+def process_folder(process: int) -> str:
+    """For what one process of a distributed job has its own of. Its number is no `Rank`, but torch's rank."""
+    return f"ranks/{process:06d}"
+
+
+def process_records(paths: Container[str]) -> list[str]:
+    """One for each process that took part in a save; none if a single process made it."""
+    records = (f"{process_folder(process)}/builtins.list/{RECORD}" for process in itertools.count())
+    return list(itertools.takewhile(paths.__contains__, records))
+
+
 def folder_name(key: Hashable, longest: int = 64) -> str:
     """The key itself where every file system accepts it, else something like it with a digest."""
     text = str(key) if isinstance(key, str | int | float | tuple) else type(key).__name__
@@ -110,6 +122,11 @@ def folders_above(paths: Iterable[str]) -> set[str]:
 
 def is_record(path: str) -> bool:
     return posixpath.basename(path) == RECORD or path.endswith(RECORD_SUFFIX)
+
+
+def records_of(class_folder: str, paths: Container[str]) -> list[str]:
+    """The record whose class folder this is, if there is one."""
+    return [path for path in (class_folder + RECORD_SUFFIX, f"{class_folder}/{RECORD}") if path in paths][:1]
 
 
 def records_in(folder: str, paths: Iterable[str]) -> list[str]:

@@ -44,9 +44,8 @@ class Checkpoint:
         """The record that was asked for."""
         if not self.within:
             return self.manifest.root
-        itself = [self.within + layout.RECORD_SUFFIX, f"{self.within}/{layout.RECORD}"]
         listing = self.files.listing
-        records = [path for path in itself if path in listing] or layout.records_in(self.within, listing)
+        records = layout.records_of(self.within, listing) or layout.records_in(self.within, listing)
         if not records:
             raise NotFoundError(
                 f"{self.files.describe(self.within)} is not a record. Load the checkpoint's own folder, "

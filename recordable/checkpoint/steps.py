@@ -33,6 +33,11 @@ def best(steps: Sequence[Step], metric: str, mode: str) -> list[Step]:
     return sorted(rated, key=lambda step: (sign * step.metrics[metric], step.sequence))
 
 
+def is_run(location: Location) -> bool:
+    entries = location.list()
+    return bool(layout.step_numbers(entries)) and not layout.committed_rank(entries)
+
+
 def has_records(folder: Location, entries: Sequence[Entry]) -> bool:
     """Whether this library's records lie in a folder, whatever became of their manifest."""
     own = [entry for entry in entries if not layout.is_ranked(entry.name)]
@@ -136,9 +141,7 @@ class History:
 
     def tip(self) -> int | None:
         """The step that the run would go on from."""
-        counting = (
-            [step.number for step in self.steps() if not step.is_abandoned] if self.went_back else None
-        )
+        counting = [step.number for step in self.steps() if not step.is_abandoned] if self.went_back else None
         return max((counting or self._in_order())[-1:], default=None)
 
     def latest(self) -> int:

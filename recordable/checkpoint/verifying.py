@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from recordable.checkpoint import layout, reader
+from recordable.checkpoint import reader
 from recordable.checkpoint.reader import Checkpoint, storage_errors
-from recordable.checkpoint.steps import History
+from recordable.checkpoint.steps import History, is_run
 from recordable.errors import CorruptError, NotFoundError
 from stores import Location
 
@@ -56,11 +56,6 @@ def verdicts(location: Location) -> Iterator[Verdict]:
             is_checked = True
     if not is_checked:
         yield _verdict(location, None)
-
-
-def is_run(location: Location) -> bool:
-    entries = location.list()
-    return bool(layout.step_numbers(entries)) and not layout.committed_rank(entries)
 
 
 def _verdict(folder: Location, step: int | None) -> Verdict:

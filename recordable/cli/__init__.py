@@ -3,39 +3,49 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import io
 import sys
+from collections.abc import Iterable
 
 import typer
 
-from recordable.cli import converting, copying, diffing, listing, pruning, showing, verifying
 from recordable.cli.failures import reported
 
-app = typer.Typer(
-    help="Look inside, compare, check, move and convert checkpoints, in local folders or at URLs.",
-    epilog="Exits with 0 for success, 1 for damage or a difference, and 2 for anything else.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for _command in (
-    listing.ls,
-    showing.show,
-    verifying.verify,
-    diffing.diff,
-    copying.copy,
-    pruning.prune,
-    converting.convert,
-    converting.export,
-):
-    app.command()(reported(_command))
+_MODULES = {
+    "ls": "listing",
+    "show": "showing",
+    "verify": "verifying",
+    "diff": "diffing",
+    "copy": "copying",
+    "prune": "pruning",
+    "convert": "converting",
+    "export": "converting",
+}
+"""Where each command's function is."""
+
+
+def build_app(commands: Iterable[str] = _MODULES) -> typer.Typer:
+    app = typer.Typer(
+        help="Look inside, compare, check, move and convert checkpoints, in local folders or at URLs.",
+        epilog="Exits with 0 for success, 1 for damage or a difference, and 2 for anything else.",
+        callback=lambda: None,  # Without one, typer makes a lone command the whole program.
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in commands:
+        module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+        app.command()(reported(getattr(module, name)))
+    return app
 
 
 def main() -> None:
+    """Start-up is most of the time that a command takes, so only the one that is asked for is set up."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every encoding has every key's characters.
         sys.stdout.reconfigure(errors="replace")
     try:
-        app(prog_name="recordable")
+        build_app(_MODULES.keys() & sys.argv[1:2] or _MODULES)(prog_name="recordable")
     finally:
         gc.freeze()  # Collecting every imported module at exit takes longer than `show` itself.

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from recordable.api import exporting
 from recordable.checkpoint import reader
-from recordable.checkpoint.outline.drawing import counted
 from recordable.cli import screen
 from recordable.cli.arguments import AllowPickle, AsJson, CheckpointPath, StorageOptions, Trusted, located
 from recordable.feedback import human_size
+from recordable.outline.drawing import counted
 from recordable.settings import options
+from recordable.tools import exporting
 from stores import Location
 
 
@@ -28,7 +28,7 @@ def convert(
     storage_options: StorageOptions = None,
 ) -> None:
     """Make a checkpoint of a torch.save file, a safetensors file or an older folder."""
-    from recordable.protocol import converting  # It brings in every codec, which no other command needs.
+    from recordable.tools import converting  # It brings in every codec, which no other command needs.
 
     origin, destination = located(storage_options, source, target)
     with options(allow_pickle=allow_pickle, trusted=trusted or ()):

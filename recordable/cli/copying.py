@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from recordable.checkpoint import copying
 from recordable.cli import screen
 from recordable.cli.arguments import AsJson, StorageOptions, located
 from recordable.cli.failures import FOUND
 from recordable.cli.verifying import brief
 from recordable.feedback import human_size
+from recordable.tools import copying
 
 _WORDING = {
     "copied": ("copied and verified", "green"),

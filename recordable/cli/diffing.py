@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 
 from recordable.checkpoint import reader
-from recordable.checkpoint.outline.comparing import Difference, compare
-from recordable.checkpoint.outline.drawing import counted
-from recordable.checkpoint.outline.literals import number
 from recordable.cli import screen
 from recordable.cli.arguments import AsJson, StorageOptions, located
 from recordable.cli.failures import FOUND
 from recordable.cli.screen import Piece
+from recordable.outline.comparing import Difference, compare
+from recordable.outline.drawing import counted
+from recordable.outline.literals import number
 from recordable.paths import show
 
 _SIGNS = {

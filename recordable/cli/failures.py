@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 import typer
 
-from recordable.checkpoint.outline.literals import printable
 from recordable.errors import CorruptError, RecordableError
+from recordable.outline.literals import printable
 
 FOUND = 1
 """Damage, or a difference."""

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 import typer
 
 from recordable.api.inspecting import local_time
-from recordable.checkpoint.listing import Listed, Listing, list_run
-from recordable.checkpoint.outline.drawing import counted
-from recordable.checkpoint.outline.literals import number, printable, shortened
 from recordable.cli import screen
 from recordable.cli.arguments import AsJson, Metric, MetricMode, RunPath, StorageOptions, located
 from recordable.cli.failures import FOUND
 from recordable.cli.screen import Piece
 from recordable.feedback import human_size
+from recordable.outline.drawing import counted
+from recordable.outline.literals import number, printable, shortened
+from recordable.tools.listing import Listed, Listing, list_run
 
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_BARS = 40

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from recordable.checkpoint import pruning
-from recordable.checkpoint.listing import history_of, rating
 from recordable.checkpoint.reader import storage_errors
 from recordable.checkpoint.retention import Retention
 from recordable.cli import screen
 from recordable.cli.arguments import AsJson, Metric, MetricMode, RunPath, StorageOptions, located
+from recordable.tools import pruning
+from recordable.tools.listing import history_of, rating
 
 
 def prune(

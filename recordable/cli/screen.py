@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TypeAlias
 
-from recordable.checkpoint.outline.literals import printable
+from recordable.outline.literals import printable
 
 Piece: TypeAlias = str | tuple[str, str]
 """Text, alone or with the name of a rich style."""

@@ -10,13 +10,13 @@ import typer
 
 from recordable.api.inspecting import Overview, labelled, overview
 from recordable.checkpoint import reader
-from recordable.checkpoint.outline import drawing
-from recordable.checkpoint.outline.items import Item, dtype_name, tensors_in
-from recordable.checkpoint.outline.literals import printable
 from recordable.cli import screen
 from recordable.cli.arguments import AsJson, CheckpointPath, StorageOptions, located
 from recordable.cli.screen import Piece
 from recordable.feedback import human_size
+from recordable.outline import drawing
+from recordable.outline.items import Item, dtype_name, tensors_in
+from recordable.outline.literals import printable
 from recordable.paths import show as show_path
 
 

@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from recordable.checkpoint.manifest import damaged
-from recordable.checkpoint.outline.drawing import counted
 from recordable.checkpoint.verifying import Verdict, verdicts
 from recordable.cli import screen
 from recordable.cli.arguments import AsJson, StorageOptions, located
 from recordable.cli.failures import FOUND
 from recordable.feedback import human_size
+from recordable.outline.drawing import counted
 from stores import Location
 
 _REMEDY = str(damaged("", "")).lstrip(" .")

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from recordable.codecs.python.registered import Attachment
 from recordable.engine.codec import Folder, codec
 from recordable.integrations._contents import Replaced
-from recordable.integrations._support import value
+from recordable.integrations._values import value
 from recordable.trust.versions import watch_version
 
 __all__: list[str] = []

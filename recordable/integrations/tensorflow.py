@@ -11,7 +11,7 @@ from recordable.checkpoint.records import Node, Tagged, tag_of
 from recordable.codecs.python.registered import Converter
 from recordable.engine.codec import Apply, Unstorable, codec
 from recordable.engine.restorer import Restorer, keep
-from recordable.integrations._support import value
+from recordable.integrations._values import value
 from recordable.paths import TreePath
 
 __all__: list[str] = []

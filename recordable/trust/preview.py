@@ -37,4 +37,4 @@ def needing_trust(manifest: Manifest, folder: Path | None = None) -> list[str]:
         except RebuildError:  # It is not here. What came from no distribution was the saver's own code.
             return package_of(name) in manifest.packages
 
-    return list(filter(needs_trust, getattr(manifest, "unvetted", ())))
+    return list(filter(needs_trust, manifest.unvetted))

@@ -10,7 +10,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 import recordable
-from recordable.cli import app
+from recordable.cli import build_app
 from tests.servers import Place
 
 
@@ -38,7 +38,7 @@ def cli(*arguments, code=0):
         for each in arguments:
             if isinstance(each, Place | Path):
                 words += ["--storage-options", json.dumps(getattr(each, "options", {}))]
-    outcome = CliRunner().invoke(app, words, catch_exceptions=False)
+    outcome = CliRunner().invoke(build_app(), words, catch_exceptions=False)
     result = Result(outcome.exit_code, outcome.stdout, outcome.stderr)
     assert result.code == code, f"{result.out}\n{result.err}"
     assert "Traceback" not in result.err

@@ -75,8 +75,9 @@ def test_five_commands_import_neither_torch_nor_a_stored_class(local_place, tmp_
     code = """
         import contextlib, io, sys
         import recordable
-        from recordable.cli import app
+        from recordable.cli import build_app
 
+        app = build_app()
         run, copy = sys.argv[1:]
         with contextlib.redirect_stdout(io.StringIO()):
             for words in ["ls", run], ["show", run, "--tensors"], ["verify", run], ["copy", run, copy]:
@@ -87,7 +88,7 @@ def test_five_commands_import_neither_torch_nor_a_stored_class(local_place, tmp_
     """
     imported = processes.run_code(code, local_place.url, tmp_path / "copy").split()
     assert "typer" in imported
-    assert {"torch", "tests", "numpy", "pyhocon", "fsspec"}.isdisjoint(imported)
+    assert {"torch", "tests", "numpy", "pyhocon", "fsspec", "loguru", "rich"}.isdisjoint(imported)
     assert recordable.Run(tmp_path / "copy").steps() == [2]
 
 

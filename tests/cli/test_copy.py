@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import recordable
-from recordable.checkpoint import copying, layout
+from recordable.checkpoint import layout
+from recordable.tools import copying
 from stores.local import LocalStore
 from tests.cli.commands import (
     SavesItself,

@@ -9,7 +9,7 @@ from torch import nn
 
 import recordable
 from recordable.checkpoint import reader
-from recordable.checkpoint.outline.comparing import compare
+from recordable.outline.comparing import compare
 from tests.cli.commands import SavesItself, cli, experiment, files_in, flip_a_bit, make_run, save
 
 

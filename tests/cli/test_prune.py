@@ -1,9 +1,9 @@
 import pytest
 
-from recordable.checkpoint import pruning
 from recordable.checkpoint.commit import Attempt
-from recordable.checkpoint.listing import history_of
 from recordable.checkpoint.retention import Retention
+from recordable.tools import pruning
+from recordable.tools.listing import history_of
 from tests.cli.commands import (
     cli,
     contents,

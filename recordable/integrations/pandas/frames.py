@@ -12,7 +12,7 @@ from recordable.engine.codec import add
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
 from recordable.integrations._contents import Contents
-from recordable.integrations._support import needed_to_load, needed_to_save
+from recordable.integrations._needs import needed_to_load, needed_to_save
 from recordable.integrations.pandas.arrays import values_of
 from recordable.integrations.pandas.indexes import index_from, index_parts
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from recordable.engine.codec import Unstorable
-from recordable.integrations._support import value
+from recordable.integrations._values import value
 from recordable.names import package_of
 
 _MASKED = (

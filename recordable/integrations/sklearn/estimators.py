@@ -22,7 +22,7 @@ from recordable.engine.encoder import Encoder
 from recordable.engine.restorer import Restorer
 from recordable.errors import UntrustedError
 from recordable.integrations._contents import Contents
-from recordable.integrations._support import needed_to_load, needed_to_save
+from recordable.integrations._needs import needed_to_load, needed_to_save
 from recordable.integrations.sklearn.comparing import is_exact_copy
 from recordable.names import full_classname, package_of
 from recordable.paths import TreePath

@@ -16,9 +16,8 @@ from recordable.checkpoint.manifest import damaged
 from recordable.checkpoint.parallel import in_parallel
 from recordable.checkpoint.plan import File, Plan
 from recordable.checkpoint.reader import Checkpoint, Pin, storage_errors
-from recordable.checkpoint.steps import History
+from recordable.checkpoint.steps import History, is_run
 from recordable.checkpoint.stored_bytes import StoredBytes
-from recordable.checkpoint.verifying import is_run
 from recordable.checkpoint.writer import Reuse
 from recordable.errors import CorruptError, MismatchError, NotFoundError, StorageError
 from stores import Location

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from recordable.checkpoint import strict_json
+from recordable.checkpoint import layout, strict_json
 from recordable.checkpoint.files import Files
-from recordable.checkpoint.outline.building import facts, outline, outline_of_plain, rank_records, well_formed
-from recordable.checkpoint.outline.drawing import SAME_AS, summary
-from recordable.checkpoint.outline.elements import unequal_tensors
-from recordable.checkpoint.outline.items import Item, Label, Role
-from recordable.checkpoint.outline.literals import literal
 from recordable.checkpoint.reader import Checkpoint
+from recordable.outline.building import facts, outline, outline_of_plain, well_formed
+from recordable.outline.drawing import SAME_AS, summary
+from recordable.outline.elements import unequal_tensors
+from recordable.outline.items import Item, Label, Role
+from recordable.outline.literals import literal
 from recordable.paths import TreePath
 
 _GENERATORS = (Label("(generators)"),)
@@ -59,7 +59,7 @@ def _roots(checkpoint: Checkpoint) -> Item:
     if not checkpoint.within:
         if manifest.generators:
             parts.append(outline(files, manifest.generators, path=_GENERATORS))
-        for rank, record in list(enumerate(rank_records(files)))[1:]:
+        for rank, record in list(enumerate(layout.process_records(files.listing)))[1:]:
             parts.append(outline(files, record, path=(Label(f"(rank {rank})"),)))
         plain = {"(metadata)": manifest.metadata} | (
             {"(step)": manifest.run.step, "(metrics)": manifest.run.metrics} if manifest.run else {}

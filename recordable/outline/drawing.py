@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from recordable.checkpoint.outline.items import Item, Role, dtype_name, parameter_dtypes
-from recordable.checkpoint.outline.literals import printable, shortened
 from recordable.checkpoint.records import tag_of
 from recordable.feedback import human_size
+from recordable.outline.items import Item, Role, dtype_name, parameter_dtypes
+from recordable.outline.literals import printable, shortened
 from recordable.paths import show
 
 SAME_AS = "same as "

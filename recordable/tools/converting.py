@@ -15,13 +15,13 @@ from recordable import settings
 from recordable.api.loading import load
 from recordable.api.saving import Content, save_content
 from recordable.checkpoint import folders, layout, reader, safetensors
-from recordable.checkpoint.copying import check_is_free
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.manifest import FileInfo, damaged
 from recordable.checkpoint.reader import NoManifestError, storage_errors
 from recordable.checkpoint.stored_bytes import StoredBytes
 from recordable.errors import MismatchError, NotFoundError, UnsupportedError, UntrustedError
 from recordable.protocol.functions import runtime_load_recordable_mapping
+from recordable.tools.copying import check_is_free
 from stores import Location
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"

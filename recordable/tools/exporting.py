@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 from recordable.checkpoint import reader, safetensors
 from recordable.checkpoint.files import Files
-from recordable.checkpoint.outline.building import outline, well_formed
-from recordable.checkpoint.outline.drawing import summary
-from recordable.checkpoint.outline.elements import elements_of
-from recordable.checkpoint.outline.items import Item, dtype_name
-from recordable.checkpoint.outline.weights import weights_at
 from recordable.checkpoint.plan import CHUNK, File, HashedChunks, Part, aligned_buffer
 from recordable.checkpoint.reader import Checkpoint, storage_errors
 from recordable.errors import MismatchError, NotFoundError, UnsupportedError
 from recordable.feedback import progress
+from recordable.outline.building import outline, well_formed
+from recordable.outline.drawing import summary
+from recordable.outline.elements import elements_of
+from recordable.outline.items import Item, dtype_name
+from recordable.outline.weights import weights_at
 from recordable.paths import Selector
 from stores import Location
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import posixpath
 import re
@@ -13,8 +12,6 @@ from contextlib import contextmanager
 from recordable.checkpoint import layout, safetensors, strict_json
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.manifest import damaged
-from recordable.checkpoint.outline.items import Item, Label, Role, itemsize
-from recordable.checkpoint.outline.literals import literal
 from recordable.checkpoint.records import (
     LINKS,
     NAMED_CHILDREN,
@@ -26,6 +23,8 @@ from recordable.checkpoint.records import (
     tag_of,
 )
 from recordable.checkpoint.stored_bytes import StoredBytes
+from recordable.outline.items import Item, Label, Role, itemsize
+from recordable.outline.literals import literal
 from recordable.paths import TreePath
 
 _CONTENT = ("data", "state", "state_dict")
@@ -55,12 +54,6 @@ def outline(files: Files, root: str, *, path: TreePath = (), opens_json: bool = 
 def outline_of_plain(files: Files, node: Node, path: TreePath) -> Item:
     """The item of a value from the manifest."""
     return _Builder(files, opens_json=False).fill(Item(path), node)
-
-
-def rank_records(files: Files) -> list[str]:
-    """What each rank had its own of, if several saved together. Rank 0's is also in the ordinary tree."""
-    paths = (f"ranks/{rank:06d}/builtins.list/{layout.RECORD}" for rank in itertools.count())
-    return list(itertools.takewhile(files.listing.__contains__, paths))
 
 
 @contextmanager

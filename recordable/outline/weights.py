@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from recordable.checkpoint.outline.items import Item, Role, parameters_of
 from recordable.checkpoint.records import tag_of
 from recordable.errors import MismatchError, UnsupportedError
+from recordable.outline.items import Item, Role, parameters_of
 from recordable.paths import Selector, show
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from recordable.checkpoint.files import Files, Target
-from recordable.checkpoint.outline.items import Item, itemsize
 from recordable.checkpoint.records import Tagged
 from recordable.checkpoint.stored_bytes import StoredBytes
 from recordable.feedback import progress
+from recordable.outline.items import Item, itemsize
 
 _BATCH = 16 << 20
 
