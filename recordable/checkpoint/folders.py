@@ -11,9 +11,10 @@ from pathlib import Path
 from recordable.checkpoint import layout
 from recordable.checkpoint.files import Files, check_is_inside
 from recordable.checkpoint.manifest import BLOCK, FileInfo
-from recordable.checkpoint.plan import File, LocalFile, aligned_buffer
+from recordable.checkpoint.plan import File, LocalFile
 from recordable.errors import UnsupportedError
 from stores import Location
+from stores.pages import aligned_buffer
 
 _BATCH = 64 * BLOCK
 _lasting: list[Path] = []
@@ -87,7 +88,7 @@ def local_folder(files: Files, folder: str, name: str) -> Path:
         copy.mkdir()
         for each in layout.folders_above(expected) | {path.removeprefix(prefix) for path in empty}:
             (copy / each).mkdir(parents=True, exist_ok=True)
-        _download(files, {path: copy / path.removeprefix(prefix) for path in paths})
+        download(files, {path: copy / path.removeprefix(prefix) for path in paths})
     except BaseException:
         shutil.rmtree(copy.parent, ignore_errors=True)
         raise
@@ -117,7 +118,7 @@ def download_around(path: Path) -> Path | None:
     return next((folder for folder in _lasting if path.is_relative_to(folder)), None)
 
 
-def _download(files: Files, targets: dict[str, Path]) -> None:
+def download(files: Files, targets: dict[str, Path]) -> None:
     """Fetch a buffer's worth at a time, so that both many small files and one large one go in parallel."""
     buffer, used = aligned_buffer(_BATCH), 0
     batch: dict[str, list[tuple[int, memoryview]]] = {}

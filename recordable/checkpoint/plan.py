@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +55,9 @@ class File:
         used, room = 0, len(buffer)
         for part in self.parts:
             size, start = part.nbytes, 0
+            if size < _WORTH_RELEASING_THE_GIL and used + size < room and type(part) is memoryview:
+                buffer[used : (used := used + size)] = part
+                continue
             while start < size:
                 count = min(size - start, room - used)
                 copy_part(part, start, buffer[used : used + count])
@@ -65,6 +67,25 @@ class File:
                     used = 0
         if used:
             yield buffer[:used]
+
+    def checksums(self, buffer: memoryview) -> Iterator[str]:
+        """Of each block in turn. What lies in memory is hashed where it is."""
+        pieces: list[memoryview] = []
+        used = 0
+        for part in self.parts:
+            start = 0
+            while count := min(part.nbytes - start, BLOCK - used):
+                if isinstance(part, memoryview):
+                    pieces.append(part[start : start + count])
+                else:
+                    pieces.append(buffer[used : used + count])
+                    part.copy_to(pieces[-1], start)
+                start, used = start + count, used + count
+                if used == BLOCK:
+                    yield checksum(pieces)
+                    pieces, used = [], 0
+        if used:
+            yield checksum(pieces)
 
 
 @dataclass(frozen=True)
@@ -83,11 +104,6 @@ def copy_part(part: Part, start: int, target: memoryview) -> None:
         import numpy as np
 
         np.frombuffer(target, np.uint8)[:] = np.frombuffer(part, np.uint8, len(target), start)
-
-
-def aligned_buffer(size: int) -> memoryview:
-    """Page-aligned, for direct I/O, and shared rather than copied with forked workers."""
-    return memoryview(mmap.mmap(-1, max(size, 1)))
 
 
 class HashedChunks:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import deque
 
 from recordable.checkpoint.parallel import in_parallel
-from recordable.checkpoint.plan import File, Plan, aligned_buffer
+from recordable.checkpoint.plan import File, Plan
+from stores.pages import aligned_buffer
 
 _THREADS = 4
 _ALIGNMENT = 4096

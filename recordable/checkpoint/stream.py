@@ -16,10 +16,11 @@ from typing import BinaryIO
 from recordable.checkpoint import strict_json
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.manifest import BLOCK, Manifest, damaged
-from recordable.checkpoint.plan import CHUNK, HashedChunks, Plan, aligned_buffer
+from recordable.checkpoint.plan import CHUNK, HashedChunks, Plan
 from recordable.checkpoint.reader import Checkpoint
 from recordable.errors import CorruptError
 from stores import Stat
+from stores.pages import aligned_buffer
 
 _SIGNATURE = b"\x89recordable\r\n\x1a\n\0"
 _NAME = "the stream"

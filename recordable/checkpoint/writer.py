@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 
 from recordable.checkpoint import layout
 from recordable.checkpoint.files import Files
-from recordable.checkpoint.manifest import BLOCK, FileInfo, checksum
+from recordable.checkpoint.manifest import FileInfo
 from recordable.checkpoint.parallel import in_parallel
-from recordable.checkpoint.plan import CHUNK, File, HashedChunks, aligned_buffer
+from recordable.checkpoint.plan import CHUNK, File, HashedChunks
 from recordable.errors import CorruptError
 from recordable.feedback import progress
 from stores import Location
+from stores.pages import aligned_buffer
 
 _SMALLEST_REUSED = 16 << 10  # Below this, a link saves less than the shared fate costs.
 
@@ -53,10 +54,9 @@ class Reuse:
     def _twin(self, file: File, buffer: memoryview) -> str | None:
         """A file that changed nearly always shows it in its first block, so this costs it little."""
         candidates = self._by_size.get(file.size, {})
-        blocks = enumerate(file.chunks(buffer[:BLOCK]))
-        while candidates and (numbered := next(blocks, None)):
-            index, block = numbered
-            digest = checksum([block])
+        digests = enumerate(file.checksums(buffer))
+        while candidates and (numbered := next(digests, None)):
+            index, digest = numbered
             candidates = {path: info for path, info in candidates.items() if info.block(index) == digest}
         return next(iter(candidates), None)
 

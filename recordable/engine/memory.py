@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import gc
-import mmap
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-
-_HUGE_PAGE = 2 << 20
 
 
 def memory_at(address: int, size: int, owner: object) -> memoryview:
@@ -35,14 +30,6 @@ def is_modest(extent: int, nbytes: int) -> bool:
     return extent <= 4 * nbytes + (64 << 10)
 
 
-def ask_for_huge_pages(address: int, size: int) -> None:
-    """Filling new memory mostly costs page faults, and on Linux this makes them 512 times fewer."""
-    if size >= 2 * _HUGE_PAGE and sys.platform == "linux":
-        start = address + -address % mmap.PAGESIZE
-        length = ctypes.c_size_t((address + size - start) // mmap.PAGESIZE * mmap.PAGESIZE)
-        _libc().madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
-
-
 @contextmanager
 def uncollected(applies: bool = True) -> Iterator[None]:
     """Around making many small objects that all stay alive, where the cycle collector would double the time."""
@@ -54,8 +41,3 @@ def uncollected(applies: bool = True) -> Iterator[None]:
     finally:
         if pauses:
             gc.enable()
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)

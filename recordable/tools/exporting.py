@@ -9,10 +9,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from recordable.api.loading import rebuild
+from recordable.api.opening import open_checkpoint
+from recordable.api.saving import dumps
 from recordable.checkpoint import reader, safetensors
+from recordable.checkpoint.access import storage_errors
 from recordable.checkpoint.files import Files
-from recordable.checkpoint.plan import CHUNK, File, HashedChunks, Part, aligned_buffer
-from recordable.checkpoint.reader import Checkpoint, storage_errors
+from recordable.checkpoint.plan import CHUNK, File, HashedChunks, Part
+from recordable.checkpoint.reader import Checkpoint
+from recordable.checkpoint.stream import open_stream
 from recordable.errors import MismatchError, NotFoundError, UnsupportedError
 from recordable.feedback import progress
 from recordable.outline.building import outline, well_formed
@@ -22,6 +27,7 @@ from recordable.outline.items import Item, dtype_name
 from recordable.outline.weights import weights_at
 from recordable.paths import Selector
 from stores import Location
+from stores.pages import aligned_buffer
 
 _CODES = {name: code for code, name in safetensors.DTYPES.items()}
 
@@ -64,10 +70,6 @@ def _export(checkpoint: Checkpoint, target: Location, at: str) -> Exported:
 def _export_loaded(checkpoint: Checkpoint, target: Location, at: str) -> Exported:
     from torch import nn
 
-    from recordable.api.loading import rebuild
-    from recordable.api.opening import open_checkpoint
-    from recordable.api.saving import dumps
-    from recordable.checkpoint.stream import open_stream
     from recordable.codecs.torch.wrappers import Weights
 
     opened = open_checkpoint(checkpoint)

@@ -20,12 +20,13 @@ from recordable.engine.codec import Apply, Unstorable, codec
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
 from recordable.engine.fills import TIED_BUT_DIFFERENT, Fill
-from recordable.engine.memory import ask_for_huge_pages, memory_at
+from recordable.engine.memory import memory_at
 from recordable.engine.packing import Array
 from recordable.engine.restorer import Restorer, keep
 from recordable.engine.unpacking import ArrayCodec, Span
 from recordable.feedback import warn
 from recordable.paths import TreePath
+from stores.pages import ask_for_huge_pages
 
 __all__ = ["is_ordinary"]
 
@@ -285,8 +286,10 @@ def _have_same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _is_placeholder(live: torch.Tensor, node: Tagged) -> bool:
-    """`torch.empty(0)` stands for state that has not been created yet."""
-    return node["$"] == TensorCodec.tag and shape_of(live) == [0] and not live.requires_grad
+    """`torch.empty(0)`, or `torch.empty(0, width)`, stands for state that has not been created yet."""
+    if node["$"] != TensorCodec.tag or live.numel() or live.requires_grad:
+        return False
+    return shape_of(live) in ([0], [0, *node["shape"][1:]])
 
 
 def _take_on(live: Any, tensor: torch.Tensor) -> None:
