@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: $(VENV)/core-installed
 	$(BIN)/python examples/demo/demo.py
 
+# One thread a worker: the tests' tensors are tiny, and more threads only fight over the cores.
 test: $(VENV)/all-installed
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -rfEs
 
 check: $(VENV)/all-installed
 	$(BIN)/ruff check .
