@@ -8,7 +8,8 @@ from datetime import datetime
 from typing import Any
 
 from recordable.checkpoint import layout, reader
-from recordable.checkpoint.reader import Checkpoint, location_of
+from recordable.checkpoint.access import location_of
+from recordable.checkpoint.reader import Checkpoint
 from recordable.checkpoint.verifying import verify_location
 from recordable.feedback import human_size
 from recordable.outline.building import outline, well_formed

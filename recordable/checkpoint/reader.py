@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from recordable import settings
 from recordable.checkpoint import layout
+from recordable.checkpoint.access import location_of, storage_errors  # noqa: F401
 from recordable.checkpoint.files import Files, check_is_inside
 from recordable.checkpoint.layout import Rank
 from recordable.checkpoint.manifest import Manifest, damaged
 from recordable.checkpoint.steps import History, has_records
 from recordable.errors import CorruptError, NotFoundError, RecordableError, StorageError
-from stores import Entry, Location, locate
+from stores import Entry, Location
 
 T = TypeVar("T")
 
@@ -83,23 +83,6 @@ class Pin:
             with suppress(OSError), self.folder.store.lock(self.folder.path):
                 pass  # Its writer may be halfway through moving them up.
         return _pin(self.folder, self.folder.list(), self.within) == self
-
-
-def location_of(where: settings.Where | Location) -> Location:
-    return locate(where, settings.current().storage_options)
-
-
-@contextmanager
-def storage_errors(action: str) -> Iterator[None]:
-    """Report the store's failures as ours. `action` completes "Could not ..."."""
-    try:
-        yield
-    except RecordableError:
-        raise
-    except (OSError, EOFError) as error:
-        failure = StorageError(f"Could not {action}: {error}. Fix the cause and try again.")
-        failure.errno = getattr(error, "errno", None)
-        raise failure from error
 
 
 def read(location: Location, use: Callable[[Checkpoint], T], *, unchecked: bool = False) -> T:
@@ -196,7 +179,10 @@ def _why_not(location: Location, entries: Sequence[Entry]) -> RecordableError:
     if has_records(location, entries):
         return damaged(location, "has records but no manifest-*.json, so it was only partly copied")
     if entries:
-        return NoManifestError(f"{location} holds no checkpoint: it has no manifest-*.json. Check the path.")
+        return NoManifestError(
+            f"{location} holds no checkpoint: it has no manifest-*.json. Check the path, or, if an older "
+            "program wrote it, use `recordable convert`."
+        )
     if (local := location.local_path) and local.is_file():
         return NotFoundError(
             f"{location} is a file, and a checkpoint is a folder. Use `loads` on what `dump` wrote, "

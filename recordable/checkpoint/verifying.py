@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from recordable.checkpoint import reader
-from recordable.checkpoint.reader import Checkpoint, storage_errors
+from recordable.checkpoint.access import storage_errors
+from recordable.checkpoint.reader import Checkpoint
 from recordable.checkpoint.steps import History, is_run
 from recordable.errors import CorruptError, NotFoundError
 from stores import Location

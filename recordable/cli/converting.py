@@ -12,7 +12,7 @@ from recordable.cli.arguments import AllowPickle, AsJson, CheckpointPath, Storag
 from recordable.feedback import human_size
 from recordable.outline.drawing import counted
 from recordable.settings import options
-from recordable.tools import exporting
+from recordable.tools import converting, exporting
 from stores import Location
 
 
@@ -28,8 +28,6 @@ def convert(
     storage_options: StorageOptions = None,
 ) -> None:
     """Make a checkpoint of a torch.save file, a safetensors file or an older folder."""
-    from recordable.tools import converting  # It brings in every codec, which no other command needs.
-
     origin, destination = located(storage_options, source, target)
     with options(allow_pickle=allow_pickle, trusted=trusted or ()):
         kind = converting.convert(origin, destination, replace=replace)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from recordable.checkpoint.reader import storage_errors
+from recordable.checkpoint.access import storage_errors
 from recordable.checkpoint.retention import Retention
 from recordable.cli import screen
 from recordable.cli.arguments import AsJson, Metric, MetricMode, RunPath, StorageOptions, located

@@ -7,6 +7,7 @@ keys. A user's key that is all dollar signs is written with one more.
 
 from __future__ import annotations
 
+import codecs
 import json
 import math
 import re
@@ -17,10 +18,10 @@ from typing import Any
 
 from pyhocon import ConfigList, ConfigSubstitution, ConfigTree, ConfigValues
 
+from recordable.checkpoint import strict_json
+from recordable.checkpoint.strict_json import MAX_DEPTH
 from recordable.errors import CorruptError, UnsupportedError
 from recordable.hocon.scalars import SCALARS
-
-MAX_DEPTH = 100
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "config_list": ConfigList}
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered_dict": OrderedDict}
@@ -39,7 +40,7 @@ def dump_tree(tree: ConfigTree) -> bytes:
 def load_tree(data: bytes) -> ConfigTree:
     """Read what `dump_tree` wrote. Anything else is a `CorruptError`."""
     try:
-        tree = _decode(json.loads(data.decode("utf-8-sig"), parse_constant=_refuse_constant), 0)
+        tree = _decode(strict_json.loads(data.removeprefix(codecs.BOM_UTF8)), 0)
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         raise CorruptError(f"The stored config is malformed: {error}. Use another copy of it.") from error
     if not isinstance(tree, ConfigTree):
@@ -114,10 +115,6 @@ def _encode_tagged(tag: str, value: Any, path: tuple[object, ...]) -> Any:
     return SCALARS[tag].encode(value)
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
-
-
 def _decode(node: Any, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(f"it is more than {MAX_DEPTH} levels deep")
@@ -156,9 +153,8 @@ def _fill(live: Any, saved: Any, filled: set[int]) -> Any:
         return saved
     filled.add(id(live))
     if kind is list:
-        live[:] = [_fill(old, new, filled) for old, new in zip(live, saved, strict=False)] + saved[
-            len(live) :
-        ]
+        kept = [_fill(old, new, filled) for old, new in zip(live, saved, strict=False)]
+        live[:] = kept + saved[len(kept) :]
     elif kind is set:
         live &= saved
         live |= saved

@@ -15,7 +15,7 @@ from recordable.api.loading import rebuild
 from recordable.api.opening import Opened
 from recordable.api.saving import Content, save_content
 from recordable.checkpoint import folders
-from recordable.checkpoint.reader import location_of
+from recordable.checkpoint.access import location_of
 from recordable.checkpoint.records import class_folder, tag_of
 from recordable.codecs.python.own import is_own
 from recordable.engine import joining

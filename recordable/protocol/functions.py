@@ -13,7 +13,8 @@ from recordable.api.loading import rebuild
 from recordable.api.opening import Opened, Site
 from recordable.api.saving import BARE_MAPPING, Content, save_content
 from recordable.checkpoint import layout
-from recordable.checkpoint.reader import IncompleteError, location_of, storage_errors
+from recordable.checkpoint.access import location_of, storage_errors
+from recordable.checkpoint.reader import IncompleteError
 from recordable.checkpoint.records import tag_of, walk
 from recordable.codecs.python.own import has_save_and_load
 from recordable.engine import joining

@@ -15,17 +15,16 @@ from recordable import settings
 from recordable.api.loading import load
 from recordable.api.saving import Content, save_content
 from recordable.checkpoint import folders, layout, reader, safetensors
+from recordable.checkpoint.access import storage_errors
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.manifest import FileInfo, damaged
-from recordable.checkpoint.reader import NoManifestError, storage_errors
-from recordable.checkpoint.stored_bytes import StoredBytes
+from recordable.checkpoint.reader import NoManifestError
 from recordable.errors import MismatchError, NotFoundError, UnsupportedError, UntrustedError
 from recordable.protocol.functions import runtime_load_recordable_mapping
 from recordable.tools.copying import check_is_free
 from stores import Location
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
-_DOWNLOADED_AT_ONCE = 64 << 20
 
 
 def convert(source: Location, target: Location, *, replace: bool = False) -> str:
@@ -74,11 +73,8 @@ def _local_file(source: Location) -> Path:
     if source.local_path:
         return source.local_path
     files = Files(source.store, [source.path.rpartition("/")[0]], {source.name: FileInfo(size, None)})
-    with (copy := folders.lasting_folder() / "download").open("wb") as output:
-        for start in range(0, size, _DOWNLOADED_AT_ONCE):
-            output.write(
-                StoredBytes(files, source.name, start, min(_DOWNLOADED_AT_ONCE, size - start)).read()
-            )
+    copy = folders.lasting_folder() / "download"
+    folders.download(files, {source.name: copy})
     return copy
 
 

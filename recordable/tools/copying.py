@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from recordable.checkpoint import layout, reader
+from recordable.checkpoint.access import storage_errors
 from recordable.checkpoint.commit import Attempt
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.layout import Rank
 from recordable.checkpoint.manifest import damaged
 from recordable.checkpoint.parallel import in_parallel
 from recordable.checkpoint.plan import File, Plan
-from recordable.checkpoint.reader import Checkpoint, Pin, storage_errors
+from recordable.checkpoint.reader import Checkpoint, Pin
 from recordable.checkpoint.steps import History, is_run
 from recordable.checkpoint.stored_bytes import StoredBytes
 from recordable.checkpoint.writer import Reuse

@@ -8,9 +8,9 @@ from datetime import datetime
 from typing import Literal
 
 from recordable.checkpoint import layout
+from recordable.checkpoint.access import storage_errors
 from recordable.checkpoint.manifest import Manifest
 from recordable.checkpoint.parallel import in_parallel
-from recordable.checkpoint.reader import storage_errors
 from recordable.checkpoint.steps import History, best
 from recordable.errors import CorruptError, MismatchError, NotFoundError
 from stores import Location

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from recordable.checkpoint import layout
+from recordable.checkpoint.access import storage_errors
 from recordable.checkpoint.layout import Rank
 from recordable.checkpoint.parallel import in_parallel
 from recordable.checkpoint.pruning import dead_attempts, remove_steps
-from recordable.checkpoint.reader import storage_errors
 from recordable.checkpoint.retention import Retention
 from recordable.checkpoint.steps import History
 from recordable.checkpoint.verifying import DamageError, verify_location

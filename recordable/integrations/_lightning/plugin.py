@@ -10,7 +10,7 @@ import torch
 from recordable.api.loading import load
 from recordable.api.saving import save
 from recordable.checkpoint import commit
-from recordable.checkpoint.reader import location_of, storage_errors
+from recordable.checkpoint.access import location_of, storage_errors
 from recordable.settings import Where, options
 
 
