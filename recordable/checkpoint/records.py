@@ -6,14 +6,14 @@ A node is a JSON value. An object with a `"$"` key is *tagged*: the tag names th
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from recordable.checkpoint import layout, strict_json
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.manifest import check_format, damaged
-from recordable.errors import CorruptError
+from recordable.errors import CorruptError, UnsupportedError
 
 Node: TypeAlias = Any
 Tagged: TypeAlias = dict[str, Any]
@@ -46,6 +46,8 @@ class Records:
 
     def __init__(self, files: Files) -> None:
         self.files = files
+        self.check: Callable[[Record], None] = lambda record: None
+        """Whoever gives the nodes a meaning can refuse a record before any of them is used."""
         self._parsed: dict[str, Record] = {}
 
     def __getitem__(self, path: str) -> Record:
@@ -82,6 +84,7 @@ class Records:
         check_format(document["recordable"], self.files.describe(record.path))
         record.root = document["value"]
         record.codecs = {tag: int(version) for tag, version in document["codecs"].items()}
+        self.check(record)
         record.script = document.get("script")
         record.tensor_files = [record.resolve(name) for name in document.get("tensor_files", ())]
         for name, file in document.get("fields", {}).items():
@@ -119,6 +122,12 @@ class Records:
         if "fields" in node:
             found = list(zip(node["fields"], items, strict=True))
         return found + [item for name in NAMED_CHILDREN for item in node.get(name, {}).items()]
+
+
+def too_new(record: Record, tag: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{record.path} holds a {tag!r} in a form that this release does not know. Upgrade recordable."
+    )
 
 
 def tag_of(node: Node) -> Hashable:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from recordable import settings
 from recordable.checkpoint.manifest import Package
 from recordable.checkpoint.parallel import on_a_new_stack
-from recordable.checkpoint.records import LINKS, Node, Record, Records, Tagged
+from recordable.checkpoint.records import LINKS, Node, Record, Records, Tagged, too_new
 from recordable.engine import blame
 from recordable.engine.codec import Codec, codec_named
 from recordable.engine.live import positions
@@ -42,6 +42,9 @@ class Source:
     devices: dict[str, str] = field(default_factory=dict)
     """Where the tensors that were saved on each device go."""
     warned: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.records.check = _check_versions
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned:
@@ -213,6 +216,14 @@ class Decoder:
             return _MISSING
         origins.add(origin)
         return obj
+
+
+def _check_versions(record: Record) -> None:
+    """For the whole record, since `restore` and selectors look into nodes without decoding them."""
+    for tag, version in record.codecs.items():
+        with suppress(ImportError):  # Whatever needs the missing package will say so.
+            if version > 1 and version > getattr(codec_named(tag), "version", 0):
+                raise too_new(record, tag)
 
 
 def _provided(gap: TreePath, at: TreePath) -> Any:

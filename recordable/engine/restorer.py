@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,8 @@ from recordable.engine.decoder import Decoder, Source
 from recordable.engine.fills import Fills
 from recordable.engine.live import holds_state, reachable
 from recordable.engine.memory import uncollected
-from recordable.errors import CorruptError, MismatchError, RecordableError
+from recordable.engine.survey import codec_of
+from recordable.errors import CorruptError, MismatchError, RebuildError, RecordableError
 from recordable.names import full_classname, importable_name
 from recordable.paths import Selection, TreePath, show
 
@@ -117,6 +119,9 @@ class Restorer:
             return keep(live)
         self.supply(live)
         codec = codec_for(type(live))
+        if tag_of(node) not in (None, codec.tag):
+            with suppress(RebuildError):  # A later release's tag is an obstacle; a missing package is not.
+                codec_of(node, self.source.packages)
         if type(node) not in (dict, list) or not codec.has_identity:
             return codec.restore(live, node, path, self)
         if (id(live), id(node)) in self._planned:  # Shared, or a cycle. It is restored once.

@@ -6,10 +6,10 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from recordable.checkpoint.manifest import Package
-from recordable.checkpoint.records import LINKS, Node, Records, Tagged, tag_of
+from recordable.checkpoint.records import LINKS, Node, Records, Tagged, tag_of, too_new
 from recordable.engine.codec import Codec, codec_named
 from recordable.engine.unpacking import ArrayCodec
-from recordable.errors import RebuildError, UnsupportedError
+from recordable.errors import RebuildError
 from recordable.names import package_of
 
 
@@ -36,9 +36,7 @@ def codec_of(node: Tagged, packages: Mapping[str, Package]) -> Codec:
         needed = f"{saved.distribution} (it was saved with {saved.version})" if saved else package_of(tag)
         raise RebuildError(f"Cannot load {record.path}: {error}. Install that, and {needed}.") from error
     if codec is None or record.codecs.get(tag, 1) > codec.version:
-        raise UnsupportedError(
-            f"{record.path} holds a {tag!r} in a form that this release does not know. Upgrade recordable."
-        )
+        raise too_new(record, tag)
     return codec
 
 

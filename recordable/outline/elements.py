@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from recordable.checkpoint.files import Files, Target
-from recordable.checkpoint.records import Tagged
+from recordable.checkpoint.records import Tagged, too_new
 from recordable.checkpoint.stored_bytes import StoredBytes
 from recordable.feedback import progress
 from recordable.outline.items import Item, itemsize
@@ -34,6 +34,8 @@ class Gathered:
 
 def elements_of(node: Tagged, files: Files) -> StoredBytes | Gathered:
     """The bytes of a node that has `at` or `chunks`, in row-major order."""
+    if node["$in"].codecs.get(node["$"], 1) > 1:
+        raise too_new(node["$in"], node["$"])
 
     def stored(index: int, offset: int, nbytes: int) -> StoredBytes:
         file = node["$in"].tensor_files[index]

@@ -27,7 +27,7 @@ class BinaryCodec(ArrayCodec):
     def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
         data = memoryview(bytes(obj))  # A view of a mutable one would forbid resizing it.
         if isinstance(obj, array.array):
-            node["typecode"] = obj.typecode
+            node["typecode"], node["itemsize"] = obj.typecode, obj.itemsize
         if len(data) <= _LONGEST_INLINE:
             node["base64"] = base64.b64encode(data).decode()
         else:
@@ -36,7 +36,11 @@ class BinaryCodec(ArrayCodec):
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         data = decoder.array(node) if "at" in node else base64.b64decode(node["base64"], validate=True)
-        return array.array(node["typecode"], bytes(data)) if self.tag == "array" else self.types[0](data)
+        if self.tag != "array":
+            return self.types[0](data)
+        if array.array(node["typecode"]).itemsize != node["itemsize"]:  # As a C long does on Windows.
+            raise ValueError(f"its items have {node['itemsize']} bytes, and another size on this platform")
+        return array.array(node["typecode"], bytes(data))
 
     def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
         is_fillable = self.has_identity and tag_of(node) == self.tag

@@ -1,0 +1,14 @@
+import pytorch_lightning as pl
+
+from tests.format import trainers
+
+
+class Module(trainers.Fitting, pl.LightningModule):
+    pass
+
+
+def build(shift):
+    return trainers.build_with(pl, Module(), shift)
+
+
+facts = trainers.facts
