@@ -1,10 +1,10 @@
-"""The header of a safetensors file that another tool wrote, or will read."""
+"""The header of a safetensors file. A checkpoint's own are written for other tools, and never read."""
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from json.encoder import encode_basestring_ascii as quoted
 from typing import NamedTuple
 
 from recordable.checkpoint import strict_json
@@ -25,6 +25,7 @@ DTYPES = {
 """torch's name for each of the format's."""
 
 _LARGEST_HEADER = 100_000_000
+_ALIGNMENT = 64
 
 
 class Tensor(NamedTuple):
@@ -83,13 +84,14 @@ def aligned_order(tensors: Iterable[Tensor]) -> list[Tensor]:
     return sorted(tensors, key=lambda tensor: -_itemsize(tensor.dtype))
 
 
-def header_for(tensors: Iterable[Tensor]) -> bytes:
-    """What comes before the bytes of these tensors, laid end to end."""
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    position = 0
+def header_for(tensors: Iterable[tuple[str, str, Sequence[int], int]]) -> bytes:
+    """What comes before the bytes of these `Tensor`s, laid end to end. `json.dumps` would take twice as long."""
+    entries, end = ['{"__metadata__":{"format":"pt"}'], 0
     for name, dtype, shape, nbytes in tensors:
-        entries[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [position, position + nbytes]}
-        position += nbytes
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+        start, end = end, end + nbytes
+        entries.append(
+            f'{quoted(name)}:{{"dtype":"{dtype}","shape":{[*shape]},"data_offsets":[{start},{end}]}}'
+        )
+    text = ",".join(entries).encode() + b"}"
+    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
     return len(text).to_bytes(8, "little") + text

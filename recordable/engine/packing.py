@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import json
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter, itemgetter
 
 from recordable.checkpoint.plan import File, Part
 from recordable.checkpoint.records import Tagged
+from recordable.checkpoint.safetensors import header_for
 from recordable.engine.drafts import Draft
 from recordable.engine.memory import is_modest, memory_at, reach
 
@@ -17,7 +19,7 @@ FILE_BYTES = 64 << 20
 """The size of a tensor file, unless one tensor alone is larger."""
 
 _FILE_ENTRIES = 50_000  # Keeps a header far below the 100 MB that safetensors accepts.
-_HEADER_ALIGNMENT = 64
+_LONGEST_NAME = 1000
 _MOST_COMPARED = 512
 
 
@@ -63,15 +65,23 @@ class _Entry:
     shape: Sequence[int]
     alignment: int
     data: Part
+    nbytes: int
     views: Sequence[Array] = ()
     address: int = 0
 
 
 def lay_out(arrays: Iterable[Array]) -> list[File]:
     """Plan the tensor files, and tell each array's node where its bytes will be."""
-    by_record: dict[Draft, list[_Entry]] = {}
-    for entry in _entries(list(arrays)):
-        by_record.setdefault(entry.lead.home or entry.lead.draft, []).append(entry)
+    arrays = list(arrays)
+    group_of = {array: group for group in overlapping(arrays) for array in group}
+    by_record: defaultdict[Draft, list[_Entry]] = defaultdict(list)
+    for array in arrays:
+        # Arrays that overlap in memory share an entry, and so overlap again when loaded.
+        if array not in group_of:
+            by_record[array.home or array.draft].append(_alone(array))
+        elif array is group_of[array][0]:
+            entry = _together(group_of[array])
+            by_record[entry.lead.home or entry.lead.draft].append(entry)
     files = []
     for draft, entries in by_record.items():
         _name_uniquely(entries)
@@ -80,28 +90,20 @@ def lay_out(arrays: Iterable[Array]) -> list[File]:
     return files
 
 
-def _entries(arrays: list[Array]) -> Iterator[_Entry]:
-    """Arrays that overlap in memory share an entry, and so overlap again when loaded."""
-    group_of = {array: group for group in overlapping(arrays) for array in group}
-    for array in arrays:
-        group = group_of.get(array)
-        if group is None:
-            yield _alone(array)
-        elif array is group[0]:
-            yield _together(group)
-
-
 def overlapping(arrays: list[Array]) -> Iterator[list[Array]]:
     """The groups of arrays that share memory."""
-    placed = [(a.device, *a.bounds(), index) for index, a in enumerate(arrays) if a.address and a.data.nbytes]
+    placed = [(*a.bounds(), index, a.device) for index, a in enumerate(arrays) if a.address and a.data.nbytes]
+    placed.sort(key=itemgetter(0))
+    placed.sort(key=itemgetter(3))
     runs: list[list[int]] = []
     last_device, last_end = "", 0
-    for device, start, end, index in sorted(placed):
-        if device != last_device or start >= last_end:
-            runs.append([])
+    for start, end, index, device in placed:
+        if start >= last_end or device != last_device:
+            runs.append([index])
             last_device, last_end = device, end
-        runs[-1].append(index)
-        last_end = max(last_end, end)
+        else:
+            runs[-1].append(index)
+            last_end = max(last_end, end)
     for run in runs:
         if len(run) > 1 or 0 in (arrays[run[0]].strides or ()):
             group = [arrays[index] for index in sorted(run)]
@@ -134,9 +136,10 @@ def _merely_interleaved(group: list[Array]) -> bool:
 def _alone(array: Array) -> _Entry:
     if array.strides is not None:
         array.node["strides"] = _strides_on_loading(array, array.strides)
+    nbytes = array.data.nbytes
     if array.dtype is None:
-        return _Entry(array, "U8", [array.data.nbytes], math.gcd(array.itemsize, 16), array.data)
-    return _Entry(array, array.dtype, array.shape, array.itemsize, array.data)
+        return _Entry(array, "U8", [nbytes], math.gcd(array.itemsize, 16), array.data, nbytes)
+    return _Entry(array, array.dtype, array.shape, array.itemsize, array.data, nbytes)
 
 
 def _strides_on_loading(array: Array, strides: Sequence[int]) -> list[int]:
@@ -156,17 +159,20 @@ def _together(group: list[Array]) -> _Entry:
     whole = [array for array in group if array.strides is None and array.bounds() == (start, end)]
     lead = min(whole or group, key=lambda array: array.home is None)
     if whole and lead.dtype:
-        return _Entry(lead, lead.dtype, lead.shape, alignment, lead.data, group, start)
+        return _Entry(lead, lead.dtype, lead.shape, alignment, lead.data, end - start, group, start)
     data = lead.memory(start, end - start) if lead.memory else memory_at(start, end - start, group)
     lead.name += ":storage"
-    return _Entry(lead, "U8", [end - start], alignment, data, group, start)
+    return _Entry(lead, "U8", [end - start], alignment, data, end - start, group, start)
 
 
 def _name_uniquely(entries: list[_Entry]) -> None:
     """A module's weights have the first claim to their names."""
     taken = {"__metadata__": 1}
+    names = {entry.lead.name for entry in entries} - {"", *taken}
+    if len(names) == len(entries) and max(map(len, names)) <= _LONGEST_NAME and "".join(names).isascii():
+        return
     for entry in sorted(entries, key=lambda entry: entry.lead.home is None):
-        name = wanted = entry.lead.name[:1000].encode(errors="replace").decode() or "value"
+        name = wanted = entry.lead.name[:_LONGEST_NAME].encode(errors="replace").decode() or "value"
         while name in taken:
             taken[wanted] += 1
             name = f"{wanted}~{taken[wanted]}"
@@ -179,12 +185,12 @@ def _grouped(entries: list[_Entry]) -> Iterator[list[_Entry]]:
 
     That is frozen parameters, and perhaps any other tensor that makes up much of the record.
     """
-    much = max(sum(entry.data.nbytes for entry in entries) // 4, 1 << 20)
+    much = max(sum(entry.nbytes for entry in entries) // 4, 1 << 20)
     frozen, others, large = [], [], []
     for entry in entries:
         if entry.lead.is_frozen:
             frozen.append(entry)
-        elif entry.lead.is_frozen is None and entry.data.nbytes > much:
+        elif entry.lead.is_frozen is None and entry.nbytes > much:
             large.append([entry])
         else:
             others.append(entry)
@@ -192,37 +198,26 @@ def _grouped(entries: list[_Entry]) -> Iterator[list[_Entry]]:
         group: list[_Entry] = []
         size = 0
         for entry in kind:
-            if group and (size + entry.data.nbytes > FILE_BYTES or len(group) == _FILE_ENTRIES):
+            if group and (size + entry.nbytes > FILE_BYTES or len(group) == _FILE_ENTRIES):
                 yield group
                 group, size = [], 0
             group.append(entry)
-            size += entry.data.nbytes
+            size += entry.nbytes
         if group:
             yield group
 
 
 def _file(path: str, entries: list[_Entry]) -> File:
-    entries.sort(key=lambda entry: -entry.alignment)  # The format allows no padding between tensors.
-    offsets = list(itertools.accumulate((entry.data.nbytes for entry in entries), initial=0))
-    described: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    for entry, start, end in zip(entries, offsets, offsets[1:], strict=False):
-        described[entry.lead.name] = {
-            "dtype": entry.dtype,
-            "shape": entry.shape,
-            "data_offsets": (start, end),
-        }
-    header = json.dumps(described, separators=(",", ":"), check_circular=False).encode()
-    header += b" " * (-(8 + len(header)) % _HEADER_ALIGNMENT)
-    header = len(header).to_bytes(8, "little") + header
-
-    for entry, start in zip(entries, offsets, strict=False):
-        start += len(header)
+    entries.sort(key=attrgetter("alignment"), reverse=True)  # The format allows no padding between tensors.
+    header = header_for((entry.lead.name, entry.dtype, entry.shape, entry.nbytes) for entry in entries)
+    start = len(header)
+    for entry in entries:
         if not entry.views:
             entry.lead.node["at"] = [entry.lead.draft.tensor_file(path), start]
         for view in entry.views:
             view.node["at"] = [view.draft.tensor_file(path), start + view.address - entry.address]
-            view.node["span"] = [start, entry.data.nbytes]
+            view.node["span"] = [start, entry.nbytes]
             if view.strides is not None:
                 view.node["strides"] = list(view.strides)
-    parts = [memoryview(header), *(entry.data for entry in entries)]
-    return File(path, parts, len(header) + offsets[-1], is_live=True)
+        start += entry.nbytes
+    return File(path, [memoryview(header), *map(attrgetter("data"), entries)], start, is_live=True)

@@ -76,8 +76,9 @@ def extent_of(node: Tagged, itemsize: int, records: Records) -> Extent:
     """The bytes that hold an array, once the node's sizes are known to fit the file."""
     try:
         shape, (index, offset), strides = node["shape"], node["at"], node.get("strides")
-        if not all(type(number) is int and 0 <= number < 1 << 63 for number in (index, offset, *shape)):
-            raise ValueError("a size is not a natural number")
+        for number in (index, offset, *shape):
+            if type(number) is not int or not 0 <= number < 1 << 63:
+                raise ValueError("a size is not a natural number")
         if strides is not None and not all(type(step) is int and abs(step) < 1 << 63 for step in strides):
             raise ValueError("a stride is not a whole number")
         file, nbytes = node["$in"].tensor_files[index], math.prod(shape) * itemsize

@@ -41,6 +41,7 @@ SAFETENSORS = {
     "bool": "BOOL",
 } | {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 
+_CPU = torch.device("cpu")
 _PLAIN = (torch.Tensor, nn.Parameter)
 _NAMES: dict[torch.dtype, str] = {
     each: constant_name(each) for each in vars(torch).values() if type(each) is torch.dtype
@@ -137,9 +138,10 @@ class TensorCodec(ArrayCodec):
         return device_for(node.get("device", "cpu"), decoder)
 
     def allocate(self, node: Tagged, nbytes: int) -> tuple[Any, memoryview]:
-        tensor = torch.empty(node["shape"], dtype=_dtype(node), device="cpu")
-        ask_for_huge_pages(tensor.data_ptr(), nbytes)
-        return tensor, memory_of(tensor)
+        shape = node["shape"]
+        tensor = torch.empty(shape[0] if len(shape) == 1 else shape, dtype=_dtype(node), device=_CPU)
+        ask_for_huge_pages(address := tensor.data_ptr(), nbytes)
+        return tensor, memory_at(address, nbytes, tensor)
 
     def allocate_span(self, nbytes: int) -> Span:
         tensor, memory = self.allocate({"shape": [nbytes], "dtype": "uint8"}, nbytes)
@@ -178,12 +180,13 @@ def array_of(tensor: torch.Tensor, node: Tagged, encoder: Encoder) -> Array:
     itemsize, address = tensor.itemsize, tensor.data_ptr()
     name, dtype = encoder.array_name(), SAFETENSORS.get(node["dtype"])
     storage, is_contiguous, is_cpu = tensor.untyped_storage(), tensor.is_contiguous(), tensor.is_cpu
-    data = memory_at(address, tensor.nbytes, storage) if is_cpu and is_contiguous else row_major_bytes(tensor)
+    nbytes = tensor.nbytes
+    data = memory_at(address, nbytes, storage) if is_cpu and is_contiguous else row_major_bytes(tensor)
     array = Array(node, encoder.draft, name, dtype, node["shape"], itemsize, data)
     if not is_contiguous or (1 in node["shape"] and _is_channels_last(tensor)):
         array.strides = [stride * itemsize for stride in tensor.stride()]
     start = int(tensor.storage_offset()) * itemsize
-    if array.data.nbytes and start + array.bounds()[1] > storage.nbytes():
+    if nbytes and start + (nbytes if is_contiguous else array.bounds()[1]) > storage.nbytes():
         raise Unstorable("its storage has been freed or shrunk", is_essential=True)
     if is_cpu:
         array.address = 0 if address % itemsize else address
