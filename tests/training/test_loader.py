@@ -1,142 +1,39 @@
-import json
 import multiprocessing
 import os
 import random
-import sys
 from itertools import count, islice
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from torch.utils.data import (
-    BatchSampler,
     DataLoader,
-    DistributedSampler,
     RandomSampler,
     Subset,
-    WeightedRandomSampler,
     get_worker_info,
 )
-from torch.utils.data.datapipes.iter import IterableWrapper
 
-from recordable.errors import MismatchError, RebuildError, UnsupportedError
+from recordable.errors import MismatchError, RebuildError
 from recordable.training.loader import ResumableLoader
 from recordable.training.rng import RngState
 from tests.training.loader_parts import (
     Noisy,
-    NoisyInBulk,
-    StatefulStream,
-    Stream,
-    StreamWithStatefulIterator,
     indices,
     noise,
-    noisy_collate,
+)
+from tests.training.loader_setups import (
+    SETUPS,
+    assert_resumes_anywhere,
+    each_setup,
+    epoch_loop,
+    make,
+    resumed,
+    saved,
+    unseeded,
+    warning_rules,
 )
 
-pytestmark = pytest.mark.filterwarnings(
-    "error:The sampler now orders", "ignore:This DataLoader will create", "ignore:'set_vital' is deprecated"
-)
-
-
-def make(dataset=None, **arguments):
-    if "batch_sampler" not in arguments:
-        arguments.setdefault("batch_size", 3)
-    return ResumableLoader(Noisy() if dataset is None else dataset, collate_fn=noisy_collate, **arguments)
-
-
-def saved(loader):
-    return json.loads(json.dumps(loader.state_dict()))
-
-
-def resumed(state, *args, **arguments):
-    loader = make(*args, **arguments)
-    loader.load_state_dict(state)
-    return loader
-
-
-def epoch_loop(loader, epochs=2):
-    """What a training loop sees, each with the state that a save at that moment would hold."""
-    events = []
-    for epoch in range(loader.epoch, epochs):
-        events += [(batch, saved(loader)) for batch in loader]
-        events.append((f"end of epoch {epoch}", saved(loader)))
-    return events
-
-
-def assert_resumes_anywhere(build, every=1):
-    unbroken = epoch_loop(build())
-    for done in range(1, len(unbroken) + 1, every):
-        loader = build()
-        loader.load_state_dict(unbroken[done - 1][1])
-        assert [seen for seen, _ in epoch_loop(loader)] == [seen for seen, _ in unbroken[done:]]
-
-
-class OwnGenerator:
-    def __init__(self, generator):
-        self.generator = generator
-
-    def __iter__(self):
-        order = list(range(11))
-        self.generator.shuffle(order)
-        return iter(order)
-
-
-class Rotating:
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-    def __iter__(self):
-        return ((index + self.epoch) % 11 for index in range(11))
-
-
-class Buckets:
-    """Batches of random sizes from the global generator, in one list that it refills."""
-
-    def __iter__(self):
-        batch = []
-        for index in random.sample(range(11), 11):
-            batch.append(index)
-            if random.random() < 0.4:
-                yield batch
-                batch.clear()
-        if batch:
-            yield batch
-
-
-class Wrapping:
-    def __init__(self, sampler):
-        self.sampler = sampler
-
-    def __iter__(self):
-        return iter(self.sampler)
-
-
-def unseeded():
-    generator = torch.Generator()
-    generator.seed()
-    return generator
-
-
-SETUPS = {
-    "sequential": dict,
-    "shuffled": lambda: {"shuffle": True},
-    "drop_last": lambda: {"shuffle": True, "drop_last": True},
-    "unbatched": lambda: {"shuffle": True, "batch_size": None},
-    "getitems": lambda: {"dataset": NoisyInBulk(), "shuffle": True},
-    "weighted": lambda: {"sampler": WeightedRandomSampler(range(1, 12), 14)},
-    "torch generator": lambda: {"sampler": RandomSampler(range(11), generator=unseeded())},
-    "numpy generator": lambda: {"sampler": OwnGenerator(np.random.default_rng())},
-    "numpy RandomState": lambda: {"sampler": OwnGenerator(np.random.RandomState())},
-    "python generator": lambda: {"sampler": Wrapping(OwnGenerator(random.Random()))},
-    "set_epoch": lambda: {"sampler": Rotating()},
-    "list": lambda: {"sampler": [4, 4, 9, 0]},
-    "BatchSampler": lambda: {"batch_sampler": BatchSampler(RandomSampler(range(11)), 4, drop_last=True)},
-    "own batch sampler": lambda: {"batch_sampler": Buckets()},
-    "DistributedSampler": lambda: {"sampler": DistributedSampler(range(11), 2, 1)},
-    "split": lambda: {"shuffle": True, "split": (2, 3)},
-}
-each_setup = pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
+pytestmark = warning_rules
 
 
 # Resuming
@@ -407,147 +304,3 @@ def test_a_holder_has_the_position_but_cannot_be_iterated():
     assert (holder.epoch, holder.state_dict()) == (1, state)
     with pytest.raises(RebuildError, match=r"recordable\.restore"):
         iter(holder)
-
-
-# Several ranks
-
-
-@pytest.mark.parametrize("drop_last", [False, True])
-@pytest.mark.parametrize(("length", "world_size"), [(11, 2), (11, 3), (12, 4), (2, 5)])
-def test_ranks_get_what_a_distributed_sampler_would_give_them(length, world_size, drop_last):
-    data, batching = range(length), {"batch_size": 2, "drop_last": drop_last, "collate_fn": list}
-    for rank in range(world_size):
-        plain = DataLoader(
-            data, sampler=DistributedSampler(data, world_size, rank, shuffle=False), **batching
-        )
-        ours = ResumableLoader(data, split=(rank, world_size), **batching)
-        assert (len(ours), list(ours)) == (len(plain), list(plain))
-
-
-@pytest.mark.parametrize("drop_last", [False, True])
-def test_a_distributed_sampler_keeps_its_order_and_is_not_split_twice(drop_last):
-    for rank in range(3):
-        sampler = DistributedSampler(range(11), 3, rank, seed=7, drop_last=drop_last)
-        loader = make(sampler=sampler, split=(rank, 3))
-        for epoch in range(2):
-            ours = indices(loader)
-            sampler.set_epoch(epoch)
-            assert ours == list(sampler)
-
-
-def test_a_sampler_that_splits_itself_resumes_only_at_its_world_size():
-    def sampler(world_size):
-        return Wrapping(DistributedSampler(range(11), world_size, 1, shuffle=False))
-
-    loader = make(sampler=sampler(2), split=(1, 2))
-    assert indices([next(iter(loader))]) == [1, 3, 5]
-    assert indices(resumed(saved(loader), sampler=sampler(2))) == [7, 9, 0]
-    with pytest.raises(MismatchError, match="for 2 ranks"):
-        resumed(saved(loader), sampler=sampler(3))
-
-
-@pytest.mark.parametrize(("old", "new"), [(2, 3), (3, 2), (2, 1), (1, 2)])
-@pytest.mark.parametrize(
-    "share",
-    [
-        lambda rank, size: {"shuffle": True, "split": (rank, size), "batch_size": size + 1},
-        lambda rank, size: {"sampler": DistributedSampler(range(29), size, rank)},
-        lambda rank, size: {"batch_sampler": [[index] for index in range(29)], "split": (rank, size)},
-    ],
-    ids=["split", "DistributedSampler", "batch_sampler"],
-)
-def test_at_another_world_size_the_epoch_neither_repeats_nor_drops_samples(share, old, new):
-    before = [make(Noisy(29), **share(rank, old)) for rank in range(old)]
-    used = [index for loader in before for index in indices(islice(loader, 2))]
-    state = saved(before[0])
-    assert all(saved(loader) == state for loader in before)
-
-    shares = [indices(resumed(state, Noisy(29), **share(rank, new))) for rank in range(new)]
-    dealt = used + [index for turn in zip(*shares, strict=True) for index in turn]
-    assert sorted(dealt[:29]) == list(range(29))
-    assert len(dealt) - 29 < new
-
-
-def test_the_default_process_group_splits_the_epoch_unless_told_otherwise(tmp_path):
-    def job(rank):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-        built_early = make()
-        dist.init_process_group("gloo", f"file://{tmp_path}/rendezvous", rank=rank, world_size=2)
-        (tmp_path / str(rank)).write_text(json.dumps([indices(built_early), indices(make(split=(0, 1)))]))
-        dist.barrier()
-
-    torch.multiprocessing.start_processes(job, nprocs=2, start_method="fork")
-    assert json.loads((tmp_path / "0").read_text()) == [[0, 2, 4, 6, 8, 10], list(range(11))]
-    assert json.loads((tmp_path / "1").read_text()) == [[1, 3, 5, 7, 9, 0], list(range(11))]
-
-
-# Iterable datasets
-
-
-@pytest.fixture
-def torchdata():
-    pytest.importorskip("torchdata")
-
-
-each_stream = pytest.mark.parametrize("stream", [Stream, StatefulStream, StreamWithStatefulIterator])
-
-
-@each_stream
-@pytest.mark.parametrize(
-    "arguments",
-    [{"batch_size": 2}, {"batch_size": 3}, {"batch_size": 2, "drop_last": True}, {"batch_size": None}],
-)
-def test_a_stream_resumes_exactly_at_any_moment(torchdata, stream, arguments):
-    assert_resumes_anywhere(lambda: make(stream(), **arguments))
-
-
-@each_stream
-def test_a_stream_resumes_exactly_on_the_same_number_of_workers(torchdata, stream):
-    assert_resumes_anywhere(
-        lambda: make(stream(), batch_size=2, num_workers=2, persistent_workers=True), every=2
-    )
-
-
-@each_stream
-def test_a_stream_is_read_whole_each_epoch_and_is_told_which(torchdata, stream):
-    loader = make(stream())
-    for epoch in range(2):
-        batches = [next(iter(loader)), *loader]
-        assert [s[:2] for batch in batches for s in batch["samples"]] == [
-            (index, epoch) for index in range(9)
-        ]
-
-
-@pytest.mark.parametrize("stream", [StatefulStream, StreamWithStatefulIterator])
-def test_a_stream_with_state_reads_no_skipped_sample(torchdata, stream):
-    loader = make(stream())
-    next(iter(loader))
-    again = resumed(saved(loader), stream())
-    list(again)
-    assert again.dataset.read == list(range(3, 9))
-
-
-def test_a_stream_leaves_the_global_generators_as_found(torchdata):
-    loader = make(Stream())
-    state, expected = RngState().state_dict(), noise()
-    RngState().load_state_dict(state)
-    next(iter(loader)), list(loader)
-    assert noise() == expected
-
-
-def test_a_stream_refuses_another_worker_count_within_an_epoch(torchdata):
-    loader = make(Stream())
-    next(iter(loader))
-    with pytest.raises(MismatchError, match="num_workers=0"):
-        resumed(saved(loader), Stream(), num_workers=2)
-
-
-def test_a_stream_without_torchdata_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torchdata.stateful_dataloader", None)
-    with pytest.raises(UnsupportedError, match="pip install torchdata"):
-        make(Stream())
-
-
-def test_a_data_pipe_is_refused_rather_than_left_unsharded():
-    with pytest.raises(UnsupportedError, match="IterDataPipe"):
-        make(IterableWrapper(range(4)).sharding_filter())
