@@ -3,14 +3,18 @@
 `python -m tests.test_public` prints the listing as the code has it.
 """
 
+import contextlib
 import dataclasses
 import importlib
 import inspect
+import json
 import re
+import tempfile
 from pathlib import Path
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
 import recordable
 from recordable.cli import build_app
@@ -119,12 +123,38 @@ def commands():
                 yield f"    {' '.join(each.opts)}{'' if each.is_flag else ' VALUE'}{'...' * each.multiple}"
 
 
+def reports():
+    """The fields of each command's JSON, and of the objects in its lists."""
+    import torch
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        with recordable.Run("run") as run:
+            for step in (1, 2):
+                run.save(step, {"weight": torch.full([2], step)})
+        for command in (
+            "ls run",
+            "show run --tensors",
+            "verify run",
+            "diff run/step-000001 run",
+            "copy run copy",
+            "prune run",
+            "export run weights",
+            "convert weights converted",
+        ):
+            report = json.loads(CliRunner().invoke(build_app(), f"{command} --json").stdout)
+            yield f"{command.split()[0]}: {' '.join(report)}"
+            for name, value in report.items():
+                if value and isinstance(value, list) and isinstance(value[0], dict):
+                    yield f"    {name}: {' '.join(value[0])}"
+
+
 SECTIONS = {
     "Names": names,
     "Results": results,
     "Integrations": integrations,
     "Variables": variables,
     "Commands": commands,
+    "Reports": reports,
 }
 
 
@@ -141,7 +171,7 @@ def test_the_public_interface_is_the_listed_one(section):
 
 @pytest.mark.parametrize("section", SECTIONS)
 def test_the_reference_has_every_public_name_keyword_and_flag(section):
-    page = ROOT / "docs" / ("cli.md" if section == "Commands" else "api.md")
+    page = ROOT / "docs" / ("cli.md" if section in ("Commands", "Reports") else "api.md")
     word = re.compile(r"--[\w-]+|[A-Za-z]\w*")
     words = set(word.findall(re.sub(r"^ +__(?!init).*", "", "\n".join(listed(section)), flags=re.MULTILINE)))
     assert words - {"self", "class", "init__", "VALUE"} - set(word.findall(page.read_text())) == set()
