@@ -42,6 +42,12 @@ def current() -> Settings:
     return _settings.get() or Settings()
 
 
+def check_switches(**switches: object) -> None:
+    for name, value in switches.items():
+        if not isinstance(value, bool | None):  # The string "false" must not switch it on.
+            raise TypeError(f"`{name}` is True or False, not {value!r}.")
+
+
 @contextmanager
 def options(
     *,
@@ -74,9 +80,7 @@ def options(
         "pickle_fallback": pickle_fallback,
         "progress": progress,
     }
-    for name, value in switches.items():
-        if not isinstance(value, bool | None):  # The string "false" must not switch it on.
-            raise TypeError(f"`{name}` is True or False, not {value!r}.")
+    check_switches(**switches)
     for spec in provide or ():
         Selector.parse(spec)
     given: dict[str, Any] = {

@@ -11,7 +11,7 @@ from recordable import settings
 from recordable.api import opening
 from recordable.api.opening import Opened
 from recordable.api.selecting import narrow_loaded, narrowed, node_at
-from recordable.checkpoint.reader import location_of, storage_errors
+from recordable.checkpoint.access import location_of, storage_errors
 from recordable.checkpoint.records import tag_of
 from recordable.checkpoint.stream import open_stream
 from recordable.engine.decoder import Decoder, descend

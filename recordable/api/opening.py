@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from recordable.checkpoint import folders, layout, reader
+from recordable.checkpoint.access import storage_errors
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.manifest import Manifest, damaged
-from recordable.checkpoint.reader import Checkpoint, NoManifestError, storage_errors
+from recordable.checkpoint.reader import Checkpoint, NoManifestError
 from recordable.checkpoint.records import Node, Record, Records, class_folder
 from recordable.engine import joining
 from recordable.engine.decoder import Source
@@ -71,8 +72,7 @@ class Site:
 
     def own_record(self) -> list[str]:
         """The record whose class folder this is, if any."""
-        paths = (self.path + layout.RECORD_SUFFIX, f"{self.path}/{layout.RECORD}")
-        return [path for path in paths if path in self.source.records.files.listing][:1]
+        return layout.records_of(self.path, self.source.records.files.listing)
 
     def subfolders(self) -> list[str]:
         files = self.source.records.files

@@ -12,7 +12,8 @@ from recordable.api.loading import rebuild
 from recordable.api.opening import Opened
 from recordable.api.saving import dumps
 from recordable.api.selecting import node_at
-from recordable.checkpoint.reader import location_of, storage_errors
+from recordable.checkpoint import layout
+from recordable.checkpoint.access import location_of, storage_errors
 from recordable.checkpoint.stream import open_stream
 from recordable.distributed import ranks
 from recordable.distributed.team import Team, team_for
@@ -21,7 +22,7 @@ from recordable.engine.restorer import Restorer, RestoreReport
 from recordable.errors import MismatchError, StorageError
 from recordable.feedback import warn
 from recordable.paths import PathSpec, Selection, Selector
-from recordable.settings import Aliases, Where, options
+from recordable.settings import Aliases, Where, check_switches, options
 from stores import Location
 
 T = TypeVar("T")
@@ -68,9 +69,7 @@ def _restore_together(location: Location, request: Request, team: Team) -> Resto
 
     def prepare() -> Callable[[], RestoreReport]:
         apply = _prepare(request, opened, team)
-        if (
-            opened.source.records.files.is_lent
-        ):  # A user's `load` has read files with no checksum to guard it.
+        if opened.source.records.files.is_lent:  # A user's `load` read files that no checksum guarded.
             check_same([_version(opened), _version(open_now())])
         return apply
 
@@ -103,7 +102,7 @@ def _prepare(request: Request, opened: Opened, team: Team) -> Callable[[], Resto
 
     restorer = Restorer(opened.source, request.selection, strict=request.strict)
     steps = restorer.check(targets)
-    saved_ranks = len(ranks.saved_lists(records.files.listing)) or 1
+    saved_ranks = len(layout.process_records(records.files.listing)) or 1
     if saved_ranks != team.size and any(id(node) in restorer.bound.built for node in generators):
         warn(
             f"This was saved by {saved_ranks} processes and is restored by {team.size}, so the random streams "
@@ -139,6 +138,7 @@ def restore(
 
     The other keywords are those of `load`.
     """
+    check_switches(strict=strict, distributed=distributed)
     request = Request(target, Selection(only, exclude), at, strict)
     with options(
         trusted=trusted, aliases=aliases, allow_pickle=allow_pickle, storage_options=storage_options

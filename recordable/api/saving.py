@@ -15,12 +15,12 @@ from typing import Any, BinaryIO
 
 from recordable import settings
 from recordable.checkpoint import layout, strict_json
+from recordable.checkpoint.access import location_of, storage_errors
 from recordable.checkpoint.commit import Attempt
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.layout import Rank
 from recordable.checkpoint.manifest import FileInfo, StepInfo
 from recordable.checkpoint.plan import CHUNK, File, Plan
-from recordable.checkpoint.reader import location_of, storage_errors
 from recordable.checkpoint.snapshot import Snapshots
 from recordable.checkpoint.stream import write_stream
 from recordable.checkpoint.writer import Reuse
@@ -145,10 +145,9 @@ class Save:
 
         with self._guarded():
             if plan:
-                team.exchange(
+                return team.exchange(
                     lambda: write_own(plan), lambda written: [self._commit(plan, written)] * team.size
                 )
-                return True
         return False
 
     def _commit(self, plan: Plan, written: list[dict[str, FileInfo]]) -> bool:
@@ -162,6 +161,8 @@ class Save:
                     f"Rank 0 cannot see what the other ranks wrote to {self._folder}. Use a place that all share."
                 ) from None
             manifest = self.attempt.commit(plan.manifest, written[0] | of_others)
+        if not self.attempt.may_be_committed:
+            return False
         log(
             f"Saved {self._folder}: {human_size(manifest.size)} in {time.perf_counter() - self._started:.2f} s"
         )
@@ -237,6 +238,7 @@ def save(
         distributed: Save as a collective of all `torch.distributed` ranks, each writing its own share.
         storage_options: Passed to the fsspec file system of a URL.
     """
+    settings.check_switches(distributed=distributed)
     with options(
         metadata=metadata, replace=replace, pickle_fallback=pickle_fallback, storage_options=storage_options
     ):

@@ -90,6 +90,8 @@ class History:
             elif has_records(self.location(number), entries):
                 self.orphaned.add(number)
         self.ranks = ranks
+        if self.unfinished and layout.step_numbers(self.folder.list()) != numbers:
+            self.refresh(thoroughly=False)  # A job pruned a step meanwhile, for one that the listing missed.
 
     def add(self, rank: Rank, info: StepInfo) -> None:
         self.ranks[info.step] = rank

@@ -7,18 +7,20 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
+from recordable.checkpoint import layout
 from recordable.checkpoint.manifest import Manifest, checksum
 from recordable.checkpoint.plan import File, Plan, copy_part
-from recordable.checkpoint.records import walk
+from recordable.checkpoint.records import Node, tag_of, walk
 from recordable.codecs.torch import sharded
 from recordable.distributed import ranks
 from recordable.distributed.sharing import Box, Inventory, Key, Whole, share_out
 from recordable.distributed.team import Team
 from recordable.engine import joining
 from recordable.engine.drafts import Draft
-from recordable.engine.encoder import Encoder, Job
+from recordable.engine.encoder import Encoder, Job, Seen
 from recordable.engine.packing import Array, lay_out, overlapping
 from recordable.feedback import warn
+from recordable.paths import show
 
 Finish: TypeAlias = Callable[[list[File]], Plan]
 """Completes an encoder's plan, given its tensor files."""
@@ -55,8 +57,14 @@ class RankPlan:
         with joining.holding(sharded.shards, found):
             self._finish = start(encoder)
             encoder.walk()
-        own = [seen for seen in encoder.seen.values() if ranks.is_own(seen.obj)]
+        # Sorted by place, so that the ranks agree even if their mappings are in another order.
+        own = sorted((seen for seen in encoder.seen.values() if ranks.is_per_rank(seen.obj)), key=self._place)
         own_nodes = {id(node) for seen in own for node in walk(seen.node)}
+        states = {
+            self._place(seen): checksum([repr(_plain_part(seen.node["state_dict"])).encode()])
+            for seen in encoder.seen.values()
+            if seen.node is seen.draft.root and _is_stateful(seen.node) and id(seen.node) not in own_nodes
+        }
         arrays = [array for array in encoder.arrays.values() if id(array.node) not in own_nodes]
         self._wholes = dict(
             zip(_keys((each.home or each.draft, each.name) for each in arrays), arrays, strict=True)
@@ -72,12 +80,16 @@ class RankPlan:
         return Inventory(
             wholes={key: _whole(array, array in views) for key, array in self._wholes.items()},
             boxes={key: alike[box] for key, box in boxes.items()},
-            own_objects=len(own),
+            own=[*map(self._place, own)],
+            states=states,
         )
 
+    def _place(self, seen: Seen) -> Key:
+        return show(self._encoder.places.get(id(seen.obj), seen.draft.place))
+
     def _encode_own(self, objects: list[object]) -> None:
-        encoder = self._encoder if self._rank == 0 else Encoder(self._encoder.job)
-        root = encoder.add_root(objects, folder=ranks.folder_of(self._rank))
+        encoder = self._encoder if self._rank == 0 else Encoder(Job(self._encoder.job.scratch))
+        root = encoder.add_root(objects, folder=layout.process_folder(self._rank))
         if self._rank == 0:
             encoder.walk()
         else:
@@ -133,6 +145,21 @@ def _keys(names: Iterable[tuple[Draft, str]]) -> Iterator[Key]:
         key = "/".join([*map(str, draft.place), name]) if draft.place else name
         counts[key] += 1
         yield key if counts[key] == 1 else f"{key} #{counts[key]}"
+
+
+def _is_stateful(node: Node) -> bool:
+    return tag_of(node) is not None and "state_dict" in node
+
+
+def _plain_part(node: Node) -> object:
+    """The numbers and strings in a node's dicts and sequences. Tagged nodes may name a rank's device."""
+    if isinstance(node, list):
+        return [_plain_part(item) for item in node]
+    if tag_of(node) is not None:
+        return _plain_part(node.get("items", node.get("pairs")))
+    if isinstance(node, dict):
+        return [(key, _plain_part(node[key])) for key in sorted(node)]
+    return node
 
 
 def _box(shard: sharded.Shard) -> Box | None:

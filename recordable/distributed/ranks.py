@@ -6,30 +6,21 @@ each rank's, in one order; rank 0's list refers into the tree, and so says where
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 
+from recordable.checkpoint import layout
 from recordable.checkpoint.records import Records, Tagged
 from recordable.codecs.python.generators import GeneratorCodec
 from recordable.codecs.python.stateful import StateOnlyCodec
 from recordable.engine.codec import codec_for, codec_named, has_state_dict
 from recordable.engine.encoder import become
 
-_LIST = re.compile(r"ranks/\d{6}/builtins\.list/record\.json")
+_READERS = ("DataLoader", "IterableDataset", "Sampler")
 
 
-def folder_of(rank: int) -> str:
-    return f"ranks/{rank:06d}"
-
-
-def is_own(obj: object) -> bool:
-    is_loader = has_state_dict(obj) and any(base.__name__ == "DataLoader" for base in type(obj).__mro__)
-    return is_loader or isinstance(codec_for(type(obj)), GeneratorCodec | StateOnlyCodec)
-
-
-def saved_lists(paths: Iterable[str]) -> list[str]:
-    """One for each rank that saved; none if a single process did."""
-    return sorted(filter(_LIST.fullmatch, paths))
+def is_per_rank(obj: object) -> bool:
+    has_position = has_state_dict(obj) and any(base.__name__ in _READERS for base in type(obj).__mro__)
+    return has_position or isinstance(codec_for(type(obj)), GeneratorCodec | StateOnlyCodec)
 
 
 def take_own(records: Records, rank: int, known_generators: Iterable[Tagged]) -> list[Tagged]:
@@ -37,7 +28,7 @@ def take_own(records: Records, rank: int, known_generators: Iterable[Tagged]) ->
 
     A rank that is new keeps its live generators, since a copy of another's would repeat that one's draws.
     """
-    lists = saved_lists(records.files.listing)
+    lists = layout.process_records(records.files.listing)
     in_tree = _nodes(records, lists[0]) if lists else []
     generators = [*filter(_is_generator, in_tree), *known_generators]
     if 0 < rank < len(lists):

@@ -38,7 +38,10 @@ class Box(NamedTuple):
 class Inventory:
     wholes: dict[Key, Whole] = field(default_factory=dict)
     boxes: dict[Key, Box | None] = field(default_factory=dict)
-    own_objects: int = 0
+    own: list[Key] = field(default_factory=list)
+    """The places of its generators and loaders."""
+    states: dict[Key, str] = field(default_factory=dict)
+    """For each other entry that has a `state_dict`, a digest of the plain values in that."""
 
 
 @dataclass
@@ -46,7 +49,7 @@ class Shares:
     keys: list[list[Key]]
     """What each rank writes, besides which rank 0 writes all wholes that are in no list."""
     differing: list[Key]
-    """Arrays that are not the same on all ranks, although nothing says that they may differ."""
+    """Arrays and states that are not the same on all ranks, although nothing says that they may differ."""
 
 
 def share_out(inventories: Sequence[Inventory], shapes: dict[Key, Sequence[int]]) -> Shares:
@@ -75,7 +78,11 @@ def share_out(inventories: Sequence[Inventory], shapes: dict[Key, Sequence[int]]
             else:
                 choices.append((box.nbytes, key, ranks))
 
-    differing = []
+    differing = [
+        key
+        for key, digest in first.states.items()
+        if any(inventory.states.get(key, digest) != digest for inventory in inventories)
+    ]
     for key, whole in first.wholes.items():
         is_replicated = all(inventory.wholes.get(key) == whole for inventory in inventories)
         if is_replicated and whole.is_movable:
@@ -98,7 +105,7 @@ def share_out(inventories: Sequence[Inventory], shapes: dict[Key, Sequence[int]]
 def _check_same_structure(inventories: Sequence[Inventory]) -> None:
     def outline(inventory: Inventory) -> set[Key]:
         parameters = (key for key, whole in inventory.wholes.items() if whole.is_parameter)
-        return {*inventory.boxes, *parameters, f"{inventory.own_objects} generators and loaders"}
+        return {*inventory.boxes, *parameters, *inventory.own, f"{len(inventory.own)} generators and loaders"}
 
     expected = outline(inventories[0])
     for rank, inventory in enumerate(inventories):

@@ -62,6 +62,9 @@ class Codec:
     checks_ties = False
     """Whether `restore` checks for itself that one live object can stand for two stored ones."""
 
+    is_sharded = False
+    """Whether a rank holds only its part of one, so that only a live one can say which part to read."""
+
     goes_first = False
     """Whether its records are encoded ahead of others, so that what they share is described in them."""
 

@@ -65,6 +65,8 @@ class Encoder:
         """By the id of their node."""
         self.submodules: set[int] = set()
         """Ids of modules whose weights an enclosing module's `state_dict` covers."""
+        self.places: dict[int, TreePath] = {}
+        """Where the objects are that ranks have their own of, and must tell each other about."""
         self.draft = Draft("", "", ())
         self.path: list[Hashable] = list(joined_at or ())
         self.allows_gaps = False
@@ -183,6 +185,9 @@ class Encoder:
         if getattr(obj, "__module__", None) in MAIN:
             self.draft.script = script_name()
         return name
+
+    def note_place(self, obj: object) -> None:
+        self.places[id(obj)] = tuple(self.path)
 
     def array_name(self) -> str:
         return ".".join(map(str, self.path[len(self.draft.place) :]))

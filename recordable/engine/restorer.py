@@ -19,6 +19,8 @@ from recordable.errors import CorruptError, MismatchError, RebuildError, Recorda
 from recordable.names import full_classname, importable_name
 from recordable.paths import Selection, TreePath, show
 
+PARTLY_FILLED = "The target is partly filled: restore it again before use."
+
 
 @dataclass(frozen=True)
 class RestoreReport:
@@ -79,11 +81,9 @@ class Restorer:
             for step in (*self._changes, *steps, *self._handovers):
                 step()
         except CorruptError as error:
-            raise CorruptError(
-                f"{error} The target is partly filled: restore it again before use."
-            ) from error
+            raise CorruptError(f"{error} {PARTLY_FILLED}") from error
         except (RecordableError, OSError) as error:
-            error.add_note("The target is partly filled: restore it again before use.")
+            error.add_note(PARTLY_FILLED)
             raise
         except Exception as error:
             raise MismatchError(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from recordable.checkpoint.access import storage_errors
 from recordable.checkpoint.layout import Rank
 from recordable.checkpoint.manifest import StepInfo
 from recordable.checkpoint.pruning import dead_attempts, remove_steps
-from recordable.checkpoint.reader import storage_errors
 from recordable.checkpoint.retention import Retention
 from recordable.checkpoint.steps import History, best
 from recordable.errors import MismatchError, NotFoundError
@@ -69,8 +69,10 @@ class Ledger:
         """What a new step's manifest says, and the lowest sequence number that it can have."""
         with self._current(thoroughly=False) as history:
             self._check_order(step)
-            rules = self._retention
-            info = StepInfo(step, history.tip(), history.abandoned(), metrics, rules.metric, rules.mode)
+            rules, parent = self._retention, history.tip()
+            if step == parent and (earlier := history.info(step)):  # A last save at exit must not unrate it.
+                metrics = {**earlier.metrics, **metrics}
+            info = StepInfo(step, parent, history.abandoned(), metrics, rules.metric, rules.mode)
         self._written.add(step)
         return info, history.last_sequence + 1
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import random
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -14,6 +13,7 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from recordable.codecs.python.stateful import stored_as_state
 from recordable.errors import MismatchError
+from recordable.feedback import warn
 
 _GENERATORS = ("python", "numpy", "torch", "cuda")
 
@@ -90,10 +90,9 @@ def _set_cuda(states: Sequence[torch.Tensor]) -> None:
         return
     present = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if present < len(states):
-        warnings.warn(
+        warn(
             f"The generators of {len(states)} CUDA device(s) were saved, but this process has {present}. "
-            "Random numbers that came from the missing devices will differ from the saved run's.",
-            stacklevel=3,
+            "Random numbers that came from the missing devices will differ from the saved run's."
         )
     if present:
         # Until CUDA starts, torch only queues a new state, and then runs any queued

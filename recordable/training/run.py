@@ -11,19 +11,25 @@ from recordable.api.loading import load
 from recordable.api.restoring import Request, restore_from
 from recordable.api.saving import Content, Save, warn_of_gaps
 from recordable.checkpoint import reader, strict_json
+from recordable.checkpoint.access import location_of
 from recordable.checkpoint.manifest import FileInfo, StepInfo
-from recordable.checkpoint.reader import location_of
+from recordable.checkpoint.records import Tagged
 from recordable.checkpoint.retention import Retention
 from recordable.checkpoint.snapshot import Snapshots
 from recordable.checkpoint.writer import Reuse
 from recordable.distributed.team import Team, team_for, world_size
-from recordable.errors import CorruptError, MismatchError, NotFoundError
+from recordable.engine.codec import Codec, codec
+from recordable.engine.encoder import Encoder, become
+from recordable.engine.restorer import PARTLY_FILLED
+from recordable.errors import CorruptError, MismatchError, NotFoundError, StorageError
 from recordable.feedback import warn
-from recordable.settings import Where, options
+from recordable.settings import Where, check_switches, options
 from recordable.training.background import Task
 from recordable.training.ledger import Ledger
 from recordable.training.preemption import Preemption
 from recordable.training.rng import RngState
+
+_MOST_RESTARTS = 10
 
 
 class Run:
@@ -56,6 +62,7 @@ class Run:
         distributed: bool | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        check_switches(background=background, reuse=reuse, distributed=distributed)
         retention = Retention(keep_last, keep_best, keep_every, metric, mode)
         with options(storage_options=storage_options):
             self._ledger = Ledger(location_of(where), retention)
@@ -90,9 +97,17 @@ class Run:
     def load(self, which: int | Literal["latest", "best"] = "latest", **keywords: Any) -> Any:
         """Rebuild a step's state, leaving the generators alone. The keywords are those of `recordable.load`."""
         self.wait()
-        named = {"latest": self._ledger.latest, "best": self._ledger.best}
-        step = named[which]() if which in named else self._ledger.existing(_step_number(which))
-        return load(self._history.location(step), **keywords)  # type: ignore[arg-type]
+        step = self._find(which)
+        for _ in range(_MOST_RESTARTS):  # A running job may prune the step while it is being read.
+            try:
+                return load(self._history.location(step), **keywords)
+            except (NotFoundError, CorruptError):
+                tried, step = step, self._find(which)
+                if step == tried:
+                    raise
+        raise StorageError(
+            f"The steps in {self._history.folder} are pruned faster than they load. Keep more."
+        )
 
     def resume(self, state: object, step: int | None = None) -> int:
         """Restore the latest sound step, or the given one, with its generators. Returns it, or 0 for a new run."""
@@ -103,7 +118,7 @@ class Run:
             lambda: ledger.resumable() if step is None else [ledger.existing(_step_number(step))]
         ):
             try:
-                restore_from(self._history.location(number), Request(state, generators=RngState()), team)
+                self._restore(number, state, team)
             except CorruptError as error:
                 if step is not None:
                     raise
@@ -115,7 +130,8 @@ class Run:
             raise CorruptError(f"No step in {self._history.folder} is sound.\n  " + "\n  ".join(faults))
         self._history.went_back = team.lead(lambda: ledger.note_resumed(resumed))
         if faults:
-            warn(f"Resumed from step {resumed}, passing over damage in {' '.join(faults)}")
+            damage = " ".join(fault.removesuffix(f" {PARTLY_FILLED}") for fault in faults)
+            warn(f"Resumed from step {resumed}, passing over damage in {damage}")
         return resumed or 0
 
     def save(self, step: int, state: object, *, metrics: Mapping[str, Any] | None = None) -> None:
@@ -181,6 +197,28 @@ class Run:
         self._check_told()
         return team_for(bool(self._distributed))
 
+    def _find(self, which: int | str) -> int:
+        if which == "latest":
+            return self._ledger.latest()
+        return self._ledger.best() if which == "best" else self._ledger.existing(_step_number(which))
+
+    def _restore(self, step: int, state: object, team: Team) -> None:
+        try:
+            report = restore_from(self._history.location(step), Request(state, generators=RngState()), team)
+        except MismatchError as error:
+            error.add_note(
+                f"`resume` takes the whole state. For a part, call `restore` on {self.path(step)}, and then "
+                f"save from step {step + 1} on."
+            )
+            raise
+        # Every training loop sets the mode itself.
+        if kept := [place for place in report.different if place.rpartition("/")[2] != "training"]:
+            warn(
+                f"After resuming, these are not as they were saved in step {step}: {', '.join(kept[:10])}"
+                f"{f' and {len(kept) - 10} more' if len(kept) > 10 else ''}. If training changes one, set it "
+                "again, or make it a buffer or an entry of the state."
+            )
+
     def _finish(self, saving: Save, info: StepInfo, team: Team) -> None:
         """Everything that may happen in the background."""
         if saving.write(team, lambda: self._reuse(info.parent)):
@@ -193,6 +231,18 @@ class Run:
             return Reuse(reader.find(self._history.location(parent)).open().files, self._sound_files)
         except (CorruptError, NotFoundError):
             return None
+
+
+@codec
+class _RunCodec(Codec):
+    """A trainer often holds its run, whose books a resume must not turn back, and whose store has credentials."""
+
+    tag = "gap"
+    types = (Run,)
+    takes_subclasses = True
+
+    def encode(self, obj: Run, node: Tagged, encoder: Encoder) -> None:
+        become(node, encoder.gap("it is a Run"))
 
 
 def _step_number(step: Any) -> int:

@@ -46,6 +46,7 @@ vet(
 _CLASS = r"_?[A-Z]\w*"
 vet(
     "torch",
+    r"torch_version\.TorchVersion",
     r"Tensor|nn\.parameter\.(Parameter|Buffer)|return_types\.\w+",
     # Of the methods, just those that get stored: others look up whatever attribute they are given the name of.
     rf"nn\.modules\.\w+\.{_CLASS}(\.forward)?",

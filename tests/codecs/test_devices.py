@@ -90,3 +90,4 @@ def test_a_job_moves_between_the_cpu_and_cuda(source, target, tmp_path):
         assert state["model"].head.weight.device.type == target
         assert torch.equal(state["model"].head.weight.cpu(), saved["model"].head.weight.cpu())
         kinds.take_step(state["optimizer"])
+        assert all(each["step"].is_cpu for each in state["optimizer"].state.values())

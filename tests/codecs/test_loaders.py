@@ -97,3 +97,16 @@ def test_torchdatas_loader_resumes_from_its_position(tmp_path):
     recordable.save({"loader": saved}, tmp_path)
     recordable.restore({"loader": live}, tmp_path)
     assert next(iter(live)).tolist() == [2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_a_stateful_loader_is_stored_as_its_position_without_its_dataset(tmp_path):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+    saved, live, provided = (stateful.StatefulDataLoader(torch.arange(10**6), batch_size=2) for _ in range(3))
+    next(iter(saved))
+    with pytest.warns(UserWarning, match="loader .its position is stored, but not its dataset"):
+        recordable.save({"loader": saved}, tmp_path)
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*.*") if file.is_file()) < 10**5
+    recordable.restore({"loader": live}, tmp_path)
+    loaded = recordable.load(tmp_path, provide={"loader": provided})["loader"]
+    assert [next(iter(each)).tolist() for each in (live, loaded)] == [[2, 3], [2, 3]]

@@ -1,5 +1,6 @@
 import collections
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -256,3 +257,25 @@ def test_state_that_a_module_keeps_outside_its_state_dict_is_reported_unless_it_
     ]
     target, state = ({"m": each, "o": each.optimizer, "g": each.numpy} for each in (live, saved))
     assert restored(target, state, tmp_path).different == ["m/unregistered", "m/torch", "m/data"]
+
+
+def test_rows_come_back_into_an_array_that_has_none_yet(tmp_path):
+    saved = {"tensor": torch.rand(2, 3), "array": np.ones((2, 3))}
+    live = {"tensor": torch.empty(0, 3), "array": np.empty((0, 3))}
+    restored(live, saved, tmp_path)
+    assert_same(saved, live)
+    with pytest.raises(recordable.MismatchError, match=r"(?s)tensor: .*array: "):
+        restored({"tensor": torch.empty(0, 4), "array": np.empty((0, 4))}, saved, tmp_path)
+
+
+class Options(kinds.Box):
+    @functools.cached_property
+    def doubled(self):
+        return 2 * self.size
+
+
+def test_an_attribute_that_was_added_since_is_kept_and_reported_but_a_stale_cache_is_not(tmp_path):
+    live = Options(size=1, new_flag=True)
+    assert live.doubled == 2
+    assert restored(live, Options(size=5), tmp_path).different == ["new_flag"]
+    assert (live.size, live.new_flag, live.doubled) == (5, True, 10)

@@ -79,7 +79,7 @@ class NdarrayCodec(ArrayCodec):
     def restore(self, live: np.ndarray, node: Node, path: TreePath, restorer: Restorer) -> Apply:
         if tag_of(node) not in (self.tag, ObjectArrayCodec.tag):
             return restorer.wrong_kind(live, node, path)
-        if live.shape == (0,) or not live.flags.writeable:
+        if live.shape in ((0,), (0, *node["shape"][1:])) or not live.flags.writeable:
             return restorer.by_convention(live, node, path)
         if list(live.shape) != node["shape"]:
             return restorer.wrong_shape(live, node, path)

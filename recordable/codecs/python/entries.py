@@ -41,9 +41,8 @@ def plan_entries(
         elif by_name:
             restorer.unexpected(place)
         elif _is_stateful(node, restorer):
-            steps[key] = keep(
-                None
-            )  # Holds its position until it is known whether the target has it elsewhere.
+            # This holds its position until it is known whether the target has it elsewhere.
+            steps[key] = keep(None)
             restorer.after_pairing(functools.partial(_settle, steps, node, place, restorer))
         else:
             steps[key] = restorer.later(node)
@@ -94,10 +93,19 @@ def plan_state(
             if restorer.selection.includes((*path, name)):
                 restorer.unexpected((*path, name))
         steps = plan_entries(current, saved, path, restorer, by_name=by_name)
+        unsaved = [name for name in current if name not in steps]
+        # Behind these the class has a default, or a cached property. The rest its code may have come to need.
+        shadowing = [
+            name for name in unsaved if name in getattr(live, "__dict__", ()) and hasattr(type(live), name)
+        ]
+        for name in unsaved:
+            if name not in shadowing:
+                steps[name] = keep(current[name])
+                restorer.different((*path, name))
 
         def change() -> None:
-            for name in current.keys() - steps.keys():
-                _forget(live, name)
+            for name in shadowing:
+                del vars(live)[name]
             if steps:
                 set_state(live, {name: step() for name, step in steps.items()})
 
@@ -109,10 +117,3 @@ def plan_state(
         step = restorer.plan(state, whole, path)
         restorer.fixed.update([path] if was_fixed else [])
         restorer.in_place(live, lambda: set_state(live, step()))
-
-
-def _forget(live: object, name: str) -> None:
-    if name in getattr(live, "__dict__", ()):
-        del vars(live)[name]
-    elif not hasattr(type(live), "__setstate__"):  # Otherwise the name need not be an attribute's.
-        object.__delattr__(live, name)

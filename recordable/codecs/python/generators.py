@@ -30,6 +30,7 @@ class GeneratorCodec(Codec):
 
     def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
         node["algorithm"] = self.algorithm(obj)
+        encoder.note_place(obj)
         with encoder.scope(allows_gaps=False):
             node["state"] = encoder.encode_here(self.get(obj))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.engine.codec import Apply, Codec, Folder, Unstorable, add, codec, has_state_dict
+from recordable.engine.codec import Apply, Codec, Folder, Unstorable, add, codec, codec_for, has_state_dict
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder, become
 from recordable.engine.joining import inherits_recordable
@@ -18,6 +18,8 @@ from recordable.names import full_classname
 from recordable.paths import TreePath
 
 T = TypeVar("T", bound=type)
+
+_MISSING, _UNEXPECTED = "missing from the checkpoint", "stored, but not in the target"
 
 
 def can_load_state(obj: object) -> bool:
@@ -82,7 +84,16 @@ def _snapshot(obj: Any) -> Any:
     return dict(state) if state is getattr(obj, "__dict__", ()) else state
 
 
+def is_bare_state(node: Node) -> bool:
+    """Whether it is a plain dict, as when `obj.state_dict()` was saved in the place of `obj`."""
+    return isinstance(node, dict) and (
+        tag_of(node) in (None, "dict") or node.get("class") == "collections.OrderedDict"
+    )
+
+
 def restore_state_dict(live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+    if is_bare_state(node):
+        return _restore_bare_state(live, node, path, restorer)
     if tag_of(node) is None or "state_dict" not in node:
         return restorer.wrong_kind(live, node, path)
     restorer.pair(live, node)
@@ -93,10 +104,25 @@ def restore_state_dict(live: Any, node: Node, path: TreePath, restorer: Restorer
     return restorer.hand_over(live, restorer.later(node["state_dict"]))
 
 
+def _restore_bare_state(live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+    """Only its names say whose state it is, and a scheduler, for one, would take any dict."""
+    state, doubts = live.state_dict(), list[tuple[TreePath, str]]()
+    if not isinstance(state, Mapping):
+        return restorer.wrong_kind(live, node, path)
+    for place, problem in compare_state(state, node, path, restorer):
+        if len(place) > len(path) + 1 or problem not in (_MISSING, _UNEXPECTED):
+            doubts.append((place, problem))
+        elif not str(place[-1]).startswith("_"):  # Private names come and go with torch's releases.
+            (restorer.missing if problem == _MISSING else restorer.unexpected)(place)
+    if doubts:
+        restorer.after_pairing(lambda: _rehearse(live, node, doubts, restorer))
+    return restorer.hand_over(live, restorer.later(node))
+
+
 def compare_state(
     live: Any, node: Node, path: TreePath, restorer: Restorer, keeps_gaps_in: Decoder | None = None
 ) -> Iterator[tuple[TreePath, str]]:
-    """Yield the names and shapes that differ. On the way, fill gaps with what is live in their place."""
+    """Yield the names and shapes that differ. On the way, let what is live stand for gaps and for shards."""
     node = restorer.records.follow(node)
     restorer.supply(live)
     if tag_of(node) == "gap":
@@ -104,6 +130,9 @@ def compare_state(
     elif tag_of(node) and "shape" in node and hasattr(live, "shape"):
         if list(live.shape) != node["shape"]:
             yield path, shape_difference(live, node)
+        elif codec_for(type(live)).is_sharded:
+            restorer.plan_whole(live, node, path)
+            (keeps_gaps_in or restorer.bound).remember(node, live)
     elif isinstance(node, dict | list) and len(path) < 16 and not has_state_dict(live):
         saved = {key: child for key, child in restorer.records.children(node) if not isinstance(key, dict)}
         current = children_of(live)
@@ -112,10 +141,10 @@ def compare_state(
             if key in saved:
                 yield from compare_state(value, saved[key], (*path, key), restorer, keeps_gaps_in)
             elif has_names and isinstance(key, str) and key in live:
-                yield (*path, key), "missing from the checkpoint"
+                yield (*path, key), _MISSING
         for key in saved:
             if has_names and isinstance(key, str) and key not in current:
-                yield (*path, key), "stored, but not in the target"
+                yield (*path, key), _UNEXPECTED
     else:
         restorer.supply_all(live)
 
@@ -156,6 +185,7 @@ class StateOnlyCodec(Codec):
 
     def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
         node["class"] = encoder.name(type(obj))
+        encoder.note_place(obj)
         with encoder.scope(allows_gaps=False, splits_records=False):
             node["state_dict"] = encoder.encode_here(obj.state_dict())
 
@@ -163,10 +193,12 @@ class StateOnlyCodec(Codec):
         return decoder.importer.resolve_class(node["class"])._holding(decoder.decode(node["state_dict"]))
 
     def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        if tag_of(node) != self.tag:
+        if tag_of(node) == self.tag:
+            restorer.pair(live, node)
+            node = node["state_dict"]
+        elif not is_bare_state(node):
             return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node)
-        (state,) = restorer.stored.load([node["state_dict"]])
+        (state,) = restorer.stored.load([node])
         for problem in live._differences(state):
             restorer.mismatch(live, path, problem)
         return restorer.hand_over(live, keep(state))

@@ -1,4 +1,4 @@
-"""A plain `DataLoader`, as the arguments that would construct it."""
+"""A plain `DataLoader`, as the arguments that would construct it, and torchdata's, as its position."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from recordable.checkpoint.records import Node, Tagged, tag_of
 from recordable.codecs.python.comparing import is_same
 from recordable.codecs.python.own import saves_itself
-from recordable.codecs.python.stateful import can_load_state
-from recordable.engine.codec import Apply, Codec, Folder, add, codec_for
+from recordable.codecs.python.stateful import ShellCodec, StatefulCodec, can_load_state, restore_state_dict
+from recordable.engine.codec import Apply, Codec, Folder, Unstorable, add, codec_for
 from recordable.engine.decoder import Decoder
 from recordable.engine.encoder import Encoder
 from recordable.engine.restorer import Restorer, keep
@@ -110,6 +110,22 @@ def _is_plain_loader(cls: type) -> bool:
     return issubclass(cls, DataLoader) and not (hasattr(cls, "state_dict") or saves_itself(cls))
 
 
+class StatefulLoaderCodec(StatefulCodec, ShellCodec):
+    tag = shell_tag = "torch.stateful_loader"
+
+    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+        raise Unstorable("its position is stored, but not its dataset")
+
+    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+        return restore_state_dict(live, node, path, restorer)
+
+
+def _is_stateful_loader(cls: type) -> bool:
+    is_torchdata = any(base.__module__.startswith("torchdata.") for base in cls.__mro__)
+    return issubclass(cls, DataLoader) and is_torchdata and not saves_itself(cls)
+
+
+add(StatefulLoaderCodec(), when=_is_stateful_loader)
 add(DataLoaderCodec(), when=_is_plain_loader)
 
 vet("torch", r"utils\.data\.dataloader\.DataLoader")

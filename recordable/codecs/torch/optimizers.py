@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from recordable.checkpoint.records import Node, Tagged, tag_of
 from recordable.codecs.python.objects import ObjectCodec
 from recordable.codecs.python.state import decode_state, encode_state, get_state
-from recordable.codecs.python.stateful import StatefulCodec, compare_state, restore_state_dict
+from recordable.codecs.python.stateful import StatefulCodec, compare_state, is_bare_state, restore_state_dict
 from recordable.codecs.torch import private
 from recordable.codecs.torch.tensors import is_tensor_node
 from recordable.codecs.torch.values import constant, constant_name
@@ -25,7 +25,7 @@ from recordable.paths import TreePath
 
 def _wrong_class(live: object, node: Node, restorer: Restorer) -> bool:
     if tag_of(node) is None or "state_dict" not in node:
-        return True
+        return not is_bare_state(node)
     name = node.get("class", node.get("type"))
     return name is not None and not restorer.source.importer.means(name, type(live))
 
@@ -100,18 +100,25 @@ class OptimizerCodec(StatefulCodec):
         decode_state(optimizer, node, decoder)
         private.reserve_hook_ids(vars(optimizer))
         _fill_defaults(optimizer)
+        if decoder.device is not None:
+            _return_counts_to_cpu(optimizer)
         return optimizer
 
     def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
         if _wrong_class(live, node, restorer):
             return restorer.wrong_kind(live, node, path)
-        saved = restorer.records.follow(node["state_dict"])
+        records, is_bare = restorer.records, is_bare_state(node)
+        saved = node if is_bare else records.follow(node["state_dict"])
         if tag_of(saved) is not None or not {"state", "param_groups"} <= saved.keys():
             return restore_state_dict(live, node, path, restorer)
-        restorer.pair(live, node)
-        restorer.after_pairing(
-            _OptimizerPlan(live, node, saved, path, restorer).check
-        )  # The model may come later.
+        if is_bare:  # It says nothing of the parameters but their number.
+            groups = [dict(records.children(group)) for _, group in records.children(saved["param_groups"])]
+            parameters: Node = [[{} for _ in records.children(group["params"])] for group in groups]
+        else:
+            restorer.pair(live, node)
+            parameters = node["params"]
+        plan = _OptimizerPlan(live, parameters, saved, path, restorer)
+        restorer.after_pairing(plan.check)  # The model may come later.
         return keep(live)
 
 
@@ -119,9 +126,10 @@ class _OptimizerPlan:
     """Each parameter's state is filled in place, or into new tensors on the parameter's device."""
 
     def __init__(
-        self, live: Optimizer, node: Tagged, saved: Tagged, path: TreePath, restorer: Restorer
+        self, live: Optimizer, parameters: Node, saved: Tagged, path: TreePath, restorer: Restorer
     ) -> None:
-        self._live, self._node, self._saved, self._path, self._restorer = live, node, saved, path, restorer
+        self._live, self._saved, self._path, self._restorer = live, saved, path, restorer
+        self._parameters = parameters
         self._orders: list[list[int]] = []
         """For each live parameter of each group, its position in the stored group."""
         self._recast: set[int] = set()
@@ -129,7 +137,7 @@ class _OptimizerPlan:
 
     def check(self) -> None:
         restorer, records = self._restorer, self._restorer.records
-        stored = [[records.follow(each) for each in group] for group in self._node["params"]]
+        stored = [[records.follow(each) for each in group] for group in self._parameters]
         sizes = [len(group["params"]) for group in self._live.param_groups]
         if sizes != list(map(len, stored)):
             problem = f"stored with groups of {list(map(len, stored))} parameters, but the target has {sizes}"
@@ -206,6 +214,8 @@ class _OptimizerPlan:
         for key, child in restorer.records.children(state):
             child = restorer.records.follow(child)
             if is_tensor_node(child) and child.get("layout") is None and "shape" in child:
+                if not node and not _could_belong(child["shape"], parameter):
+                    restorer.wrong_shape(parameter, child, (*path, key))
                 target = _target(parameter, self._live.state.get(parameter, {}).get(key), child)
                 restorer.plan_whole(target, child, (*path, key))
 
@@ -226,6 +236,13 @@ class _OptimizerPlan:
                     live.state[parameter] = _uncast(live.state[parameter], state["state"].get(key))
 
 
+def _could_belong(shape: list[int], parameter: torch.Tensor) -> bool:
+    """State of the parameter's rank has its sizes, or 1 where it is factored. Of other state nothing is known."""
+    if torch.nn.parameter.is_lazy(parameter) or len(shape) != parameter.ndim:
+        return True
+    return all(size in (1, own) for size, own in zip(shape, parameter.shape, strict=True))
+
+
 def _target(parameter: torch.Tensor, current: object, node: Tagged) -> torch.Tensor:
     dtype, shape = constant(node["dtype"]), tuple(node["shape"])
     if isinstance(current, torch.Tensor) and current.dtype == dtype and current.shape == shape:
@@ -244,6 +261,15 @@ def _uncast(now: Any, stored: Any) -> Any:
     if type(stored) in (list, tuple) and type(now) is type(stored) and len(now) == len(stored):
         return type(now)(map(_uncast, now, stored))
     return stored if isinstance(stored, str) and isinstance(now, str) else now
+
+
+def _return_counts_to_cpu(optimizer: Optimizer) -> None:
+    """torch keeps them there unless a kernel reads them, since each step would have to wait for the device."""
+    for group in getattr(optimizer, "param_groups", ()):
+        if group.get("capturable") is False and not group.get("fused"):
+            for state in (optimizer.state.get(parameter, {}) for parameter in group["params"]):
+                if isinstance(count := state.get("step"), torch.Tensor) and not count.is_meta:
+                    state["step"] = count.cpu()
 
 
 def _fill_defaults(optimizer: Optimizer) -> None:

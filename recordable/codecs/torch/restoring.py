@@ -27,6 +27,9 @@ from recordable.paths import TreePath
 _INFERRED_SIZES = ("in_features", "in_channels", "num_features")
 """What a lazy module leaves at 0 until it creates its weights, which a restore does in its stead."""
 
+_SOURCE_SUFFIXES = ("_orig", "_v")
+"""Pruning, `spectral_norm` and `weight_norm` compute an attribute from such a parameter at each call."""
+
 
 @dataclass(frozen=True)
 class _Saved:
@@ -79,6 +82,8 @@ class _ModulePlan:
             yield name, "missing"
             return
         node = restorer.records.follow(self._saved.nodes[name])
+        if _is_trained_otherwise(self._weights.values.get(name), node):
+            restorer.different((*self._at(name), "requires_grad"))
         if name not in self._weights.values:
             if is_tensor_node(node) and self._is_unset_buffer(name):
                 self._new_buffers[name] = restorer.later(node)
@@ -160,6 +165,12 @@ class _ModulePlan:
             setattr(
                 self._weights.modules[prefix], name[len(prefix) :], tensor.to(next(devices, tensor.device))
             )
+
+
+def _is_trained_otherwise(live: object, node: Node) -> bool:
+    if not (isinstance(live, nn.Parameter) and tag_of(node) and "parameter" in node):
+        return False
+    return live.requires_grad != ("requires_grad" in node)
 
 
 def _prefixes(name: str) -> list[str]:
@@ -250,6 +261,8 @@ def _compare_structure(module: nn.Module, node: Node, path: TreePath, restorer: 
     def compare() -> None:
         for name, child in saved.items():
             if private.is_hook_table(name) or not restorer.selection.includes((*path, name)):
+                continue
+            if any(name + suffix in private.parameters(module) for suffix in _SOURCE_SUFFIXES):
                 continue
             if is_lazy and name in _INFERRED_SIZES and live.get(name) == 0 and type(child) is int:
                 restorer.in_place(module, functools.partial(setattr, module, name, child))

@@ -77,6 +77,7 @@ def _local_part(tensor: Any, path: Iterable[Any]) -> tuple[torch.Tensor, tuple[i
 class ShardedCodec(tensors.TensorCodec):
     tag = "torch.sharded"
     types = ()  # type: ignore[assignment]
+    is_sharded = True
 
     def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
         collected = _collective(encoder.path)

@@ -123,8 +123,12 @@ class TensorCodec(ArrayCodec):
         restorer.pair(live, node)
         if nn.parameter.is_lazy(live) and "shape" not in node:
             return keep(live)
-        if nn.parameter.is_lazy(live) or _is_placeholder(live, node):
+        if nn.parameter.is_lazy(live):
             restorer.fills.add(Fill(node, lambda tensor: _take_on(live, tensor)))
+        elif _is_placeholder(live, node):  # It grows only once all is read, so an earlier step still fits.
+            read: list[torch.Tensor] = []
+            restorer.fills.add(Fill(node, lambda tensor: read.append(tensor.clone())))
+            restorer.in_place(live, lambda: _take_on(live, read.pop()))
         elif problem := misfit(live, node):
             restorer.mismatch(live, path, problem)
         elif not live.is_meta:
@@ -300,4 +304,4 @@ def _take_on(live: Any, tensor: torch.Tensor) -> None:
         live.materialize(tensor.shape, dtype=tensor.dtype)
         copy_into(tensor, live)
     else:
-        live.data = tensor.to(live.device, copy=True)
+        live.data = tensor.to(live.device)
