@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from recordable.checkpoint import layout
-from recordable.checkpoint.access import location_of, storage_errors  # noqa: F401
+from recordable.checkpoint.access import storage_errors
 from recordable.checkpoint.files import Files, check_is_inside
 from recordable.checkpoint.layout import Rank
 from recordable.checkpoint.manifest import Manifest, damaged
