@@ -23,6 +23,8 @@ def module_name(obj: Any) -> str:
     module = getattr(obj, "__module__", None)
     if module is None and hasattr(obj, "__objclass__"):  # A method of a class written in C.
         module = obj.__objclass__.__module__
+    if module == "pathlib._local":  # Only Python 3.13 has its classes there.
+        return "pathlib"
     return script_name() if module in MAIN else str(module)
 
 

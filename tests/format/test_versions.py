@@ -1,7 +1,8 @@
-"""What this release does with the checkpoints of a later one."""
+"""What this release does with the checkpoints of a later one, or of another platform."""
 
 import array
 import json
+import pathlib
 import re
 
 import pytest
@@ -32,10 +33,11 @@ def newer(path, tag):
     return lambda forgery: edited(forgery, path, lambda record: record["codecs"].update({tag: 2}))
 
 
-def retagged(key):
-    return lambda forgery: edited(
-        forgery, ROOT_RECORD, lambda each: each["value"][key].update({"$": "torch.new"})
-    )
+def retagged(path, key=None):
+    def edit(record):
+        (record["value"][key] if key else record["value"])["$"] = "torch.new"
+
+    return lambda forgery: edited(forgery, path, edit)
 
 
 LATER = {
@@ -45,8 +47,9 @@ LATER = {
     "weights' codec": newer(MODEL_RECORD, "torch.tensor"),
     "tensor codec": newer(ROOT_RECORD, "torch.tensor"),
     "dict codec": newer(ROOT_RECORD, "dict"),
-    "tag of a tensor": retagged("weight"),
-    "tag of a tuple": retagged("pair"),
+    "tag of a tensor": retagged(ROOT_RECORD, "weight"),
+    "tag of a tuple": retagged(ROOT_RECORD, "pair"),
+    "tag of a module": retagged(MODEL_RECORD),
 }
 
 
@@ -138,3 +141,9 @@ def test_an_array_whose_items_have_another_size_here_is_refused():
     forgery = edited(forgery, ROOT_RECORD, lambda record: record["value"]["ids"].update(itemsize=other_size))
     with pytest.raises(recordable.RebuildError, match="on this platform"):
         recordable.loads(forgery.stream())
+
+
+def test_a_path_class_has_one_name_in_every_version_of_python():
+    stored = recordable.dumps([pathlib.Path])
+    assert b'"class": "pathlib.Path"' in stored
+    assert recordable.loads(stored, trusted=["pathlib.Path"]) == [pathlib.Path]
