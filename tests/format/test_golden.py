@@ -36,6 +36,7 @@ DIGESTS = {
     "quantized": "18b891dd0ad8528cf260e6529de01912",
     "run": "0e50748eed00337fff12b9187d8f1ad7",
     "scipy": "a9c915a7ea6d46c285ca49eae38ca355",
+    "script": "55626f9f81fa3b2e26aaa4403b0f1eee",
     "sentencepiece": "94203d278b087ad484c45ddf6a69f4fc",
     "sharded": "c19bdfefce2855c7a928eb7324b5d918",
     "sklearn": "ddd40067a6ae3a71d298c760328388bc",
