@@ -1,6 +1,7 @@
 import fractions
 import threading
 import warnings
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ def test_show_gives_classes_counts_dtypes_values_and_versions(place):
     assert result.line("epoch ").endswith("epoch  7")
     assert "rate: 0.01" in result.out
     assert "commit: 'abc123'" in result.line("metadata")
-    assert f"torch {torch.__version__}" in result.line("packages")
+    assert f"torch {version('torch')}" in result.line("packages")
 
 
 def test_inspect_prints_what_show_prints(place):
