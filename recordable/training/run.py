@@ -100,7 +100,7 @@ class Run:
         step = self._find(which)
         for _ in range(_MOST_RESTARTS):  # A running job may prune the step while it is being read.
             try:
-                return load(self._history.location(step), **keywords)
+                return load(self._history.location(step), **keywords)  # type: ignore[arg-type]
             except (NotFoundError, CorruptError):
                 tried, step = step, self._find(which)
                 if step == tried:
