@@ -11,6 +11,7 @@ import pytest
 from recordable.errors import UnsupportedError
 from recordable.training.loader import ResumableLoader
 from recordable.training.preemption import Preemption
+from tests.processes import environment
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="workers are shielded only on Linux")
 
@@ -87,7 +88,7 @@ if __name__ == "__main__":
 def job_in_its_own_process_group(script, start_method):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     command = [sys.executable, script, start_method]
-    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as job:
+    with subprocess.Popen(command, env=environment(), text=True, start_new_session=True, **pipes) as job:
         try:
             yield job
         finally:
