@@ -23,6 +23,9 @@ def module_name(obj: Any) -> str:
     module = getattr(obj, "__module__", None)
     if module is None and hasattr(obj, "__objclass__"):  # A method of a class written in C.
         module = obj.__objclass__.__module__
+    is_ufunc = module is None and type(obj).__name__ == "ufunc"
+    if is_ufunc and getattr(sys.modules.get("numpy"), obj.__name__, None) is obj:
+        return "numpy"  # Its functions say so themselves only from NumPy 2.2 on.
     if module == "pathlib._local":  # Only Python 3.13 has its classes there.
         return "pathlib"
     return script_name() if module in MAIN else str(module)
