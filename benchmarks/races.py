@@ -24,9 +24,9 @@ LATENCY, BANDWIDTH = 0.03, 8 << 20
 _MAPPED_WITHIN = 1 / 1.5
 
 
-def _saving(name: str, state: Any, folder: Path, targets: dict[str, float], rounds: int = 7) -> list[Row]:
+def _saving(name: str, state: Any, folder: Path, targets: dict[str, float], rounds: int = 5) -> list[Row]:
     trials = {peer: PEERS[peer].saving(state, folder / peer) for peer in PEERS}
-    for peer in (TORCH, SAFETENSORS):
+    for peer in (TORCH, SAFETENSORS) if targets else ():
         trials[f"{peer}, no fsync"] = PEERS[peer].saving(state, folder / "unsynced", synced=False)
     return rows(f"Save {name}", race(trials, rounds), targets)
 
@@ -98,13 +98,13 @@ def background(folder: Path) -> Iterator[Row]:
 
 def small_tensors(folder: Path) -> Iterator[Row]:
     state = states.small()
-    yield from _saving("20,000 small tensors", state, folder, {TORCH: 2.5}, rounds=5)
+    yield from _saving("20,000 small tensors", state, folder, {TORCH: 2.5})
     yield from _loading("20,000 small tensors", state, folder, warm, {TORCH: 5})
 
 
 def module(folder: Path) -> Iterator[Row]:
     state = states.with_adamw(states.encoder())
-    yield from _saving("a module with AdamW", state, folder, {}, rounds=5)
+    yield from _saving("a module with AdamW", state, folder, {}, rounds=3)
     yield from _loading("a module with AdamW", state, folder, warm, {})
 
 

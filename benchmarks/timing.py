@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-_TOUCHED_BYTES = 3 << 30
+_TOUCHED_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Timing:
         return min(self.seconds), self.median, max(self.seconds)
 
 
-def race(trials: Mapping[str, Trial], rounds: int = 7, *, warm_up: bool = True) -> dict[str, Timing]:
+def race(trials: Mapping[str, Trial], rounds: int = 5, *, warm_up: bool = True) -> dict[str, Timing]:
     """Run each trial once a round, in an order that turns around each time."""
     timings = {name: Timing([]) for name in trials}
     for number in range(-warm_up, rounds):

@@ -23,7 +23,7 @@ _NO_FILE_THERE = {errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, 
 @dataclass(unsafe_hash=True)
 class LocalStore:
     threads: int = 4
-    read_size: int = MIB  # small enough to be hashed while it is still in the processor's cache
+    read_size: int = 8 * MIB  # enough for the kernel to read ahead, yet hashed from the processor's cache
 
     def describe(self, path: str) -> str:
         return str(Path(path))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from recordable.checkpoint.parallel import in_parallel
 from recordable.errors import CorruptError
 from recordable.feedback import progress
 from stores import Stat
+from stores.pages import aligned_buffer
 
 T = TypeVar("T")
 
@@ -47,6 +49,12 @@ class _Task:
     path: str
     first: int
     blocks: list[list[memoryview | int]]
+
+
+class _Spare(threading.local):
+    """Each thread's room for bytes that are read only to be hashed."""
+
+    memory = memoryview(b"")
 
 
 class Files:
@@ -189,19 +197,19 @@ class Files:
         return tasks
 
     def _run(self, tasks: Sequence[_Task], label: str) -> None:
+        spare = _Spare()
         with progress(label, BLOCK * sum(len(task.blocks) for task in tasks)) as advance:
-            in_parallel(lambda task: advance(self._read_task(task)), tasks, self.store.threads)
+            in_parallel(lambda task: advance(self._read_task(task, spare)), tasks, self.store.threads)
 
-    def _read_task(self, task: _Task) -> int:
+    def _read_task(self, task: _Task, spare: _Spare) -> int:
         """Read a little at a time, and hash it while it is still in the processor's cache."""
         info, step = self.listing[task.path], self.store.read_size // BLOCK
-        spare = memoryview(b"")
         for start in range(0, len(task.blocks), step):
             planned = task.blocks[start : start + step]
             unwanted = sum(piece for pieces in planned for piece in pieces if isinstance(piece, int))
-            if unwanted > len(spare):
-                spare = memoryview(bytearray(unwanted))
-            blocks = list(_with_memory(planned, spare))
+            if unwanted > len(spare.memory):
+                spare.memory = aligned_buffer(unwanted)
+            blocks = list(_with_memory(planned, spare.memory))
             first = task.first + start
             self._read(task.path, first * BLOCK, [piece for pieces in blocks for piece in pieces])
             for index, pieces in enumerate(blocks, first):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 
 from recordable.checkpoint.parallel import in_parallel
 from recordable.checkpoint.plan import File, Plan
 from stores.pages import aligned_buffer
 
-_THREADS = 4
+_THREADS = min(os.cpu_count() or 1, 8)
 _ALIGNMENT = 4096
 
 
