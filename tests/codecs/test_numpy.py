@@ -104,3 +104,12 @@ def test_an_array_of_another_precision_is_filled_and_reported(tmp_path):
     live = np.zeros(2, "f4")
     assert restored({"a": live}, {"a": np.ones(2)}, tmp_path).different == ["a"]
     assert live.tolist() == [1, 1]
+
+
+def test_numpys_functions_are_stored_by_name():
+    assert recordable.loads(recordable.dumps([np.tanh, np.mean])) == [
+        np.tanh,
+        np.mean,
+    ]
+    with pytest.raises(recordable.UnsupportedError, match="cannot be imported"):
+        recordable.dumps([np.frompyfunc(abs, 1, 1)])
