@@ -24,11 +24,11 @@ LATENCY, BANDWIDTH = 0.03, 8 << 20
 _MAPPED_WITHIN = 1 / 1.5
 
 
-def _saving(name: str, state: Any, folder: Path, targets: dict[str, float], rounds: int = 5) -> list[Row]:
+def _saving(name: str, state: Any, folder: Path, targets: dict[str, float]) -> list[Row]:
     trials = {peer: PEERS[peer].saving(state, folder / peer) for peer in PEERS}
     for peer in (TORCH, SAFETENSORS) if targets else ():
         trials[f"{peer}, no fsync"] = PEERS[peer].saving(state, folder / "unsynced", synced=False)
-    return rows(f"Save {name}", race(trials, rounds), targets)
+    return rows(f"Save {name}", race(trials, 5 if targets else 3), targets)
 
 
 def _loading(
@@ -36,7 +36,7 @@ def _loading(
 ) -> list[Row]:
     trials = {peer: PEERS[peer].loading(state, folder / peer, before) for peer in PEERS if peer != DCP}
     trials[DISK] = dataclasses.replace(trials[DISK], after=lambda _: None)
-    return rows(f"Load {name}", race(trials), targets)
+    return rows(f"Load {name}", race(trials, 5 if targets else 3), targets)
 
 
 def one_gigabyte(folder: Path) -> Iterator[Row]:
@@ -104,13 +104,13 @@ def small_tensors(folder: Path) -> Iterator[Row]:
 
 def module(folder: Path) -> Iterator[Row]:
     state = states.with_adamw(states.encoder())
-    yield from _saving("a module with AdamW", state, folder, {}, rounds=3)
+    yield from _saving("a module with AdamW", state, folder, {})
     yield from _loading("a module with AdamW", state, folder, warm, {})
 
 
 def one_tensor(folder: Path) -> Iterator[Row]:
     state = states.huge()
-    yield from _saving("one tensor of 2 GB", state, folder, {}, rounds=3)
+    yield from _saving("one tensor of 2 GB", state, folder, {})
     yield from _loading("one tensor of 2 GB", state, folder, warm, {})
 
 

@@ -15,8 +15,8 @@ from recordable.checkpoint.safetensors import header_for
 from recordable.engine.drafts import Draft
 from recordable.engine.memory import is_modest, memory_at, reach
 
-FILE_BYTES = 64 << 20
-"""The size of a tensor file, unless one tensor alone is larger."""
+FILE_BYTES = 32 << 20
+"""The size of a tensor file, unless one tensor alone is larger. More files make more uploads at once."""
 
 _FILE_ENTRIES = 50_000  # Keeps a header far below the 100 MB that safetensors accepts.
 _LONGEST_NAME = 1000
