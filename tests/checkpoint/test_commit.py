@@ -126,10 +126,12 @@ def test_a_writer_that_another_overtakes_at_any_point_spoils_nothing(root):
     names = operations(lambda folder: save(2, folder), root)
     with root.store.lock(root.path) as locked:
         points = names.index("lock") + 1 if locked else len(names)
+    # Until the first writer has left a trace, both take the same number, and their random ids decide.
+    first_trace = names.index("make_folder" if root.local_path else "write")
     for at in range(points):
         save(1, root)
         save(2, cut_in(root, at, lambda: save(3, root)))
-        assert stored_number(root) in ((2, 3) if at <= names.index("make_folder") else (3,))
+        assert stored_number(root) in ((2, 3) if at <= first_trace else (3,))
         save(4, root)
         assert_tidy(root, USERS_FILES)
 

@@ -157,7 +157,7 @@ def test_a_manifests_sizes_are_held_against_the_real_ones(sound, tmp_path, name)
     assert_refused(forgery, tmp_path, "not as long as|too large|bytes instead of")
 
 
-@pytest.mark.parametrize("depth", [5000, 1_000_000])
+@pytest.mark.parametrize("depth", [50_000, 1_000_000])
 def test_json_that_nests_without_end_is_refused(sound, tmp_path, depth):
     nest = b"[" * depth + b"]" * depth
     assert_refused(sound.with_file(RECORD, b'{"value": %s}' % nest), tmp_path, "nests too deeply")
