@@ -104,6 +104,7 @@ def test_forked_workers_neither_hang_nor_damage_a_save_in_flight(tmp_path, gate)
 SLOW_SAVE = """
     import os, signal, sys, time, recordable
     from stores.local import LocalStore
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for background jobs.
     real = LocalStore.publish
     def publish(*arguments):
         time.sleep(0.3)

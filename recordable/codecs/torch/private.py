@@ -36,6 +36,7 @@ _WRAPPING_MARKS = (
     "_fsdp_use_orig_params",
     "__composable_api_state_key",
     "_distribute_module_applied",
+    "_compile_kwargs",  # Once Lightning is imported, `torch.compile` leaves this.
 )
 _DISTRIBUTED = "torch.distributed."
 UNNAMED_CHILD = "_checkpoint_wrapped_module"
