@@ -150,12 +150,12 @@ def _through(name: str, place: servers.Place, state: states.Tensors) -> Iterator
         OURS: Trial(lambda: recordable.save(state, place.url, storage_options=place.options)),
         TORCH: Trial(lambda: with_file("wb", lambda file: torch.save(state, file))),
     }
-    yield from rows(f"Save 255 MB, slow {name}", race(saving, 3, warm_up=False), {TORCH: 4})
+    yield from rows(f"Save 255 MB, slow {name}", race(saving, 2, warm_up=False), {TORCH: 4})
     loading = {
         OURS: Trial(lambda: recordable.load(place.url, storage_options=place.options), after=check),
         TORCH: Trial(lambda: with_file("rb", torch.load), after=check),
     }
-    yield from rows(f"Load 255 MB, slow {name}", race(loading, 3, warm_up=False), {TORCH: 4})
+    yield from rows(f"Load 255 MB, slow {name}", race(loading, 2, warm_up=False), {TORCH: 4})
 
 
 RACES = (one_gigabyte, background, small_tensors, frozen, module, one_tensor, slow_store, control)
