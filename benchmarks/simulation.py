@@ -19,18 +19,20 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import recordable
 from benchmarks import states
 from benchmarks.report import table
-from recordable.api.saving import Content, Scratch
-from recordable.checkpoint.manifest import FileInfo, block_count
-from recordable.distributed.planning import RankPlan
-from recordable.distributed.sharing import Box
-from recordable.engine.encoder import Job
+from recordable.api.save import Scratch
+from recordable.distributed.partition import RankPlan
+from recordable.distributed.partitioner import Shard
+from recordable.engine.context import SaveContext
+from recordable.engine.encoder import Content, encode
+from recordable.format.manifest import FileInfo, block_count
+from recordable.settings import resolve
 
 WIDTH, MATRICES = 4096, 300
 
 
 @functools.cache
-def _moved(box: Box | None, rank: int) -> Box | None:
-    return box and box._replace(offsets=(rank * box.sizes[0], *box.offsets[1:]))
+def _moved(shard: Shard | None, rank: int) -> Shard | None:
+    return shard and shard._replace(starts=(rank * shard.sizes[0], *shard.starts[1:]))
 
 
 def _line(size: int) -> list[object]:
@@ -38,11 +40,11 @@ def _line(size: int) -> list[object]:
         model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(MATRICES)))
     fully_shard(model, mesh=init_device_mesh("cpu", (size,))).to_empty(device="cpu")
     content = Content(states.with_adamw(model), generators=recordable.RngState())
-    plan = RankPlan(Job(Scratch().make), 0)
+    plan = RankPlan(encode(content, SaveContext(resolve(), Scratch().make, is_collective=True)), 0)
 
-    own = plan.encode(content.start)
-    boxes = ({key: _moved(box, rank) for key, box in own.boxes.items()} for rank in range(size))
-    first = [pickle.dumps(dataclasses.replace(own, boxes=each)) for each in boxes]
+    own = plan.take_inventory()
+    shards = ({key: _moved(shard, rank) for key, shard in own.shards.items()} for rank in range(size))
+    first = [pickle.dumps(dataclasses.replace(own, shards=each)) for each in shards]
     started = time.perf_counter()
     keys = plan.share_out(list(map(pickle.loads, first)))
     seconds = time.perf_counter() - started

@@ -8,14 +8,18 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from recordable.shadowing import refuse_another_stores as _refuse_another_stores
+from recordable.name_clash import refuse_another_stores as _refuse_another_stores
 
 if TYPE_CHECKING:
-    from recordable.api.inspecting import inspect, verify
-    from recordable.api.loading import load, loads
-    from recordable.api.restoring import restore
-    from recordable.api.saving import dump, dumps, save
+    from recordable.api.inspect import inspect
+    from recordable.api.load import load, loads
+    from recordable.api.restore import restore
+    from recordable.api.run import Run
+    from recordable.api.save import dump, dumps, save
+    from recordable.api.verify import verify
     from recordable.codecs.python.registered import register
+    from recordable.data.loader import ResumableLoader
+    from recordable.data.rng import RngState
     from recordable.errors import (
         CorruptError,
         MismatchError,
@@ -39,17 +43,15 @@ if TYPE_CHECKING:
     from recordable.protocol.modules import RecordableTorchModule, RecordableTorchModuleMapping
     from recordable.protocol.records import DictRecordable, NoneRecordable, RecordableMapping
     from recordable.settings import options
-    from recordable.training.loader import ResumableLoader
-    from recordable.training.rng import RngState
-    from recordable.training.run import Run
 
 _refuse_another_stores()
 
 _MODULES = {
-    "api.inspecting": ("inspect", "verify"),
-    "api.loading": ("load", "loads"),
-    "api.restoring": ("restore",),
-    "api.saving": ("dump", "dumps", "save"),
+    "api.inspect": ("inspect",),
+    "api.verify": ("verify",),
+    "api.load": ("load", "loads"),
+    "api.restore": ("restore",),
+    "api.save": ("dump", "dumps", "save"),
     "codecs.python.registered": ("register",),
     "errors": (
         "CorruptError",
@@ -74,9 +76,9 @@ _MODULES = {
     "protocol.modules": ("RecordableTorchModule", "RecordableTorchModuleMapping"),
     "protocol.records": ("DictRecordable", "NoneRecordable", "RecordableMapping"),
     "settings": ("options",),
-    "training.loader": ("ResumableLoader",),
-    "training.rng": ("RngState",),
-    "training.run": ("Run",),
+    "data.loader": ("ResumableLoader",),
+    "data.rng": ("RngState",),
+    "api.run": ("Run",),
 }
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The keywords that `options` sets for every call inside it."""
+"""The keywords of a call, resolved once against the `options` blocks around it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Aliases: TypeAlias = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class Options:
     trusted: tuple[str, ...] = ()
     aliases: Aliases = dataclasses.field(default_factory=dict)
     provide: Mapping[PathSpec, object] = dataclasses.field(default_factory=dict)
@@ -35,11 +35,9 @@ class Settings:
     progress: bool = True
 
 
-_settings: ContextVar[Settings | None] = ContextVar("settings", default=None)
-
-
-def current() -> Settings:
-    return _settings.get() or Settings()
+_DEFAULTS = Options()
+_SWITCHES = ("allow_pickle", "mmap", "replace", "pickle_fallback", "progress")
+_enclosing: ContextVar[Options] = ContextVar("options", default=_DEFAULTS)
 
 
 def check_switches(**switches: object) -> None:
@@ -68,42 +66,52 @@ def options(
     `trusted`, `aliases` and `provide` add to those of enclosing blocks. For the rest the innermost
     value wins, and a call's own keyword wins over all.
     """
-    names = (trusted,) if isinstance(trusted, str) or not isinstance(trusted, Iterable) else tuple(trusted)
-    if not all(isinstance(name, str) for name in (*names, *(aliases or ()))):
-        raise TypeError("`trusted` and the keys of `aliases` are dotted names, such as 'package.Class'.")
-    if not all(isinstance(new, str | ModuleType) or callable(new) for new in (aliases or {}).values()):
-        raise TypeError("The values of `aliases` are dotted names, classes, functions or modules.")
-    switches = {
-        "allow_pickle": allow_pickle,
-        "mmap": mmap,
-        "replace": replace,
-        "pickle_fallback": pickle_fallback,
-        "progress": progress,
-    }
-    check_switches(**switches)
-    for spec in provide or ():
-        Selector.parse(spec)
-    given: dict[str, Any] = {
-        "trusted": names,
-        "aliases": aliases,
-        "provide": provide,
-        "device": device,
-        "metadata": metadata,
-        "storage_options": storage_options,
-        **switches,
-    }
-    chosen = {name: value for name, value in given.items() if value is not None}
-    token = _settings.set(_layered(current(), chosen))
-    try:
+    resolved = resolve(
+        trusted=trusted,
+        aliases=aliases,
+        provide=provide,
+        allow_pickle=allow_pickle,
+        device=device,
+        mmap=mmap,
+        metadata=metadata,
+        replace=replace,
+        pickle_fallback=pickle_fallback,
+        storage_options=storage_options,
+        progress=progress,
+    )
+    with passed_on(resolved):
         yield
-    finally:
-        _settings.reset(token)
 
 
-def _layered(outer: Settings, given: Mapping[str, Any]) -> Settings:
-    added = {
-        "trusted": (*outer.trusted, *given.get("trusted", ())),
-        "aliases": {**outer.aliases, **given.get("aliases", {})},
-        "provide": {**outer.provide, **given.get("provide", {})},
+def resolve(*, trusted: Iterable[str] = (), **keywords: Any) -> Options:
+    """Check a call's keywords, and lay them over those of the enclosing blocks. None means not given."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    aliases, provide, outer = given.get("aliases", {}), given.get("provide", {}), _enclosing.get()
+    names = (trusted,) if isinstance(trusted, str) or not isinstance(trusted, Iterable) else tuple(trusted)
+    if not all(isinstance(name, str) for name in (*names, *aliases)):
+        raise TypeError("`trusted` and the keys of `aliases` are dotted names, such as 'package.Class'.")
+    if not all(isinstance(new, str | ModuleType) or callable(new) for new in aliases.values()):
+        raise TypeError("The values of `aliases` are dotted names, classes, functions or modules.")
+    check_switches(**{name: given.get(name) for name in _SWITCHES})
+    for spec in provide:
+        Selector.parse(spec)
+    added: dict[str, Any] = {
+        "trusted": (*outer.trusted, *names),
+        "aliases": {**outer.aliases, **aliases},
+        "provide": {**outer.provide, **provide},
     }
-    return Settings(**{**vars(outer), **given, **added})
+    return dataclasses.replace(outer, **(given | added))
+
+
+@contextmanager
+def passed_on(resolved: Options) -> Iterator[Options]:
+    """Make these the options of every call inside the block.
+
+    A load does this for the user's code that it runs, so that its trust rules and its device hold for the
+    loads which that code makes. A save never does: `replace=True` for one folder is none for another.
+    """
+    token = _enclosing.set(resolved)
+    try:
+        yield resolved
+    finally:
+        _enclosing.reset(token)

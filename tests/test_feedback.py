@@ -10,8 +10,8 @@ import recordable
 from tests.processes import environment, run_code
 
 BIG_SAVE = """
-import sys, numpy, recordable.feedback
-recordable.feedback._BIG_ENOUGH_FOR_A_BAR = 1 << 20
+import sys, numpy, recordable.progress
+recordable.progress.SMALLEST_SHOWN = 1 << 20
 with recordable.options(progress=sys.argv[2] == "on"):
     recordable.save(numpy.zeros(1 << 20), sys.argv[1])
     recordable.load(sys.argv[1])

@@ -1,1 +1,1 @@
-"""Checkpoints as files: their names, checksums, manifest and commit. Nothing here builds an object."""
+"""Checkpoints as files: committing them, and reading them with their checksums. Nothing here builds an object."""

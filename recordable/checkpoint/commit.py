@@ -1,15 +1,15 @@
 """The one way that a checkpoint comes into a folder, and leaves it.
 
-1. Take a rank: one more than the highest number in the folder, and a random id.
-2. Write everything under `save-<rank>/`, durably.
-3. Publish `manifest-<rank>.json` in one atomic step. This is the commit.
-4. Delete the lower ranks: their manifests first, then their files.
+1. Take a save id: one more than the highest number in the folder, and random digits.
+2. Write everything under `save-<id>/`, durably.
+3. Publish `manifest-<id>.json` in one atomic step. This is the commit.
+4. Delete the earlier saves: their manifests first, then their files.
 5. On a local disk, hold a lock from step 3 on, and move the files up beside the manifest.
 
 Three invariants give that order:
 
 - A manifest is published only when all its files are durable, and is never rewritten.
-- The manifest of the highest rank is the checkpoint, and a writer deletes only lower ranks.
+- The manifest of the highest id is the checkpoint, and a writer deletes only saves with lower ids.
 - Files beside the manifests are deleted only by name, while a manifest that lists them still exists.
 
 So after a crash at any point, a reader finds the whole old or the whole new checkpoint, and the
@@ -24,45 +24,45 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from recordable.checkpoint import layout
-from recordable.checkpoint.layout import Rank
-from recordable.checkpoint.manifest import FileInfo, Manifest
+from recordable.checkpoint.cleanup import delete_below, move_up
 from recordable.checkpoint.parallel import in_parallel
 from recordable.checkpoint.plan import Plan
-from recordable.checkpoint.tidying import delete_below, move_up
 from recordable.checkpoint.writer import Reuse, sync_folders, write_files
 from recordable.errors import CorruptError, MismatchError
-from recordable.feedback import log, warn
+from recordable.format import layout
+from recordable.format.layout import SaveId
+from recordable.format.manifest import FileInfo, Manifest
+from recordable.logs import log, warn
 from stores import Entry, Location
 
 
 @dataclass
-class Attempt:
-    """One save into a folder, from taking a rank to the commit."""
+class Transaction:
+    """One save into a folder, from taking a save id to the commit."""
 
     folder: Location
-    rank: Rank
+    save_id: SaveId
     folder_is_new: bool = False
     may_be_committed: bool = False
 
     @classmethod
-    def begin(cls, folder: Location, root_class: str | None, lowest_number: int = 1) -> Attempt:
-        """Step 1: take a rank. A checkpoint of another class than `root_class`, if given, is left alone."""
+    def begin(cls, folder: Location, root_class: str | None, lowest_number: int = 1) -> Transaction:
+        """Step 1: take a save id. A checkpoint of another class than `root_class`, if given, is left alone."""
         entries = folder.list()
-        if committed := layout.committed_rank(entries):
+        if committed := layout.committed_save(entries):
             if root_class is not None:
                 _check_same_class(folder / committed.manifest, root_class)
         elif layout.step_numbers(entries):
             raise MismatchError(f"{folder} holds the steps of a Run. Use `Run.save`, or another folder.")
-        numbers = [rank.number + 1 for rank in layout.all_ranks(entries)]
+        numbers = [save_id.number + 1 for save_id in layout.all_saves(entries)]
         is_new = not entries and not (folder.local_path and os.path.lexists(folder.local_path))
-        attempt = cls(folder, Rank.new(max([lowest_number, *numbers])), is_new)
-        folder.store.make_folder(attempt.staging.path)
-        return attempt
+        transaction = cls(folder, SaveId.new(max([lowest_number, *numbers])), is_new)
+        folder.store.make_folder(transaction.staging.path)
+        return transaction
 
     @property
     def staging(self) -> Location:
-        return self.folder / self.rank.staging
+        return self.folder / self.save_id.staging
 
     def write(self, plan: Plan, reuse: Reuse | None = None) -> dict[str, FileInfo]:
         """Step 2: write everything, durably, where no reader looks."""
@@ -83,7 +83,7 @@ class Attempt:
             self._check_still_staged(files)
             self._publish(data, locked)
             try:
-                self._tidy(locked)
+                self._clean_up(locked)
             except (OSError, EOFError) as error:
                 warn(f"Saved {self.folder}, but older files remain until the next save: {error}")
         return manifest
@@ -104,33 +104,33 @@ class Attempt:
         """Step 3: the commit."""
         self.may_be_committed = True
         try:
-            self.folder.store.publish((self.folder / self.rank.manifest).path, data)
+            self.folder.store.publish((self.folder / self.save_id.manifest).path, data)
         except OSError:
             if locked:  # On a local disk nothing takes effect later, so a full one can have its room back.
-                self.may_be_committed = Entry(self.rank.manifest, False) in self.folder.list()
+                self.may_be_committed = Entry(self.save_id.manifest, False) in self.folder.list()
             raise
 
-    def _tidy(self, locked: bool) -> None:
-        """Step 4: delete the lower ranks. Step 5: move the files up, which only the lock makes safe."""
+    def _clean_up(self, locked: bool) -> None:
+        """Step 4: delete the earlier saves. Step 5: move the files up, which only the lock makes safe."""
         if not locked and self._is_superseded():
             self._give_way()
             return
-        delete_below(self.folder, self.rank, locked)
-        if locked and (strangers := move_up(self.staging, self.folder)):
+        delete_below(self.folder, self.save_id, locked)
+        if locked and (collisions := move_up(self.staging, self.folder)):
             warn(
-                f"Saved {self.folder}, but {strangers[0]} is no part of a checkpoint and has the name of a new "
-                f"file, which therefore stays in {self.rank.staging}. `load` finds it there; other tools will "
+                f"Saved {self.folder}, but {collisions[0]} is no part of a checkpoint and has the name of a new "
+                f"file, which therefore stays in {self.save_id.staging}. `load` finds it there; other tools will "
                 "not. Move what is in the way elsewhere."
             )
 
     def _give_way(self) -> None:
         log(f"A later save to {self.folder} overtook this one.")
-        self.folder.store.delete((self.folder / self.rank.manifest).path)
+        self.folder.store.delete((self.folder / self.save_id.manifest).path)
         self.folder.store.delete_tree(self.staging.path)
 
     def _is_superseded(self) -> bool:
-        committed = layout.committed_rank(self.folder.list())
-        return committed is not None and committed > self.rank
+        committed = layout.committed_save(self.folder.list())
+        return committed is not None and committed > self.save_id
 
     @contextmanager
     def cleared_on_failure(self) -> Iterator[None]:
@@ -161,14 +161,14 @@ class Attempt:
 def remove(folder: Location, up_to: int | None = None) -> None:
     """Delete the checkpoint in a folder, and the folder if that is all it held. Of a link, just the link.
 
-    Ranks with a higher number than `up_to`, which began after the caller looked, are spared.
+    Saves with a higher number than `up_to`, which began after the caller looked, are spared.
     """
     local = folder.local_path
     if local and local.is_file():
         return
-    if not (local and local.is_symlink()) and (ranks := layout.all_ranks(folder.list())):
+    if not (local and local.is_symlink()) and (save_ids := layout.all_saves(folder.list())):
         with suppress(FileNotFoundError), folder.store.lock(folder.path) as locked:
-            delete_below(folder, Rank((ranks[-1].number if up_to is None else up_to) + 1, ""), locked)
+            delete_below(folder, SaveId((save_ids[-1].number if up_to is None else up_to) + 1, ""), locked)
     folder.store.delete(folder.path)
 
 

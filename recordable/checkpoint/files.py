@@ -6,26 +6,24 @@ import mmap
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
-from recordable.checkpoint.manifest import BLOCK, FileInfo, block_count, damaged
 from recordable.checkpoint.parallel import in_parallel
-from recordable.errors import CorruptError
-from recordable.feedback import progress
+from recordable.errors import CorruptError, damaged
+from recordable.format.arrays import Target
+from recordable.format.manifest import BLOCK, FileInfo, block_count
 from stores import Stat
 from stores.pages import aligned_buffer
 
 T = TypeVar("T")
 
-Target: TypeAlias = tuple[int, memoryview]
-"""An offset in a file, and the memory for the bytes from there on."""
-
 _BLOCKS_PER_TASK = 8
 
 
-class Readable(Protocol):
+class ReadableStore(Protocol):
     """The reading half of a `Store`."""
 
     threads: int
@@ -43,7 +41,7 @@ class Found(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Task:
+class _BlockRun:
     """Consecutive blocks of one file. Each is a list of targets and of sizes that nobody asked for."""
 
     path: str
@@ -62,7 +60,7 @@ class Files:
 
     def __init__(
         self,
-        store: Readable,
+        store: ReadableStore,
         roots: Sequence[str],
         listing: Mapping[str, FileInfo],
         empty_folders: Sequence[str] = (),
@@ -126,7 +124,7 @@ class Files:
         """Check whichever blocks of these files have not been read yet."""
         paths = list(paths)
         self.find_all(paths)
-        tasks: list[_Task] = []
+        tasks: list[_BlockRun] = []
         for path in paths:
             size, checked = self.size(path), self._checked.get(path, ())
             unread = (index for index in range(block_count(size)) if index not in checked)
@@ -135,6 +133,19 @@ class Files:
 
     def check_unread(self) -> None:
         self.check(path for path in self.listing if path not in self._maps)
+
+    def faults(self) -> list[CorruptError]:
+        """Check every byte, and return the error of each damaged file."""
+        with suppress(CorruptError):  # All at once is the fast way, but it stops at the first fault.
+            self.check_unread()
+            return []
+        found = []
+        for path in self.listing:
+            try:
+                self.check([path])
+            except CorruptError as error:
+                found.append(error)
+        return found
 
     def lend(self, paths: Iterable[str]) -> None:
         """Check files that other code is about to read in place."""
@@ -187,21 +198,20 @@ class Files:
             pieces.append(end - position)
         return blocks
 
-    def _tasks(self, path: str, blocks: Mapping[int, list[memoryview | int]]) -> list[_Task]:
+    def _tasks(self, path: str, blocks: Mapping[int, list[memoryview | int]]) -> list[_BlockRun]:
         most = max(_BLOCKS_PER_TASK, self.store.read_size // BLOCK)
-        tasks: list[_Task] = []
+        tasks: list[_BlockRun] = []
         for index, pieces in blocks.items():
             if not tasks or tasks[-1].first + len(tasks[-1].blocks) != index or len(tasks[-1].blocks) == most:
-                tasks.append(_Task(path, index, []))
+                tasks.append(_BlockRun(path, index, []))
             tasks[-1].blocks.append(pieces)
         return tasks
 
-    def _run(self, tasks: Sequence[_Task], label: str) -> None:
-        spare = _Spare()
-        with progress(label, BLOCK * sum(len(task.blocks) for task in tasks)) as advance:
-            in_parallel(lambda task: advance(self._read_task(task, spare)), tasks, self.store.threads)
+    def _run(self, tasks: Sequence[_BlockRun], label: str) -> None:
+        spare, sizes = _Spare(), [BLOCK * len(task.blocks) for task in tasks]
+        in_parallel(lambda task: self._read_task(task, spare), tasks, self.store.threads, (label, sizes))
 
-    def _read_task(self, task: _Task, spare: _Spare) -> int:
+    def _read_task(self, task: _BlockRun, spare: _Spare) -> None:
         """Read a little at a time, and hash it while it is still in the processor's cache."""
         info, step = self.listing[task.path], self.store.read_size // BLOCK
         for start in range(0, len(task.blocks), step):
@@ -216,7 +226,6 @@ class Files:
                 if not info.accepts(index, pieces):
                     raise damaged(self.describe(task.path), f"fails its checksum from byte {index * BLOCK:,}")
         self._checked.setdefault(task.path, set()).update(range(task.first, task.first + len(task.blocks)))
-        return BLOCK * len(task.blocks)
 
     def _read(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
         self._using(path, lambda place: self.store.read(place, offset, buffers))
@@ -232,7 +241,7 @@ class Files:
             raise damaged(self.describe(path), "was cut short or removed while it was being read") from None
 
 
-def check_is_inside(store: Readable, path: str, folder: str) -> None:
+def check_is_inside(store: ReadableStore, path: str, folder: str) -> None:
     file, around = store.local_path(path), store.local_path(folder)
     if file and around and not Path(os.path.realpath(file)).is_relative_to(os.path.realpath(around)):
         raise CorruptError(f"{store.describe(path)} is a link out of the checkpoint. Copy it with `cp -rL`.")

@@ -8,16 +8,17 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from recordable.checkpoint import layout
 from recordable.checkpoint.files import Files, check_is_inside
-from recordable.checkpoint.manifest import BLOCK, FileInfo
 from recordable.checkpoint.plan import File, LocalFile
 from recordable.errors import UnsupportedError
+from recordable.format import layout
+from recordable.format.manifest import BLOCK, FileInfo
 from stores import Location
 from stores.pages import aligned_buffer
 
 _BATCH = 64 * BLOCK
-_lasting: list[Path] = []
+downloads: list[Path] = []
+"""The folders that `lasting_folder` has made."""
 
 
 def collect(folder: Path, prefix: str) -> tuple[list[File], list[str]]:
@@ -110,12 +111,8 @@ def lasting_folder() -> Path:
         if os.getpid() == owner:
             shutil.rmtree(folder, ignore_errors=True)
 
-    _lasting.append(Path(folder).resolve())
-    return _lasting[-1]
-
-
-def download_around(path: Path) -> Path | None:
-    return next((folder for folder in _lasting if path.is_relative_to(folder)), None)
+    downloads.append(Path(folder).resolve())
+    return downloads[-1]
 
 
 def download(files: Files, targets: dict[str, Path]) -> None:

@@ -9,8 +9,10 @@ from __future__ import annotations
 import contextvars
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
+
+from recordable.progress import SMALLEST_SHOWN, progress
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -35,8 +37,23 @@ def on_a_new_stack(function: Callable[[], R]) -> R:
     return results[0]
 
 
-def in_parallel(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
-    """Map `function` over `items`. After an error nothing new starts, and no call outlives this one."""
+def in_parallel(
+    function: Callable[[T], R], items: Iterable[T], threads: int, shown: tuple[str, Sequence[int]] = ("", ())
+) -> list[R]:
+    """Map `function` over `items`. After an error nothing new starts, and no call outlives this one.
+
+    `shown` is the label of a progress bar, and the bytes that each item counts for on it.
+    """
+    label, sizes = shown
+    if sum(sizes) >= SMALLEST_SHOWN:
+        with progress(label, sum(sizes)) as advance:
+
+            def counted(pair: tuple[T, int]) -> R:
+                result = function(pair[0])
+                advance(pair[1])
+                return result
+
+            return in_parallel(counted, zip(items, sizes, strict=True), threads)
     waiting = deque(enumerate(items))
     results: dict[int, R] = {}
     errors: list[BaseException] = []

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
-from recordable.checkpoint.manifest import BLOCK, FileInfo, Manifest, checksum
+from recordable.format.manifest import BLOCK, FileInfo, Manifest, checksum
 
 CHUNK = 4 * BLOCK
 _WORTH_RELEASING_THE_GIL = 128 << 10

@@ -13,12 +13,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO
 
-from recordable.checkpoint import strict_json
 from recordable.checkpoint.files import Files
-from recordable.checkpoint.manifest import BLOCK, Manifest, damaged
+from recordable.checkpoint.handle import Checkpoint
 from recordable.checkpoint.plan import CHUNK, HashedChunks, Plan
-from recordable.checkpoint.reader import Checkpoint
-from recordable.errors import CorruptError
+from recordable.errors import CorruptError, damaged
+from recordable.format import strict_json
+from recordable.format.manifest import BLOCK, Manifest
 from stores import Stat
 from stores.pages import aligned_buffer
 
@@ -75,7 +75,7 @@ def open_stream(stream: BinaryIO) -> Iterator[Checkpoint]:
     end = stream.tell() if seekable else None
     files = Files(_Body(body, start, manifest), [""], manifest.files, manifest.empty_folders)
     try:
-        yield Checkpoint(manifest, files)
+        yield Checkpoint.of(files, manifest)
     finally:
         if end is not None:
             stream.seek(end)

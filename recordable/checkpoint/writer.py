@@ -6,13 +6,13 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from recordable.checkpoint import layout
 from recordable.checkpoint.files import Files
-from recordable.checkpoint.manifest import FileInfo
 from recordable.checkpoint.parallel import in_parallel
 from recordable.checkpoint.plan import CHUNK, File, HashedChunks
 from recordable.errors import CorruptError
-from recordable.feedback import progress
+from recordable.format import layout
+from recordable.format.manifest import FileInfo
+from recordable.progress import progress
 from stores import Location
 from stores.pages import aligned_buffer
 

@@ -12,20 +12,11 @@ import typer
 
 from recordable.cli.failures import reported
 
-_MODULES = {
-    "ls": "listing",
-    "show": "showing",
-    "verify": "verifying",
-    "diff": "diffing",
-    "copy": "copying",
-    "prune": "pruning",
-    "convert": "converting",
-    "export": "converting",
-}
-"""Where each command's function is."""
+_COMMANDS = ("ls", "show", "verify", "diff", "copy", "prune", "convert", "export")
+"""Each is the function of its name, in the module of its name."""
 
 
-def build_app(commands: Iterable[str] = _MODULES) -> typer.Typer:
+def build_app(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
     app = typer.Typer(
         help="Look inside, compare, check, move and convert checkpoints, in local folders or at URLs.",
         epilog="Exits with 0 for success, 1 for damage or a difference, and 2 for anything else.",
@@ -36,7 +27,7 @@ def build_app(commands: Iterable[str] = _MODULES) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in commands:
-        module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+        module = importlib.import_module(f"{__name__}.{name}")
         app.command()(reported(getattr(module, name)))
     return app
 
@@ -46,6 +37,6 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every encoding has every key's characters.
         sys.stdout.reconfigure(errors="replace")
     try:
-        build_app(_MODULES.keys() & sys.argv[1:2] or _MODULES)(prog_name="recordable")
+        build_app({*_COMMANDS} & {*sys.argv[1:2]} or _COMMANDS)(prog_name="recordable")
     finally:
         gc.freeze()  # Collecting every imported module at exit takes longer than `show` itself.

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import re
 import sys
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import typer
 
-from recordable.errors import CorruptError, RecordableError
+from recordable.errors import CorruptError, RecordableError, message_of
 from recordable.outline.literals import printable
 
 FOUND = 1
@@ -18,13 +18,6 @@ FOUND = 1
 
 FAILED = 2
 """The command could not do its job: wrong use, a missing path, or a store that does not answer."""
-
-_AS_OPTIONS = {
-    r"allow_pickle=True": lambda _: "--allow-pickle",
-    r"trusted=\[(.*?)\]": lambda match: " ".join(
-        f"--trusted {name}" for name in re.findall("'(.*?)'", match[1])
-    ),
-}
 
 
 def reported(command: Callable[..., None]) -> Callable[..., None]:
@@ -37,15 +30,23 @@ def reported(command: Callable[..., None]) -> Callable[..., None]:
         except (typer.Exit, typer.BadParameter, BrokenPipeError):
             raise
         except Exception as error:  # Also a class's own code, or a file system's, can fail in any way.
-            is_explained = isinstance(error, RecordableError | ValueError)
-            complain("Error", str(error) if is_explained else f"{type(error).__name__}: {error}")
+            complain("Error", _message(error))
             raise typer.Exit(FOUND if isinstance(error, CorruptError) else FAILED) from None
 
     return run
 
 
+def _message(error: Exception) -> str:
+    if isinstance(error, RecordableError):
+        return message_of(error, _as_flags)
+    return str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+
+
+def _as_flags(keyword: str, value: Any) -> str:
+    flag = "--" + keyword.replace("_", "-")
+    return flag if value is True else " ".join(f"{flag} {each}" for each in value)
+
+
 def complain(severity: str, message: str) -> None:
-    for keyword, option in _AS_OPTIONS.items():
-        message = re.sub(keyword, option, message)
     # Indenting keeps a stored line break from starting what looks like a message of its own.
     print(f"{severity}:", "\n  ".join(map(printable, message.split("\n"))), file=sys.stderr)

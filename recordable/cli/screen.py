@@ -14,6 +14,7 @@ from datetime import datetime
 from typing import TypeAlias
 
 from recordable.outline.literals import printable
+from stores import Location
 
 Piece: TypeAlias = str | tuple[str, str]
 """Text, alone or with the name of a rich style."""
@@ -56,7 +57,7 @@ def _with_style(piece: Piece) -> tuple[str, str]:
 
 
 def _strict(value: object) -> object:
-    """JSON has no `nan` or `inf`, so they become strings."""
+    """JSON has no `nan` or `inf`, so they replace_node strings."""
     if isinstance(value, Mapping):
         return {key: _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -64,3 +65,8 @@ def _strict(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat()
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def named(location: Location, as_given: str) -> str:
+    """A URL is not repeated as it was given, since it may hold a password."""
+    return as_given if location.local_path else str(location)

@@ -7,53 +7,57 @@ from typing import Any
 from pyhocon import ConfigTree
 
 from recordable import hocon
-from recordable.checkpoint.records import Node, Tagged
-from recordable.engine.codec import Apply, Codec, Folder, codec
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-from recordable.engine.restorer import Restorer
-from recordable.errors import CorruptError, UnsupportedError
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer
+from recordable.engine.plan import Keep, Update, Value
+from recordable.engine.registry import codec
+from recordable.errors import CorruptError, UnsupportedError, damaged
+from recordable.format.records import Node, Tagged, has_tag
 from recordable.paths import TreePath, show
 
 
-def encode_tree(tree: ConfigTree, node: Tagged, encoder: Encoder) -> None:
+def encode_tree(tree: ConfigTree, node: Fields, encoder: Encoder) -> None:
     try:
         node["config"] = encoder.attach("config.conf", hocon.dump_tree(tree))
     except UnsupportedError as error:
         raise UnsupportedError(f"Cannot store the config at {show(encoder.path)}: {error}") from None
 
 
-def decode_tree(node: Tagged, decoder: Decoder) -> ConfigTree:
-    data = bytes(decoder.attachment(node, node["config"]))
+def decode_tree(node: Tagged) -> ConfigTree:
+    data = bytes(node.record.read(node["config"]))
     try:
         return hocon.load_tree(data)
     except CorruptError as error:
-        raise decoder.records.malformed(node["$in"].resolve(node["config"]), str(error)) from None
+        raise damaged(
+            node.record.records.files.describe(node.record.resolve(node["config"])), f"is malformed ({error})"
+        ) from None
 
 
-def restore_tree(live: Any, tree: ConfigTree, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+def match_tree(live: Any, tree: ConfigTree, node: Node, path: TreePath, restorer: Restorer) -> Value:
     """Fill `tree`, which is `live` or part of it."""
-    if not (isinstance(node, dict) and "$" in node and "config" in node):
+    if not has_tag(node, "pyhocon.tree", "config.tree"):
         return restorer.wrong_kind(live, node, path)
-    restorer.pair(live, node)
-    saved = decode_tree(node, restorer.stored)
-    return restorer.in_place(live, lambda: hocon.fill_tree(tree, saved))
+    restorer.pair(live, node, path)
+    restorer.add(Update(path, tree, hocon.fill_tree, (decode_tree(node),)))
+    return Keep(live)
 
 
 @codec
 class TreeCodec(Codec):
     tag = "pyhocon.tree"
     types = (ConfigTree,)
-    is_stateful = True
 
     def folder(self, obj: Any) -> Folder:
         return Folder.ALWAYS
 
-    def encode(self, obj: ConfigTree, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: ConfigTree, node: Fields, encoder: Encoder) -> None:
         encode_tree(obj, node, encoder)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        return decode_tree(node, decoder)
+        return decode_tree(node)
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        return restore_tree(live, live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        return match_tree(live, live, node, path, restorer)
+
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        return hocon.dump_tree(live) == hocon.dump_tree(loaded)

@@ -1,4 +1,4 @@
-"""A team of `torch.distributed` ranks.
+"""A collective of `torch.distributed` ranks.
 
 It talks over gloo groups of its own. So it never shares a group with the training job, needs no
 accelerator, and has its own time-out.
@@ -10,17 +10,16 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from recordable import errors
-from recordable.distributed.team import Team
-from recordable.errors import CorruptError, RecordableError, StorageError
+from recordable.distributed.collective import Collective
+from recordable.errors import CorruptError, RecordableError, StorageError, problem_of
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 _DEFAULT_TIMEOUT = 600
 
@@ -28,17 +27,20 @@ _DEFAULT_TIMEOUT = 600
 class _Failure(NamedTuple):
     rank: int
     kind: str
-    message: str
+    problem: str
+    fields: dict[str, Any]
 
     @classmethod
     def of(cls, rank: int, error: Exception) -> _Failure:
-        ours = (kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-        if kind := next(ours, None):
-            return cls(rank, kind, str(error))
-        return cls(rank, RecordableError.__name__, repr(error))
+        if not isinstance(error, RecordableError):
+            return cls(rank, RecordableError.__name__, repr(error), {})
+        kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+        return cls(
+            rank, kind, problem_of(error), {"path": error.path, "file": error.file, "remedy": error.remedy}
+        )
 
 
-class GroupTeam(Team):
+class ProcessGroup(Collective):
     is_collective = True
 
     def __init__(self) -> None:
@@ -53,41 +55,52 @@ class GroupTeam(Team):
     def is_usable(self) -> bool:
         return self._group is not None and self.world is dist.group.WORLD
 
-    def exchange(self, contribute: Callable[[], T], decide: Callable[[list[T]], Sequence[R]]) -> R:
-        own_errors: list[Exception] = []
+    def on_all(self, function: Callable[..., T], *arguments: Any) -> T:
+        result, error = self._attempt(function, arguments)
+        failures = [each for each in self.gather(error and _Failure.of(self.rank, error)) if each]
+        # Damage lets a caller fall back to an earlier step, so it must not hide any other error.
+        self._share(
+            [min(failures, key=lambda each: each.kind == CorruptError.__name__, default=None)] * self.size,
+            error,
+        )
+        return cast(T, result)
 
-        def caught(call: Callable[[], Any]) -> Any:
-            try:
-                return call()
-            except Exception as error:
-                own_errors.append(error)
-                return _Failure.of(self.rank, error)
-            except BaseException:
-                self.close()
-                raise
+    def on_rank0(self, function: Callable[..., T], *arguments: Any) -> T:
+        return self.scatter(lambda: [function(*arguments)] * self.size)
 
-        contributions: list[Any] | None = [None] * self.size if self.rank == 0 else None
-        contribution = caught(contribute)
+    def scatter(self, function: Callable[..., Sequence[T]], *arguments: Any) -> T:
+        answers, error = self._attempt(function, arguments) if self.rank == 0 else ((), None)
+        return cast(T, self._share([_Failure.of(0, error)] * self.size if error else list(answers), error))
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] | None = [None] * self.size if self.rank == 0 else None
         with self._talking():
-            dist.gather_object(contribution, contributions, dst=0, group=self._group)
-        answers: Any = None
-        if contributions is not None:
-            # Damage lets a caller fall back to an earlier step, so it must not hide any other error.
-            failures = [each for each in contributions if isinstance(each, _Failure)]
-            failure = min(failures, key=lambda each: each.kind == CorruptError.__name__, default=None)
-            answers = failure or caught(lambda: list(decide(contributions)))
-            answers = [answers] * self.size if isinstance(answers, _Failure) else answers
+            dist.gather_object(value, values, dst=0, group=self._group)
+        return values or []
+
+    def _attempt(
+        self, function: Callable[..., Any], arguments: Sequence[Any]
+    ) -> tuple[Any, Exception | None]:
+        try:
+            return function(*arguments), None
+        except Exception as error:
+            return None, error
+        except BaseException:
+            self.close()
+            raise
+
+    def _share(self, answers: list[Any], own_error: Exception | None) -> Any:
+        """Return this rank's item of rank 0's `answers`, or raise if that is a failure."""
         received: list[Any] = [None]
         with self._talking():
-            dist.scatter_object_list(received, answers, src=0, group=self._group)
-        answer: R = received[0]
-        if not isinstance(answer, _Failure):
+            dist.scatter_object_list(received, answers if self.rank == 0 else None, src=0, group=self._group)
+        if not isinstance(answer := received[0], _Failure):
             return answer
-        if own_errors and _Failure.of(self.rank, own_errors[0]).kind == answer.kind:
-            raise own_errors[0]
-        raise getattr(errors, answer.kind)(f"On rank {answer.rank}: {answer.message}") from next(
-            iter(own_errors), None
-        )
+        if own_error and _Failure.of(self.rank, own_error).kind == answer.kind:
+            raise own_error
+        raise getattr(errors, answer.kind)(
+            f"On rank {answer.rank}: {answer.problem}", **answer.fields
+        ) from own_error
 
     def any(self, flag: bool) -> bool:
         flags = torch.tensor([flag], dtype=torch.uint8, device="cpu")
@@ -95,8 +108,8 @@ class GroupTeam(Team):
             dist.all_reduce(flags, dist.ReduceOp.MAX, group=self._group)
         return bool(flags)
 
-    def for_background(self) -> Team:
-        return GroupTeam()
+    def for_background(self) -> Collective:
+        return ProcessGroup()
 
     def close(self) -> None:
         """Closing the connections also wakes any rank that is waiting for this one."""
@@ -122,16 +135,16 @@ class GroupTeam(Team):
             raise
 
 
-_world: GroupTeam | None = None
+_world: ProcessGroup | None = None
 
 
-def world() -> Team:
-    """The team of all ranks, for the thread that runs the job. The first call is collective."""
+def world() -> Collective:
+    """The collective of all ranks, for the thread that runs the job. The first call is collective."""
     global _world
     if not (dist.is_available() and dist.is_initialized()):
         raise ValueError(
             "distributed=True needs a process group: call `torch.distributed.init_process_group`."
         )
     if _world is None or not _world.is_usable:
-        _world = GroupTeam()
+        _world = ProcessGroup()
     return _world

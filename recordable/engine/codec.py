@@ -1,25 +1,30 @@
-"""A codec stores one family of types. This is the table of them."""
+"""A codec stores one family of types. This is all that it may ask of the engine, and that the engine asks of it."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
 
-from recordable.checkpoint.records import Node, Tagged
-from recordable.families import load_family
-from recordable.names import package_of
+from recordable.checkpoint.plan import Part
+from recordable.engine.builder import Array, Fields
+from recordable.engine.context import LoadContext, SaveContext
+from recordable.engine.plan import Operation, Value
+from recordable.format.arrays import Box, StoredArray
+from recordable.format.records import Node, Tagged
+from recordable.format.tags import TAGS, UNKNOWN, Tag
 from recordable.paths import TreePath
+from recordable.settings import Device
+from recordable.trust.importer import Importer
 
-if TYPE_CHECKING:
-    from recordable.engine.decoder import Decoder
-    from recordable.engine.encoder import Encoder
-    from recordable.engine.restorer import Restorer
+TIED_BUT_DIFFERENT = "tied to another tensor or array in the target, but stored with other values"
 
-C = TypeVar("C", bound="type[Codec]")
-
-Apply: TypeAlias = Callable[[], Any]
-"""The second half of a restore: it changes the live object, and returns what belongs in its place."""
+ABSENT: Any = object()
+"""Stands for a live counterpart that does not exist."""
 
 
 class Unstorable(Exception):
@@ -43,12 +48,97 @@ class Folder(enum.Enum):
     ALWAYS = enum.auto()
 
 
+class Encoder(Protocol):
+    """What a codec may call while saving. `TreeEncoder` says what each method does."""
+
+    context: SaveContext
+    path: list[Hashable]
+    submodules: set[int]
+
+    @property
+    def takes_shards(self) -> bool: ...
+    def encode(self, value: object, key: Hashable) -> Any: ...
+    def encode_here(self, value: object) -> Any: ...
+    def encode_items(self, items: Iterable[object]) -> list[Any]: ...
+    def encode_fields(self, fields: Mapping[str, object]) -> dict[str, Any]: ...
+    def encode_dict(self, items: Mapping[Any, object]) -> Fields: ...
+    def delegate(self, codec: Codec, value: object, node: Fields) -> None: ...
+    def retag(self, node: Fields, tag: str) -> Fields: ...
+    def name(self, obj: Any, name: str | None = None) -> str: ...
+    def gap(self, reason: str, *keys: Hashable) -> Fields: ...
+    def shell(self, value: object, failure: Unstorable) -> Fields: ...
+    def add_array(self, node: Fields, shape: Sequence[int], itemsize: int, data: Part) -> Array: ...
+    def claim(self, value: object, name: str) -> None: ...
+    def lend(self, value: object, owner: Fields, member: Fields) -> Fields | None: ...
+    def tie(self, node: Fields, obj: object, state: Callable[[], Hashable]) -> None: ...
+    def attach(self, name: str, data: bytes | bytearray | memoryview) -> str: ...
+    def attach_folder(self, folder: Path) -> None: ...
+    def store_apart(self, field: str, name: str) -> None: ...
+    def note_place(self, obj: object) -> None: ...
+    def node_of(self, value: object) -> Any: ...
+    def stored_objects(self) -> list[object]: ...
+    def forget(self, value: object) -> None: ...
+    def is_root(self, node: Fields) -> bool: ...
+    def scope(
+        self, *, allows_gaps: bool | None = None, splits_records: bool | None = None
+    ) -> AbstractContextManager[None]: ...
+    def ingredients_of(self, obj: object) -> AbstractContextManager[None]: ...
+    def undone_on_failure(self) -> AbstractContextManager[None]: ...
+
+
+class Decoder(Protocol):
+    """What a codec may call while loading. `TreeDecoder` says what each method does."""
+
+    context: LoadContext
+    device: Device | None
+
+    @property
+    def importer(self) -> Importer: ...
+    def decode(self, node: Node) -> Any: ...
+    def decode_fields(self, fields: Mapping[str, Node]) -> dict[str, Any]: ...
+    def decode_pairs(self, node: Node) -> list[tuple[Any, Any]]: ...
+    def remember(self, node: Node, obj: Any) -> Any: ...
+    def array(self, node: Tagged) -> Any: ...
+    def cached(self, obj: object, compute: Callable[[], Any]) -> Any: ...
+
+
+class Restorer(Protocol):
+    """What a codec may call while matching. None of it changes a live object. `Matcher` says what each does."""
+
+    is_collective: bool
+    is_fixed: bool
+    replaces_custom_save: bool
+
+    def match(
+        self, live: Any, node: Node, path: TreePath, *, is_fixed: bool = False, always: bool = False
+    ) -> Value: ...
+    def replace(self, live: Any, node: Node, path: TreePath) -> Value: ...
+    def add(self, operation: Operation) -> Value: ...
+    def defer(self, match: Callable[..., object], *arguments: Any, needs_keys: bool = False) -> None: ...
+    def selects(self, path: TreePath) -> bool: ...
+    def entries(self, node: Node) -> dict[Any, Node]: ...
+    def pair(self, live: object, node: Node, path: TreePath) -> None: ...
+    def refer(self, live: object, node: Node, path: TreePath) -> None: ...
+    def redirect(self, node: Node, inner: Node) -> None: ...
+    def counterpart(self, node: Node) -> Any: ...
+    def stand_in(self, value: object, node: Node, *, is_live: bool = True) -> None: ...
+    def first_source(self, key: Hashable, node: Tagged) -> Tagged: ...
+    def holds_state(self, node: Node) -> bool: ...
+    def load(self, *nodes: Node) -> list[Any]: ...
+    def preview(self, node: Node) -> Any: ...
+    def means(self, name: str, cls: type) -> bool: ...
+    def supply(self, live: object, *, deeply: bool = False) -> None: ...
+    def expect(self, live: object, loaded: object, path: TreePath) -> None: ...
+    def missing(self, path: TreePath) -> None: ...
+    def unexpected(self, path: TreePath) -> None: ...
+    def different(self, path: TreePath) -> None: ...
+    def mismatch(self, live: object, path: TreePath, problem: str) -> Value: ...
+    def wrong_kind(self, live: object, node: Node, path: TreePath) -> Value: ...
+
+
 class Codec:
     tag: str
-    """`family.name`, where the family is what `load_family` takes; a bare name is in the family `python`."""
-
-    version = 1
-    """Raised when the nodes change. `decode` goes on reading the earlier ones."""
+    """`plugin.name`, or a bare name for Python's own types. `format/tags.py` declares its fields."""
 
     types: tuple[type, ...] = ()
     takes_subclasses = False
@@ -56,11 +146,8 @@ class Codec:
     has_identity = True
     """Whether two mentions of one object must come back as one object."""
 
-    is_stateful = False
-    """Whether `restore` treats a missing or surplus one as a mismatch rather than as changed data."""
-
     checks_ties = False
-    """Whether `restore` checks for itself that one live object can stand for two stored ones."""
+    """Whether `match` checks for itself that one live object can stand for two stored ones."""
 
     is_sharded = False
     """Whether a rank holds only its part of one, so that only a live one can say which part to read."""
@@ -68,12 +155,11 @@ class Codec:
     goes_first = False
     """Whether its records are encoded ahead of others, so that what they share is described in them."""
 
-    runs_user_code = False
-    """Whether it calls the user's `save` and `load`. Their exceptions pass through unchanged, and since
-    the library has no say in their folder, the record's description lies beside it."""
+    @functools.cached_property
+    def declared(self) -> Tag:
+        return TAGS.get(self.tag, UNKNOWN)
 
-    unread_fields: tuple[str, ...] = ("state_dict",)
-    """Fields that `decode` does not look at."""
+    # Saving and loading.
 
     def folder(self, obj: Any) -> Folder:
         return Folder.NEVER
@@ -85,7 +171,7 @@ class Codec:
     def stored_class(self, obj: Any) -> type:
         return type(obj)
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         """Fill in `node`, which already has its tag. A field called `class` is imported on loading."""
         raise NotImplementedError
 
@@ -93,61 +179,89 @@ class Codec:
         """Build the object. One that can be part of a cycle calls `decoder.remember` before its content."""
         raise NotImplementedError
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        """Check a live object of this codec's types against any node, changing nothing yet."""
-        return restorer.by_convention(live, node, path)
+    # Restoring.
 
-    def is_same(self, live: Any, node: Tagged, restorer: Restorer) -> bool:
-        """For a module's attribute, which `restore` leaves alone: false if it is seen to differ from the node."""
-        return True
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        """Check a live object of this codec's types against any node, and add the operations that will fill it."""
+        return restorer.replace(live, node, path)
 
+    # Accounting for what no operation consumed. A codec only shows its objects; the engine compares.
 
-_by_tag: dict[str, Codec] = {}
-_by_type: dict[type, Codec] = {}
-_by_base: dict[type, Codec] = {}
-_by_rule: list[tuple[Callable[[type], bool], Codec]] = []
-_chosen: dict[type, Codec] = {}
+    def live_part(self, live: Any, name: str) -> Any:
+        """What `encode` would put in this field of a node, or `ABSENT`. For `items`, a mapping or a sequence."""
+        if name == "attributes":
+            return getattr(live, "__dict__", {})
+        if name == "state_dict" and has_state_dict(live):
+            return live.state_dict()
+        return live if name == "items" else ABSENT
 
+    def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
+        """Whether the plain values under an attribute can change no result. Its arrays always count."""
+        return False
 
-def add(codec: Codec, *, when: Callable[[type], bool] | None = None) -> None:
-    """Put a codec in the table: for its `types`, and ahead of inherited ones `when` a class passes a test."""
-    _by_tag[codec.tag] = codec
-    (_by_base if codec.takes_subclasses else _by_type).update(dict.fromkeys(codec.types, codec))
-    if when:
-        _by_rule.append((when, codec))
-    _chosen.clear()
+    def steps(self, key: Hashable) -> TreePath:
+        """The steps of a path that one key of its node stands for."""
+        return (key,)
 
-
-def codec(cls: C) -> C:
-    """Class decorator for `add`."""
-    add(cls())
-    return cls
+    def are_equal(self, live: Any, loaded: Any) -> bool | None:
+        """Whether a live object has the value of a loaded one. None leaves it to a comparison of their states."""
+        return None
 
 
-def codec_for(cls: type) -> Codec:
-    if cls not in _chosen:
-        inherited = codec_by_type(cls)
-        by_rule = (
-            None if cls in _by_type else next((each for test, each in reversed(_by_rule) if test(cls)), None)
-        )
-        _chosen[cls] = by_rule or inherited
-    return _chosen[cls]
+@dataclass
+class SharedMemory:
+    """Memory that several loaded arrays are views of."""
+
+    memory: memoryview
+    owners: dict[str, Any] = field(default_factory=dict)
+    """What holds these bytes on each device, for codecs that keep track."""
 
 
-def codec_by_type(cls: type) -> Codec:
-    """The codec of the nearest base class, whatever `save` method the class has."""
-    load_family("python")
-    for base in reversed(cls.__mro__):
-        load_family(package_of(str(base.__module__)))
-    return _by_type.get(cls) or next(_by_base[base] for base in cls.__mro__ if base in _by_base)
+class ArrayCodec(Codec):
+    """A codec whose nodes have their elements in tensor files."""
 
+    allocates_shared = False
+    """Whether memory shared with other kinds of array must come from this one."""
 
-def codec_named(tag: str) -> Codec | None:
-    if tag not in _by_tag:
-        load_family("python")
-        load_family(package_of(tag))
-    return _by_tag.get(tag)
+    def device(self, node: Tagged, decoder: Decoder) -> str:
+        return "cpu"
+
+    def allocate(self, dtype: Any, shape: Sequence[int]) -> tuple[Any, memoryview]:
+        """Return a new row-major array on the CPU, and its memory."""
+        raise NotImplementedError
+
+    def allocate_shared(self, nbytes: int) -> SharedMemory:
+        return SharedMemory(memoryview(bytearray(nbytes)))
+
+    def view(
+        self,
+        stored: StoredArray,
+        shared: SharedMemory,
+        offset: int,
+        strides: Sequence[int] | None,
+        device: str,
+    ) -> Any:
+        raise NotImplementedError
+
+    def arranged(self, array: Any, strides: Sequence[int] | None, device: str) -> Any:
+        """Return a copy of a row-major array with these strides, on this device."""
+        return array
+
+    def box_of(self, live: Any) -> Box | None:
+        """The part of a sharded array that this rank holds."""
+        return None
+
+    def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:
+        """Return the address and bytes of a live array that is about to be overwritten, if it is laid out as stored."""
+        return None
+
+    def copy_into(self, live: Any, loaded: Any) -> None:
+        raise NotImplementedError
 
 
 def has_state_dict(obj: object) -> bool:
     return callable(getattr(type(obj), "state_dict", None))
+
+
+def shape_difference(live: Any, node: Tagged) -> str:
+    return f"stored with shape {node['shape']}, but the target has {list(live.shape)}"

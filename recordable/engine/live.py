@@ -1,25 +1,25 @@
-"""Looking through live objects, without calling any of their code."""
+"""Looking through live objects, and comparing them."""
 
 from __future__ import annotations
 
+import inspect
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from recordable.engine.codec import codec_for, has_state_dict
+from recordable.engine.codec import ArrayCodec, has_state_dict
+from recordable.engine.registry import codec_for
+from recordable.format.tags import Kind
+from recordable.paths import Selector
 
 _SIMPLE = (str, int, float, bool, type(None))
 
 
 def children_of(value: Any) -> dict[Any, Any]:
-    """The keys, attributes or indices below a value, as `Records.children` gives them for its node."""
+    """The keys, attributes or indices below a value, as `children` gives them for its node."""
     attributes = {} if isinstance(value, type | types.ModuleType) else getattr(value, "__dict__", {})
-    if isinstance(value, Mapping):
-        return {**attributes, **dict(dict.items(value) if isinstance(value, dict) else value.items())}
-    if isinstance(value, list | tuple | deque | set | frozenset):
-        return {**attributes, **dict(zip(positions(value), value, strict=True))}
-    return dict(attributes)
+    return {**attributes, **(entries_of(value) or {})}
 
 
 def positions(sequence: Any) -> Any:
@@ -28,30 +28,105 @@ def positions(sequence: Any) -> Any:
     return fields or range(len(sequence))
 
 
-def reachable(value: object) -> Iterator[Any]:
-    """The value and all that it holds in containers and plain objects, but for numbers and strings."""
+def entries_of(value: Any) -> Mapping[Any, Any] | None:
+    """The keys or positions of a container's items; None for anything else."""
+    if isinstance(value, Mapping):
+        return dict(dict.items(value) if isinstance(value, dict) else value.items())
+    if isinstance(value, list | tuple | deque | set | frozenset):
+        return dict(zip(positions(value), value, strict=True))
+    return None
+
+
+def descend(value: Any, selector: Selector, depth: int = 0) -> Any:
+    """Follow the rest of a path through live objects."""
+    for index in range(depth, len(selector.parts)):
+        if isinstance(value, Mapping):
+            value = dict(value.items())[selector.pick(index, value)]
+        elif isinstance(value, list | tuple):
+            items = dict(enumerate(value)) | dict(zip(positions(value), value, strict=True))
+            value = items[selector.pick(index, items)]
+        else:
+            part = str(selector.parts[index])
+            names = [part] if hasattr(value, part) else getattr(value, "__dict__", ())
+            value = getattr(value, str(selector.pick(index, names)))
+    return value
+
+
+def reachable(value: object, *, enters_state: bool = False) -> Iterator[Any]:
+    """Yield the value and all that it holds, but for numbers and strings.
+
+    That is within containers and plain objects, unless it `enters_state`: modules, and objects that save themselves.
+    """
     stack = [value]
     seen: dict[int, object] = {}
     while stack:
         if type(value := stack.pop()) in _SIMPLE or id(value) in seen:
             continue
         yield seen.setdefault(id(value), value)
-        is_open = isinstance(value, dict | list | tuple) or codec_for(type(value)).tag in (
-            "object",
-            "collection",
-        )
-        if is_open and not has_state_dict(value):
-            children = children_of(value)
-            stack += [*children, *children.values()]
+        codec = codec_for(type(value))
+        if has_state_dict(value) or codec.declared.kind is Kind.CUSTOM_SAVE:
+            is_open = enters_state or (not has_state_dict(value) and isinstance(value, dict | list | tuple))
+        else:
+            is_open = isinstance(value, dict | list | tuple) or codec.tag in ("object", "collection")
+        if is_open:
+            below = children_of(value)
+            stack += [*below, *below.values()]
+
+
+def is_state(value: Any, *, counts_arrays: bool = True) -> bool:
+    """Whether it is a tensor or an array, or a module, an optimizer or the like."""
+    if has_state_dict(value) or codec_for(type(value)).declared.holds_state:
+        return True
+    return counts_arrays and hasattr(type(value), "ndim") and hasattr(type(value), "dtype") and value.ndim > 0
 
 
 def holds_state(value: object, *, counts_arrays: bool = True) -> bool:
     """Whether dropping a live value would drop weights."""
-    return any(
-        has_state_dict(each) or codec_for(type(each)).is_stateful or (counts_arrays and _is_array(each))
-        for each in reachable(value)
+    return any(is_state(each, counts_arrays=counts_arrays) for each in reachable(value))
+
+
+def are_equal(live: Any, loaded: Any) -> bool:
+    """Whether two objects have the same value, by their codecs or else by what `copy` would take of them."""
+    stack = [(live, loaded)]
+    seen: dict[tuple[int, int], object] = {}
+    while stack:
+        ours, theirs = pair = stack.pop()
+        if ours is theirs or seen.setdefault((id(ours), id(theirs)), pair) is not pair:
+            continue
+        codec = codec_for(type(ours))
+        if not (isinstance(codec, ArrayCodec) or codec is codec_for(type(theirs))):
+            return False
+        if (verdict := codec.are_equal(ours, theirs)) is None:
+            if type(ours) is not type(theirs):
+                return False
+            if isinstance(ours, set | frozenset | bytes | bytearray) or type(ours) in _SIMPLE:
+                verdict = ours == theirs or repr(ours) == repr(theirs)
+            else:
+                parts, others = _parts(ours), _parts(theirs)
+                verdict = parts is not None and others is not None and len(parts) == len(others)
+                stack += zip(parts or (), others or (), strict=False)
+        if not verdict:
+            return False
+    return True
+
+
+def _parts(value: Any) -> list[Any] | None:
+    """None for what is equal only to itself."""
+    if type(value) is dict:
+        return [part for key in sorted(value, key=str) for part in (key, value[key])]
+    if type(value) in (list, tuple):
+        return list(value)
+    if inspect.isfunction(value):
+        function = inspect.unwrap(value)
+        return [function.__code__.co_code, function.__qualname__, inspect.getclosurevars(function).nonlocals]
+    if isinstance(value, type | types.ModuleType):
+        return None
+    try:
+        recipe = value.__reduce_ex__(4)
+    except TypeError:  # A lock or a file, which has no state to compare.
+        return []
+    return (
+        [recipe]
+        if isinstance(recipe, str)
+        else [list(each) if isinstance(each, Iterator) else each for each in recipe]
     )
-
-
-def _is_array(value: Any) -> bool:
-    return hasattr(type(value), "ndim") and hasattr(type(value), "dtype") and value.ndim > 0

@@ -1,10 +1,10 @@
-"""Arrays as raw memory."""
+"""Raw memory, and the collector that would slow down making many objects for it."""
 
 from __future__ import annotations
 
 import ctypes
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 
@@ -15,19 +15,6 @@ def memory_at(address: int, size: int, owner: object) -> memoryview:
     memory = (ctypes.c_char * size).from_address(address)
     memory.owner = owner  # type: ignore[attr-defined]
     return memoryview(memory).cast("B")
-
-
-def reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
-    """The bytes that an array touches, relative to its first element."""
-    if 0 in shape:
-        return 0, 0
-    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0) + itemsize
-
-
-def is_modest(extent: int, nbytes: int) -> bool:
-    """Whether keeping the space between an array's elements costs little."""
-    return extent <= 4 * nbytes + (64 << 10)
 
 
 @contextmanager

@@ -18,9 +18,9 @@ from typing import Any
 
 from pyhocon import ConfigList, ConfigSubstitution, ConfigTree, ConfigValues
 
-from recordable.checkpoint import strict_json
-from recordable.checkpoint.strict_json import MAX_DEPTH
 from recordable.errors import CorruptError, UnsupportedError
+from recordable.format import strict_json
+from recordable.format.strict_json import MAX_DEPTH
 from recordable.hocon.scalars import SCALARS
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "config_list": ConfigList}

@@ -1,7 +1,7 @@
 """Pillow's resampling filters, which image processors and transforms hold."""
 
-from recordable.trust.vetted import vet
+from recordable.trust.allowlist import allow
 
 __all__: list[str] = []
 
-vet("PIL", r"Image\.Resampling")
+allow("PIL", r"Image\.Resampling")

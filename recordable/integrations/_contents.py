@@ -4,29 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from recordable.checkpoint.records import Tagged
 from recordable.codecs.python.registered import Converter
-from recordable.engine.decoder import Decoder
-from recordable.engine.restorer import Restorer
-from recordable.errors import RebuildError, UntrustedError
+from recordable.format.records import Tagged
 from recordable.names import full_classname
 
 
 class Contents(Converter):
-    """`restore` refills a live one of the same class, or reports it if it is an attribute of a module."""
-
-    def are_equal(self, live: Any, loaded: Any) -> bool:
-        raise NotImplementedError
+    """`restore` refills a live one of the same class."""
 
     def can_refill(self, live: Any, node: Tagged) -> bool:
         return bool(node["type"] == full_classname(type(live)))
-
-    def is_same(self, live: Any, node: Tagged, restorer: Restorer) -> bool:
-        try:
-            (loaded,) = Decoder(restorer.source, device="cpu").load([node])
-        except (RebuildError, UntrustedError):
-            return False
-        return type(live) is type(loaded) and self.are_equal(live, loaded)
 
 
 class Replaced(Contents):
@@ -36,4 +23,4 @@ class Replaced(Contents):
         return False
 
     def are_equal(self, live: Any, loaded: Any) -> bool:
-        return bool(live.equals(loaded))
+        return type(live) is type(loaded) and bool(live.equals(loaded))

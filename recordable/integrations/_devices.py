@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from recordable.checkpoint.records import Tagged
 from recordable.codecs.torch.modules import ModuleCodec
 from recordable.codecs.torch.values import device_for
-from recordable.engine.decoder import Decoder
+from recordable.engine.codec import Decoder
+from recordable.format.records import Tagged
 
 
 class DeviceNoteCodec(ModuleCodec):

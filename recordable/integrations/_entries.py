@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.codecs.python.entries import plan_entries
+from recordable.codecs.python.entries import match_entries
 from recordable.codecs.python.objects import ObjectCodec
-from recordable.engine.codec import Apply, Folder
-from recordable.engine.encoder import Encoder
-from recordable.engine.restorer import Restorer
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Encoder, Folder, Restorer
+from recordable.engine.plan import Update, Value
+from recordable.format.records import Node, has_tag
 from recordable.paths import TreePath
 
 
@@ -22,25 +22,22 @@ class EntryCodec(ObjectCodec):
     def folder(self, obj: Any) -> Folder:
         return Folder.AS_ENTRY
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
-        node["$"] = ObjectCodec.tag
-        encoder.draft.codecs[ObjectCodec.tag] = ObjectCodec.version
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
+        encoder.retag(node, ObjectCodec.tag)
         with encoder.scope(splits_records=False):
             super().encode(obj, node, encoder)
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
         """These gain and lose attributes as they are used, so a difference in them is no mismatch."""
-        if tag_of(node) != ObjectCodec.tag or not restorer.source.importer.means(node["class"], type(live)):
+        if not has_tag(node, ObjectCodec.tag) or not restorer.means(node["class"], type(live)):
             return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node)
-        steps = plan_entries(vars(live), node.get("attributes", {}), path, restorer, by_name=False)
+        restorer.pair(live, node, path)
+        attributes = match_entries(vars(live), node.get("attributes", {}), path, restorer, by_name=False)
+        return restorer.add(Update(path, live, _replace_attributes, (attributes,)))
 
-        def apply() -> Any:
-            state = {name: step() for name, step in steps.items()}
-            vars(live).clear()
-            vars(live).update(state)
-            if set_state := getattr(type(live), "__setstate__", None):
-                set_state(live, state)
-            return live
 
-        return apply
+def _replace_attributes(live: Any, attributes: dict[str, Any]) -> None:
+    vars(live).clear()
+    vars(live).update(attributes)
+    if set_state := getattr(type(live), "__setstate__", None):
+        set_state(live, attributes)

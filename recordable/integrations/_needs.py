@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import importlib
 
-from recordable.checkpoint.records import Tagged
-from recordable.engine.codec import Unstorable
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-from recordable.errors import RebuildError
+from recordable.engine.codec import Decoder, Encoder, Unstorable
+from recordable.engine.registry import lacks_package
+from recordable.format.records import Tagged
 from recordable.names import package_of
 
 
@@ -19,13 +17,11 @@ def needed_to_save(module: str, extra: str, encoder: Encoder) -> None:
     except ImportError as error:
         reason = f"storing it needs {package_of(module)}, which comes with the extra `recordable[{extra}]`"
         raise Unstorable(reason, is_essential=True) from error
-    encoder.job.packages.add(package_of(module))
+    encoder.context.packages.add(package_of(module))
 
 
 def needed_to_load(module: str, node: Tagged, decoder: Decoder) -> None:
     try:
         importlib.import_module(module)
     except ImportError as error:
-        saved = decoder.source.packages.get(package_of(module))
-        needed = f"{saved.distribution} (it was saved with {saved.version})" if saved else package_of(module)
-        raise RebuildError(f"Cannot load {node['$in'].path}: {error}. Install {needed}.") from error
+        raise lacks_package(package_of(module), error, node, decoder.context.packages) from error

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from recordable.codecs.python.registered import Converter
-from recordable.engine.codec import Folder, add
+from recordable.engine.codec import Folder
+from recordable.engine.registry import add
 
 
 class _Value(Converter):

@@ -5,8 +5,8 @@ from lightning.pytorch.trainer.connectors.checkpoint_connector import _Checkpoin
 
 from recordable.integrations._lightning import install
 from recordable.integrations._lightning.plugin import Plugin
-from recordable.integrations._lightning.resuming import Resuming
-from recordable.trust.vetted import vet
+from recordable.integrations._lightning.resume import Resuming
+from recordable.trust.allowlist import allow
 
 __all__ = ["CheckpointIO"]
 
@@ -24,4 +24,4 @@ class _Connector(Resuming, _CheckpointConnector):
 
 
 install(pl, _Connector, CheckpointIO)
-vet("lightning", r"fabric\.utilities\.data\.AttributeDict")
+allow("lightning", r"fabric\.utilities\.data\.AttributeDict")

@@ -1,7 +1,7 @@
 """The package in which `pytorch_lightning` defines the class of a module's `hparams`."""
 
-from recordable.trust.vetted import vet
+from recordable.trust.allowlist import allow
 
 __all__: list[str] = []
 
-vet("lightning_fabric", r"utilities\.data\.AttributeDict")
+allow("lightning_fabric", r"utilities\.data\.AttributeDict")

@@ -1,13 +1,13 @@
 """PEFT models are ordinary modules, base and adapters together. They only need vetting."""
 
+from recordable.trust.allowlist import allow
 from recordable.trust.versions import watch_version
-from recordable.trust.vetted import vet
 
 __all__: list[str] = []
 
 _CLASS = r"_?[A-Z]\w*"
 
-vet(
+allow(
     "peft",
     rf"(peft_model|mixed_model|config|utils\.peft_types)\.{_CLASS}",
     r"peft_model\.\w+\.(prepare_inputs_for_generation|_prepare_encoder_decoder_kwargs_for_generation)",

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recordable.codecs.python.registered import Attachment
-from recordable.engine.codec import Folder, codec
+from recordable.engine.codec import Folder
+from recordable.engine.registry import codec
 from recordable.integrations._contents import Replaced
 from recordable.integrations._values import value
 from recordable.trust.versions import watch_version

@@ -5,7 +5,7 @@ from pytorch_lightning.trainer.connectors.checkpoint_connector import _Checkpoin
 
 from recordable.integrations._lightning import install
 from recordable.integrations._lightning.plugin import Plugin
-from recordable.integrations._lightning.resuming import Resuming
+from recordable.integrations._lightning.resume import Resuming
 
 __all__ = ["CheckpointIO"]
 

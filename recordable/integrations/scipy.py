@@ -8,10 +8,11 @@ from typing import Any
 from scipy import sparse
 
 from recordable.codecs.python.registered import Converter
-from recordable.engine.codec import Folder, Unstorable, add, codec
+from recordable.engine.codec import Folder, Unstorable
+from recordable.engine.registry import add, codec
 from recordable.integrations._contents import Contents
 from recordable.names import is_within
-from recordable.trust.vetted import vet
+from recordable.trust.allowlist import allow
 
 __all__: list[str] = []
 
@@ -93,7 +94,7 @@ def _is_frozen_distribution(cls: type) -> bool:
 
 add(DistributionCodec(), when=_is_frozen_distribution)
 
-vet(
+allow(
     "scipy",
     rf"sparse\._[a-z]{{3}}\.({'|'.join(_CLASSES)})",
     r"interpolate\._bsplines\._?BSpline",

@@ -1,7 +1,7 @@
 """SentencePiece, which some tokenizers of transformers are built on. A processor's state is its model."""
 
-from recordable.trust.vetted import vet
+from recordable.trust.allowlist import allow
 
 __all__: list[str] = []
 
-vet("sentencepiece", "SentencePieceProcessor")
+allow("sentencepiece", "SentencePieceProcessor")

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from recordable.checkpoint.records import Node, Tagged, tag_of
 from recordable.codecs.python.registered import Converter
-from recordable.engine.codec import Apply, Unstorable, codec
-from recordable.engine.restorer import Restorer, keep
+from recordable.engine.codec import Restorer, Unstorable
+from recordable.engine.plan import Keep, Value
+from recordable.engine.registry import codec
+from recordable.format.records import Node, has_tag
 from recordable.integrations._values import value
 from recordable.paths import TreePath
 
@@ -88,17 +89,15 @@ class DatasetCodec(Converter):
         rows = tf.constant(pieces, tf.string, (len(sizes), len(components)))
         return tf.data.Dataset.from_tensor_slices(rows).map(parsed)
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
         """The live pipeline stays. One stored pass in its place would freeze its shuffling and augmentation."""
-        if tag_of(node) != self.tag:
+        if not has_tag(node, self.tag):
             return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node)
-        if not self.is_same(live, node, restorer):
-            restorer.different(path)
-        return keep(live)
+        restorer.pair(live, node, path)
+        restorer.supply(live.element_spec, deeply=True)
+        return Keep(live)
 
-    def is_same(self, live: Any, node: Tagged, restorer: Restorer) -> bool:
-        restorer.supply_all(live.element_spec)
-        (spec,) = restorer.stored.load([node["data"]["spec"]])
-        lengths = (node["data"]["sizes"]["shape"][0], tf.data.UNKNOWN_CARDINALITY)
-        return bool(spec == live.element_spec and int(live.cardinality()) in lengths)
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        """A pass over the live one would advance its shuffling, so its elements are not looked at."""
+        lengths = (int(loaded.cardinality()), tf.data.UNKNOWN_CARDINALITY)
+        return bool(loaded.element_spec == live.element_spec and int(live.cardinality()) in lengths)

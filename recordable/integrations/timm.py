@@ -1,13 +1,13 @@
 """timm's models are ordinary modules. They only need vetting, which leaves out its loaders and hub code."""
 
+from recordable.trust.allowlist import allow
 from recordable.trust.versions import watch_version
-from recordable.trust.vetted import vet
 
 __all__: list[str] = []
 
 _CLASS = r"_?[a-z]?[A-Z]\w*"
 
-vet(
+allow(
     "timm",
     rf"models\.([a-z]\w*|_efficientnet_blocks|_features)\.{_CLASS}",
     r"models\.fasternet\.Partial_conv3\.forward_\w+",

@@ -7,11 +7,12 @@ from typing import Any
 from tokenizers import Tokenizer
 from tokenizers.implementations.base_tokenizer import BaseTokenizer
 
-from recordable.checkpoint.records import Tagged
 from recordable.codecs.python.registered import Attachment, Converter
-from recordable.engine.codec import Unstorable, add, codec
+from recordable.engine.codec import Unstorable
+from recordable.engine.registry import add, codec
+from recordable.format.records import Tagged
 from recordable.integrations._entries import EntryCodec
-from recordable.trust.vetted import vet
+from recordable.trust.allowlist import allow
 
 __all__: list[str] = []
 
@@ -46,7 +47,7 @@ class TokenizerCodec(Converter):
 
 add(EntryCodec("tokenizers.object", BaseTokenizer))
 
-vet(
+allow(
     "tokenizers",
     "AddedToken|Encoding",
     r"(normalizers|pre_tokenizers|processors|decoders)\.[A-Z]\w*",

@@ -1,10 +1,12 @@
 """Metrics are modules. Those that download or run a pretrained network are not vetted."""
 
+from __future__ import annotations
+
 from torchmetrics import Metric
 
-from recordable.engine.codec import add
+from recordable.engine.registry import add
 from recordable.integrations._devices import DeviceNoteCodec
-from recordable.trust.vetted import vet
+from recordable.trust.allowlist import allow
 
 __all__: list[str] = []
 
@@ -16,7 +18,7 @@ _PRETRAINED = "arniqa|bert|dists|dnsmos|fid|inception|infolm|kid|lpip|mifid|nisq
 
 add(DeviceNoteCodec("torchmetrics.metric", Metric))
 
-vet(
+allow(
     "torchmetrics",
     rf"(metric|aggregation|collections|wrappers\.\w+|utilities\.enums)\.{_CLASS}",
     rf"({_GROUPS})\.(?!({_PRETRAINED})\.)\w+\.{_CLASS}",

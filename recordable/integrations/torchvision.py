@@ -1,12 +1,12 @@
 """torchvision's models and transforms only need vetting. Its weight enums download, so they are left out."""
 
-from recordable.trust.vetted import vet
+from recordable.trust.allowlist import allow
 
 __all__: list[str] = []
 
 _CLASS = r"(?!\w*Weights)_?[A-Z]\w*"
 
-vet(
+allow(
     "torchvision",
     rf"models\.(?!_api\.|feature_extraction\.)(\w+\.)+{_CLASS}",
     rf"ops\.\w+\.{_CLASS}",

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from recordable.checkpoint.files import Files, Target
-from recordable.checkpoint.records import Tagged, too_new
+from recordable.checkpoint.files import Files
 from recordable.checkpoint.stored_bytes import StoredBytes
-from recordable.feedback import progress
-from recordable.outline.items import Item, itemsize
+from recordable.format.arrays import ReadBatch, StoredArray, Target
+from recordable.outline.items import Item
+from recordable.progress import progress
 
 _BATCH = 16 << 20
 
@@ -20,60 +19,29 @@ _BATCH = 16 << 20
 class Gathered:
     """Elements that are not stored in one row-major run, as a `LazyPart`. In memory only while being read."""
 
-    gather: Callable[[], memoryview]
+    stored: StoredArray
+    files: Files
     nbytes: int
     _elements: memoryview | None = None
 
     def copy_to(self, target: memoryview, start: int) -> None:
         if self._elements is None:
-            self._elements = self.gather()
+            batch, self._elements = ReadBatch(self.files), memoryview(bytearray(self.nbytes))
+            self.stored.read_box(batch, self._elements)
+            batch.run()
         target[:] = self._elements[start : start + len(target)]
         if start + len(target) == self.nbytes:
             self._elements = None
 
 
-def elements_of(node: Tagged, files: Files) -> StoredBytes | Gathered:
-    """The bytes of a node that has `at` or `chunks`, in row-major order."""
-    if node["$in"].codecs.get(node["$"], 1) > 1:
-        raise too_new(node["$in"], node["$"])
-
-    def stored(index: int, offset: int, nbytes: int) -> StoredBytes:
-        file = node["$in"].tensor_files[index]
-        if not 0 <= offset <= offset + nbytes <= files.size(file):
-            raise ValueError(f"an array ends after {file} does")
-        return StoredBytes(files, file, offset, nbytes)
-
-    nbytes = math.prod(node["shape"]) * itemsize(node)
-    if "chunks" in node:
-        parts = [
-            stored(index, at, math.prod(sizes) * itemsize(node)) for index, at, _, sizes in node["chunks"]
-        ]
-        if sum(part.nbytes for part in parts) != nbytes:
-            raise ValueError("the chunks of a tensor do not add up to it")
-        return Gathered(lambda: _assembled(node, parts), nbytes)
-    if "span" in node and "strides" in node:
-        span = stored(node["at"][0], *node["span"])
-        return Gathered(lambda: _viewed(node, span), nbytes)
-    return stored(node["at"][0], node["at"][1], nbytes)
-
-
-def _viewed(node: Tagged, span: StoredBytes) -> memoryview:
-    import numpy as np
-
-    offset = node["at"][1] - span.offset
-    view = np.ndarray(node["shape"], f"V{itemsize(node)}", span.read(), offset, node["strides"])
-    return memoryview(view.tobytes())
-
-
-def _assembled(node: Tagged, parts: list[StoredBytes]) -> memoryview:
-    """The whole of a tensor of which each rank stored a box."""
-    import numpy as np
-
-    whole = np.zeros([*node["shape"], itemsize(node)], np.uint8)
-    for (_, _, offsets, sizes), part in zip(node["chunks"], parts, strict=True):
-        box = tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))
-        whole[box] = np.frombuffer(part.read(), np.uint8).reshape([*sizes, itemsize(node)])
-    return whole.reshape(-1).data
+def elements_of(stored: StoredArray, files: Files) -> StoredBytes | Gathered:
+    """Return an array's bytes, in row-major order."""
+    run = stored.run
+    return (
+        StoredBytes(files, run.file, run.offset, stored.nbytes)
+        if run
+        else Gathered(stored, files, stored.nbytes)
+    )
 
 
 def unequal_tensors(
@@ -101,18 +69,22 @@ def unequal_tensors(
             targets.clear()
         for item, a, b in batch:
             if a != b:
-                found = _largest_difference(a, b, item.node.get("dtype")) if measure else None
+                found = _largest_difference(a, b, item.tensor.get("dtype")) if measure else None
                 so_far = unequal.get(item) or 0.0
                 unequal[item] = (
                     found if found is None or not (found < so_far or math.isnan(so_far)) else so_far
                 )
         batch.clear()
 
-    parts = [(a, elements_of(a.node, first), elements_of(b.node, second)) for a, b in pairs]
+    parts = [
+        (a, a.stored.itemsize, elements_of(a.stored, first), elements_of(b.stored, second))
+        for a, b in pairs
+        if a.stored and b.stored
+    ]
     held = 0
-    with progress("Comparing", sum(part.nbytes for _, part, _ in parts)) as advance:
-        for item, ours, theirs in parts:
-            step = _BATCH + -_BATCH % max(itemsize(item.node), 1)
+    with progress("Comparing", sum(part.nbytes for *_, part in parts)) as advance:
+        for item, size, ours, theirs in parts:
+            step = _BATCH + -_BATCH % max(size, 1)
             for start in range(0, ours.nbytes, step):
                 count = min(step, ours.nbytes - start)
                 batch.append((item, request(ours, start, count, 0), request(theirs, start, count, 1)))

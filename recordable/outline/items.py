@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import enum
 import math
-import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.paths import TreePath
+from recordable.format.arrays import StoredArray
+from recordable.format.dtypes import display_name
+from recordable.format.records import Node, Tagged, has_field, has_kind
+from recordable.format.tags import Kind
+from recordable.paths import TreePath, show
 
 RESTATING = ("state_dict", "params", "versions", "members")
 """The fields that mostly say again, for `restore`, what a node's other fields say."""
 
-_MODULE_TAGS = ("torch.module", "torch.shell")
-_NUMPY_DTYPE = re.compile(r"([<>|=])([a-zA-Z])(\d+)(\[\w+\])?")
-_NUMPY_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 
-
-class Role(enum.StrEnum):
+class Sort(enum.StrEnum):
     VALUE = "value"
     TENSOR = "tensor"
     GROUP = "group"
@@ -44,9 +42,9 @@ class Item:
     path: TreePath
     slot: str = ""
     """The field of the enclosing node that it came from."""
-    role: Role = Role.LINK
+    sort: Sort = Sort.LINK
     text: str = ""
-    """A value as Python would write it; for the other roles, the class or the tag."""
+    """A value as Python would write it; for the other sorts, the class or the tag."""
     node: Node = None
     children: dict[Hashable, Item] = field(default_factory=dict)
     target: Item | None = None
@@ -60,15 +58,22 @@ class Item:
         return self.target or self
 
     @property
-    def has_elements(self) -> bool:
-        """Whether it is a tensor that lies in the files as a whole, and not as parts or as a member."""
-        return self.role is Role.TENSOR and ("at" in self.node or "chunks" in self.node)
+    def tensor(self) -> Tagged:
+        """The node of an item that is a tensor."""
+        if not isinstance(self.node, Tagged):
+            raise TypeError(f"{show(self.path)} is no tensor")
+        return self.node
+
+    @property
+    def stored(self) -> StoredArray | None:
+        """Its elements, if it is a tensor that lies in the files as a whole, and not as parts or as a member."""
+        return self.tensor.array if self.sort is Sort.TENSOR else None
 
     @property
     def is_module(self) -> bool:
-        if self.role is not Role.GROUP or (tag := tag_of(self.node)) is None:
-            return False
-        return tag in _MODULE_TAGS or not self.node.keys().isdisjoint(("modules", "parameters", "members"))
+        return self.sort is Sort.GROUP and (
+            has_kind(self.node, Kind.MODULE) or has_field(self.node, "members")
+        )
 
     @property
     def is_restating(self) -> bool:
@@ -88,7 +93,7 @@ def tensors_in(item: Item) -> Iterator[Item]:
     stack = [(item, False)]
     while stack:
         item, restated = stack.pop()
-        if item.role is Role.TENSOR or (item.resolved.role is Role.TENSOR and not restated):
+        if item.sort is Sort.TENSOR or (item.resolved.sort is Sort.TENSOR and not restated):
             yield item
         else:
             stack += [(each, restated or each.is_restating) for each in reversed(item.children.values())]
@@ -98,7 +103,7 @@ def parameter_dtypes(module: Item) -> Counter[str]:
     """The number of a module's parameters of each dtype. Tied ones count once."""
     counts: Counter[str] = Counter()
     for parameter in parameters_of(module):
-        counts[dtype_name(parameter.node)] += math.prod(parameter.node["shape"])
+        counts[dtype_name(parameter)] += math.prod(parameter.tensor["shape"])
     return counts
 
 
@@ -110,31 +115,17 @@ def parameters_of(module: Item) -> Iterator[Item]:
         for child in item.children.values():
             if (found := child.resolved) in seen:
                 continue
-            if child.slot in ("modules", "members") or (child.slot == "state_dict" and "shell" in item.node):
+            if child.slot in ("modules", "members") or (
+                child.slot == "state_dict" and has_field(item.node, "shell")
+            ):
                 seen.add(found)
                 stack.append(found)
-            elif found.role is Role.TENSOR and (
-                child.slot == "parameters" or item.slot == "members" or "parameter" in found.node
+            elif found.sort is Sort.TENSOR and (
+                child.slot == "parameters" or item.slot == "members" or "parameter" in found.tensor
             ):
                 seen.add(found)
                 yield found
 
 
-def dtype_name(node: Tagged) -> str:
-    """torch's name, also for the NumPy dtypes that have one."""
-    dtype = node.get("dtype", "uint8")
-    if not isinstance(dtype, str):
-        return "structured"
-    if (match := _NUMPY_DTYPE.fullmatch(dtype)) and match[1] != ">" and match[2] in _NUMPY_KINDS:
-        return f"{_NUMPY_KINDS[match[2]]}{int(match[3]) * 8}"
-    return "bool" if dtype == "|b1" else dtype
-
-
-def itemsize(node: Tagged) -> int:
-    dtype = node.get("dtype", "uint8")
-    if isinstance(dtype, dict):
-        return int(dtype["itemsize"])
-    if match := _NUMPY_DTYPE.fullmatch(dtype):
-        return int(match[3]) * (4 if match[2] == "U" else 1)
-    bits = re.search(r"\d+", dtype)
-    return max(int(bits[0]) // 8, 1) if bits else 1
+def dtype_name(item: Item) -> str:
+    return display_name(item.tensor.get("dtype", "uint8"))

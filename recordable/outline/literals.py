@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from recordable.checkpoint.records import Node
+from recordable.format.records import Node, Tagged
 
 _PLAIN = {str, int, float, bool, type(None)}
-_SCALAR_FIELDS = {"$", "$in", "value", "class", "name", "dtype", "bytes", "base64", "typecode"}
+_SCALAR_FIELDS = {"value", "class", "name", "dtype", "bytes", "base64", "typecode"}
 
 
 def literal(node: Node) -> str | None:
     """Roughly as Python would write it. None for a node that has, or may have, a tree below it."""
     if type(node) in _PLAIN:
         return repr(node)
-    if type(node) is list:
+    if isinstance(node, list):
         items = _joined(node)
         return None if items is None else f"[{items}]"
-    if "$" not in node:
+    if not isinstance(node, Tagged):
         return None if node else "{}"
-    tag = node["$"]
-    if tag == "tuple" and node.keys() == {"$", "$in", "items"}:
+    tag, fields = node.tag, node.fields
+    if tag == "tuple" and fields.keys() == {"items"} and isinstance(node["items"], list):
         items = _joined(node["items"])
         return None if items is None else f"({items}{',' * (len(node['items']) == 1)})"
-    if not node.keys() <= _SCALAR_FIELDS or (tag != "global" and node.keys() <= {"$", "$in", "class"}):
+    if not fields.keys() <= _SCALAR_FIELDS or (tag != "global" and fields.keys() <= {"class"}):
         return None
-    fields = {name: value for name, value in node.items() if name[0] != "$"}
     match tag, fields:
         case "global", {"class": str(name), **rest} if not rest:
             return name

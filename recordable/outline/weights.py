@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from recordable.checkpoint.records import tag_of
 from recordable.errors import MismatchError, UnsupportedError
-from recordable.outline.items import Item, Role, parameters_of
+from recordable.format.records import has_field, has_kind, has_tag
+from recordable.format.tags import Kind
+from recordable.outline.items import Item, Sort, parameters_of
 from recordable.paths import Selector, show
 
 
@@ -18,7 +19,7 @@ def weights_at(root: Item, at: Selector) -> dict[str, Item] | None:
     for depth in range(len(at.parts)):
         if _saved_itself(item):
             return None
-        if item.is_module and "shell" in item.node:  # Its submodules are known by name alone.
+        if item.is_module and has_field(item.node, "shell"):  # Its submodules are known by name alone.
             return _entries(item, "".join(f"{part}." for part in at.parts[depth:])) or None
         child = item.children[at.pick(depth, item.children)]
         item = child.resolved
@@ -37,11 +38,11 @@ def weights_at(root: Item, at: Selector) -> dict[str, Item] | None:
 
 
 def _saved_itself(item: Item) -> bool:
-    return tag_of(item.node) is not None and "given" in item.node
+    return has_kind(item.node, Kind.CUSTOM_SAVE)
 
 
 def _is_member(item: Item) -> bool:
-    return tag_of(item.node) == "torch.member"
+    return has_tag(item.node, "torch.member")
 
 
 def _state_dict(item: Item) -> Item | None:
@@ -57,7 +58,7 @@ def _entries(module: Item, prefix: str) -> dict[str, Item]:
 def _plain_weights(item: Item, root: Item) -> dict[str, Item] | None:
     """A mapping of names to tensors is a `state_dict` already."""
     entries = {key: child.resolved for key, child in item.children.items() if not child.slot}
-    if entries and all(type(key) is str and each.role is Role.TENSOR for key, each in entries.items()):
+    if entries and all(type(key) is str and each.sort is Sort.TENSOR for key, each in entries.items()):
         return None if any(map(_is_member, entries.values())) else {str(k): v for k, v in entries.items()}
     problem = f"There is no module, and no mapping of names to tensors, at {show(item.path)}."
     if modules := [show(each.path) for each in root.walk() if each.is_module and each.file]:

@@ -5,27 +5,31 @@ from __future__ import annotations
 import functools
 import inspect
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
-from recordable import settings
-from recordable.api import opening
-from recordable.api.loading import rebuild
-from recordable.api.opening import Opened
-from recordable.api.saving import Content, save_content
+from recordable.api.load import rebuild
+from recordable.api.open import context_for, read, sole_root
+from recordable.api.save import save_content
 from recordable.checkpoint import folders
-from recordable.checkpoint.access import location_of
-from recordable.checkpoint.records import class_folder, tag_of
-from recordable.codecs.python.own import is_own
-from recordable.engine import joining
-from recordable.engine.joining import Arguments, Method
+from recordable.checkpoint.handle import Checkpoint
+from recordable.engine import nested_calls
+from recordable.engine.context import LoadContext
+from recordable.engine.encoder import Content
+from recordable.engine.nested_calls import Arguments, Method
 from recordable.errors import MismatchError, RebuildError, UntrustedError
+from recordable.format import layout
+from recordable.format.records import Tagged, has_kind
+from recordable.format.scan import scan
+from recordable.format.tags import Kind
 from recordable.names import full_classname
-from recordable.settings import Where, options
+from recordable.settings import Where, options, resolve
 from recordable.trust.importer import trusting
+from stores import Location, locate
 
 T = TypeVar("T", bound=type)
+StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 
 def public(cls: T) -> T:
@@ -34,7 +38,7 @@ def public(cls: T) -> T:
     return cls
 
 
-def _wrap(method: Method, name: str, through_library: Callable[[Any, Where], Any]) -> Callable[..., Any]:
+def _wrap(method: Method, name: str, through_library: Callable[..., Any]) -> Callable[..., Any]:
     """Send calls from outside through the library, which gives the method a local folder and commits it."""
     parameters = list(inspect.signature(method.function).parameters.values())
     folder_keyword = parameters[1].name if len(parameters) > 1 else ""
@@ -43,8 +47,8 @@ def _wrap(method: Method, name: str, through_library: Callable[[Any, Where], Any
     @functools.wraps(method.function)
     def wrapper(receiver: Any, *positional: Any, **keywords: Any) -> Any:
         cls = receiver if name == "load" else type(receiver)
-        running = (joining.loading if name == "load" else joining.saving).get()
-        if running and joining.written_method(cls, name) is not method:  # Reached through `super()`.
+        running = (nested_calls.loading if name == "load" else nested_calls.saving).get()
+        if running and nested_calls.written_method(cls, name) is not method:  # Reached through `super()`.
             return method.function(receiver, *positional, **keywords)
         if not positional and folder_keyword not in keywords:
             raise TypeError(f"{cls.__name__}.{name}() needs the folder.")
@@ -53,54 +57,70 @@ def _wrap(method: Method, name: str, through_library: Callable[[Any, Where], Any
         if method.is_builtin and (positional[1:] or keywords):
             raise TypeError(f"{cls.__name__}.{name}() takes the folder alone. Set the rest with `options`.")
         given = Arguments(receiver, positional[1:], keywords)
-        with options(storage_options=storage_options), joining.holding(joining.arguments, given):
-            return through_library(receiver, where)
+        with nested_calls.holding(nested_calls.arguments, given):
+            return through_library(receiver, where, storage_options)
 
     wrapper._method = method  # type: ignore[attr-defined]
     return wrapper
 
 
-def _save(obj: object, where: Where) -> bool:
-    save_content(Content(obj), where)
+def _save(obj: object, where: Where, storage_options: StorageOptions) -> bool:
+    save_content(Content(obj), where, storage_options=storage_options)
     return True
 
 
-def _load(cls: type, where: Where) -> Any:
-    with trusting(cls):
-        prefer = None if cls is Recordable else cls
-        return load_checked(where, lambda stored: issubclass(stored, cls), cls.__name__, prefer)
+def _load(cls: type, where: Where, storage_options: StorageOptions) -> Any:
+    with trusting(cls), options(storage_options=storage_options):
+        return load_checked(
+            where, lambda stored: issubclass(stored, cls), cls.__name__, None if cls is Recordable else cls
+        )
+
+
+def read_record(
+    where: Where | Location, use: Callable[[LoadContext], Any], prefer: type | None = None
+) -> Any:
+    """Call `use` on the record in a folder, under the options of the enclosing blocks."""
+    chosen = resolve()
+
+    def use_root(checkpoint: Checkpoint) -> Any:
+        return use(sole_root(context_for(checkpoint, chosen), prefer))
+
+    return read(locate(where, chosen.storage_options), use_root, unchecked=chosen.mmap, any_folder=True)
 
 
 def load_checked(where: Where, fits: Callable[[type], bool], kind: str, prefer: type | None = None) -> Any:
     """Load the record in a folder. One whose class does not fit is refused before anything is built."""
 
-    def use(opened: Opened) -> Any:
-        stored, record = _root_class(opened), opened.source.records.files.describe(opened.path)
+    def use(context: LoadContext) -> Any:
+        checkpoint = context.checkpoint
+        stored, record = _root_class(context), checkpoint.files.describe(checkpoint.root_path)
         if stored is None or not fits(stored):
             raise MismatchError(
-                f"{record} holds a {full_classname(stored) if stored else 'plain value'}, not a {kind}. "
-                "Use `recordable.load`, or `aliases` if the class was renamed."
+                f"{record} holds a {full_classname(stored) if stored else 'plain value'}, not a {kind}.",
+                file=record,
+                remedy="Use `recordable.load`, or `aliases` if the class was renamed.",
             )
-        given = joining.arguments.get()
-        if given and (given.positional or given.keywords) and not is_own(opened.root):
+        given = nested_calls.arguments.get()
+        if given and (given.positional or given.keywords) and not has_kind(checkpoint.root, Kind.CUSTOM_SAVE):
             raise MismatchError(
-                f"{record} was saved before its class had a `load` of its own, so nothing would get these "
-                "arguments. Load it without them, and save it anew."
+                f"{record} was saved before its class had a `load` of its own, so nothing would get these arguments.",
+                file=record,
+                remedy="Load it without them, and save it anew.",
             )
-        return rebuild(opened)
+        return rebuild(context)
 
-    return opening.read(location_of(where), use, prefer=prefer, unchecked=settings.current().mmap)
+    return read_record(where, use, prefer)
 
 
-def _root_class(opened: Opened) -> Any:
-    root, source = opened.root, opened.source
-    if tag_of(root) is None or not (name := root.get("class", root.get("type"))):
+def _root_class(context: LoadContext) -> Any:
+    root, importer = context.checkpoint.root, context.importer
+    if not (isinstance(root, Tagged) and root.class_name):
         return None
-    source.importer.scripts.update(filter(None, [root["$in"].script]))
+    importer.scripts.update(filter(None, [root.record.script]))
     try:
-        return source.importer.resolve_class(name)
+        return importer.resolve_class(root.class_name)
     except UntrustedError:
-        source.importer.check(source.survey([root]).names)  # One error lists them all.
+        importer.check(scan([root]).names)  # One error lists them all.
         raise
 
 
@@ -119,9 +139,9 @@ else:
 
 
 def _wrap_methods(cls: Any, *, is_builtin: bool) -> None:
-    if joining.written_method(cls, "save") is None:
+    if nested_calls.written_method(cls, "save") is None:
         cls.save = _wrap(Method(cls.save, is_builtin), "save", _save)
-    if joining.written_method(cls, "load") is None:
+    if nested_calls.written_method(cls, "load") is None:
         load = inspect.getattr_static(cls, "load")
         function = load.__func__ if isinstance(load, classmethod) else _ignoring_class(cls.load)
         cls.load = classmethod(_wrap(Method(function, is_builtin), "load", _load))
@@ -142,25 +162,25 @@ class Recordable(_Base):
 
     def save(self, output_dir: Path | str) -> bool:
         """Save this object as the checkpoint in a folder, with the promises of `recordable.save`."""
-        save_content(Content(self, ignores_own_save=True), output_dir)
+        save_content(Content(self, ignores_custom_save=True), output_dir)
         return True
 
     @classmethod
     def load(cls, restore_dir: Path | str) -> Self:
         """Rebuild an instance from a folder, as `recordable.load` does."""
 
-        def use(opened: Opened) -> Any:
-            return _load_older(cls, opened) if opened.is_older else rebuild(opened)
+        def use(context: LoadContext) -> Any:
+            return _load_legacy(cls, context.checkpoint) if context.checkpoint.is_legacy else rebuild(context)
 
-        loaded: Self = opening.read(location_of(restore_dir), use, prefer=cls)
+        loaded: Self = read_record(restore_dir, use, prefer=cls)
         return loaded
 
 
-def _load_older(cls: Any, opened: Opened) -> Any:
+def _load_legacy(cls: Any, checkpoint: Checkpoint) -> Any:
     """Read a class folder that holds no record of ours, if the class knows what older programs put there."""
-    files, folder = opened.source.records.files, class_folder(opened.path)
-    if not hasattr(cls, "_load_older"):
+    files, folder = checkpoint.files, layout.class_folder(checkpoint.root_path)
+    if not hasattr(cls, "_load_legacy"):
         raise RebuildError(
             f"{full_classname(cls)} wrote {files.describe(folder)} itself, so it needs a `load` of its own."
         )
-    return cls._load_older(folders.local_folder(files, folder, posixpath.basename(folder)))
+    return cls._load_legacy(folders.local_folder(files, folder, posixpath.basename(folder)))

@@ -11,19 +11,19 @@ from typing import Any, Self, TypeVar
 from pyhocon import ConfigTree
 
 from recordable import hocon
-from recordable.checkpoint import folders, layout
-from recordable.checkpoint.manifest import damaged
-from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.codecs.pyhocon import decode_tree, encode_tree, restore_tree
+from recordable.checkpoint import folders
+from recordable.codecs.pyhocon import decode_tree, encode_tree, match_tree
 from recordable.codecs.python.state import decode_state, encode_state
-from recordable.engine.codec import Apply, Codec, Folder, codec
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-from recordable.engine.restorer import Restorer
-from recordable.errors import RebuildError
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer
+from recordable.engine.plan import AsStored, Update, Value
+from recordable.engine.registry import codec
+from recordable.errors import RebuildError, damaged
+from recordable.format import layout
+from recordable.format.records import Node, Tagged, has_tag
 from recordable.paths import TreePath
 from recordable.protocol.base import Recordable, public
-from recordable.protocol.older import read_older
+from recordable.protocol.legacy import read_legacy
 
 T = TypeVar("T")
 
@@ -41,9 +41,9 @@ class HoconConfigRecordable(Recordable):
         self.config = config
 
     @classmethod
-    def _load_older(cls, folder: Path) -> Self:
+    def _load_legacy(cls, folder: Path) -> Self:
         loaded = cls.__new__(cls)
-        with read_older(folder / "config.conf") as file:
+        with read_legacy(folder / "config.conf") as file:
             loaded.config = hocon.parse_stored(file.read_bytes(), str(file))
         return loaded
 
@@ -95,7 +95,7 @@ class ConfigFileRecordable(Recordable):
         self._origin = _Origin(folder / bundle.main, folder, bundle.includes)
 
     @classmethod
-    def _load_older(cls, folder: Path) -> Self:
+    def _load_legacy(cls, folder: Path) -> Self:
         files = sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
         if len(files) != 1:
             raise damaged(folder, f"holds {len(files)} files instead of one config file")
@@ -111,7 +111,7 @@ class _ConfigCodec(Codec):
     def folder(self, obj: Any) -> Folder:
         return Folder.ALWAYS
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         node["class"] = encoder.name(type(obj))
         others = {name: value for name, value in vars(obj).items() if name not in self.own_attributes}
         encode_state(others or None, node, encoder)
@@ -129,19 +129,19 @@ class TreeRecordCodec(_ConfigCodec):
     types = (HoconConfigRecordable,)
     own_attributes = ("config",)
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         super().encode(obj, node, encoder)
         encode_tree(obj.config, node, encoder)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         obj = super().decode(node, decoder)
-        obj.config = decode_tree(node, decoder)
+        obj.config = decode_tree(node)
         return obj
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
         if vars(live).keys() != {"config"}:
-            return restorer.by_convention(live, node, path)
-        return restore_tree(live, live.config, node, path, restorer)
+            return restorer.replace(live, node, path)
+        return match_tree(live, live.config, node, path, restorer)
 
 
 @codec
@@ -150,7 +150,7 @@ class FileRecordCodec(_ConfigCodec):
     types = (ConfigFileRecordable,)
     own_attributes = ("_origin",)
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         super().encode(obj, node, encoder)
         bundle = obj._checked_origin().read(hocon.bundle)
         node["main"], node["includes"] = bundle.main, encoder.encode_here(bundle.includes)
@@ -158,14 +158,23 @@ class FileRecordCodec(_ConfigCodec):
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         obj = super().decode(node, decoder)
-        files = {name: bytes(decoder.attachment(node, stored)) for name, stored in node["files"]}
+        files = {name: bytes(node.record.read(stored)) for name, stored in node["files"]}
         obj._unpack(hocon.Bundle(node["main"], files, decoder.decode(node["includes"])))
         return obj
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
         """The live object comes to point at the stored copy. The file that it pointed at is left alone."""
-        if vars(live).keys() != {"_origin"} or tag_of(node) != self.tag:
-            return restorer.by_convention(live, node, path)
-        restorer.pair(live, node)
-        (loaded,) = restorer.stored.load([node])
-        return restorer.in_place(live, lambda: vars(live).update(vars(loaded)))
+        if vars(live).keys() != {"_origin"} or not has_tag(node, self.tag):
+            return restorer.replace(live, node, path)
+        restorer.pair(live, node, path)
+        return restorer.add(Update(path, live, _point_at, (AsStored(node),)))
+
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        return bool(
+            live._checked_origin().read(hocon.bundle).files
+            == loaded._checked_origin().read(hocon.bundle).files
+        )
+
+
+def _point_at(live: ConfigFileRecordable, loaded: ConfigFileRecordable) -> None:
+    vars(live).update(vars(loaded))

@@ -7,26 +7,23 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from recordable import settings
-from recordable.api import opening
-from recordable.api.loading import rebuild
-from recordable.api.opening import Opened, Site
-from recordable.api.saving import BARE_MAPPING, Content, save_content
-from recordable.checkpoint import layout
-from recordable.checkpoint.access import location_of, storage_errors
-from recordable.checkpoint.reader import IncompleteError
-from recordable.checkpoint.records import tag_of, walk
-from recordable.codecs.python.own import has_save_and_load
-from recordable.engine import joining
-from recordable.engine.decoder import Decoder
-from recordable.engine.drafts import is_mapping
-from recordable.errors import MismatchError, NotFoundError
-from recordable.protocol.base import load_checked
-from recordable.settings import Where, options
+from recordable.api.load import rebuild
+from recordable.api.open import IncompleteError, context_for, read, sole_root
+from recordable.api.save import save_content
+from recordable.checkpoint.handle import Checkpoint
+from recordable.codecs.python.custom_save import has_save_and_load
+from recordable.engine import nested_calls
+from recordable.engine.context import LoadContext
+from recordable.engine.decoder import TreeDecoder
+from recordable.engine.encoder import BARE_MAPPING, Content
+from recordable.errors import MismatchError, NotFoundError, storage_errors
+from recordable.format import layout
+from recordable.format.records import container_base, entries, has_field, walk
+from recordable.protocol.base import StorageOptions, load_checked, read_record
+from recordable.settings import Where, options, passed_on, resolve
 from recordable.trust.importer import Importer
-from stores import Location
+from stores import Location, locate
 
-StorageOptions: TypeAlias = Mapping[str, Any] | None
 IsWanted: TypeAlias = Callable[[Any], bool]
 
 _BARE_RECORD = re.compile(rf"{BARE_MAPPING}(-\d+)?{re.escape(layout.RECORD_SUFFIX)}")
@@ -34,9 +31,9 @@ _BARE_RECORD = re.compile(rf"{BARE_MAPPING}(-\d+)?{re.escape(layout.RECORD_SUFFI
 
 def runtime_import(name: str) -> Any:
     """The class or function of a dotted name. Inside a `load`, the name is subject to the trust rules."""
-    if running := joining.loading.get():
-        return opening.source_within(running).importer.resolve(name)
-    importer = Importer()
+    if running := nested_calls.loading.get():
+        return running.context.importer.renewed(resolve()).resolve(name)
+    importer = Importer(resolve())
     return importer.aliased(name) or importer.import_name(name)
 
 
@@ -58,8 +55,7 @@ def save_recordable_mapping(
     output_dir: Where, records: Mapping[Any, Any], *, storage_options: StorageOptions = None
 ) -> bool:
     """Save each record in a subfolder named after its key, all in one commit."""
-    with options(storage_options=storage_options):
-        save_content(Content(records, is_bare=True), output_dir)
+    save_content(Content(records, bare_name=BARE_MAPPING), output_dir, storage_options=storage_options)
     return True
 
 
@@ -72,18 +68,22 @@ def runtime_load_recordable_mapping(
     def is_wanted(key: Any) -> bool:
         return not accepted or key in accepted
 
-    with options(storage_options=storage_options):
-        folder, mapped = location_of(restore_dir), settings.current().mmap
+    def use(checkpoint: Checkpoint) -> dict[Any, Any]:
+        return _records_at(context_for(checkpoint, chosen), is_wanted)
+
+    with passed_on(resolve(storage_options=storage_options)) as chosen:
+        folder = locate(restore_dir, chosen.storage_options)
         if _holds_separate_saves(folder):
-            names = filter(is_wanted, _subfolders(folder))
-            return {name: opening.read(folder / name, rebuild, unchecked=mapped) for name in names}
-        return opening.visit(folder, lambda site: _records_at(site, is_wanted), unchecked=mapped)
+            return {
+                name: read_record(folder / name, rebuild) for name in filter(is_wanted, _subfolders(folder))
+            }
+        return read(folder, use, unchecked=chosen.mmap, any_folder=True)
 
 
 def _holds_separate_saves(folder: Location) -> bool:
     """Whether it is an ordinary folder, which no one save wrote, with a save or an older folder for each key."""
     try:
-        return opening.visit(folder, lambda _: False)
+        return read(folder, lambda _: False, any_folder=True)
     except IncompleteError:
         raise
     except NotFoundError:
@@ -97,48 +97,45 @@ def _subfolders(folder: Location) -> list[str]:
         return sorted(entry.name for entry in folder.list() if entry.is_folder and entry.name[0] != ".")
 
 
-def _records_at(site: Site, is_wanted: IsWanted) -> dict[Any, Any]:
+def _records_at(context: LoadContext, is_wanted: IsWanted) -> dict[Any, Any]:
     """A user's `save` may write several mappings into one folder, and single records beside them."""
-    mappings = [site.open_record(path) for path in _mappings_at(site)]
-    records = {key: value for mapping in mappings for key, value in _entries(mapping, is_wanted)}
-    if not site.is_checkpoint:
-        links = (node for mapping in mappings for node in walk(mapping.root) if node["$"] == "record")
+    here = context.checkpoint
+    mappings = [here.choose(path) for path in _mappings_at(here)]
+    records = {
+        key: value
+        for mapping in mappings
+        for key, value in _entries(context.nested(mapping, context.options), is_wanted)
+    }
+    if not here.is_top:
+        links = (node for mapping in mappings for node in walk(mapping.root) if node.tag == "record")
         taken = {link["record"].partition("/")[0] for link in links}
-        for name in site.subfolders():
-            is_stray = name.startswith(".") and not (site / name).records()
+        for name in here.subfolders():
+            is_stray = name.startswith(".") and not (here / name).records_here()
             if is_wanted(name) and name not in taken and not is_stray:
-                opened = (site / name).open()
-                with site.source.parsing(opened.path):
-                    records[name] = rebuild(opened)
+                records[name] = rebuild(sole_root(context.nested(here / name, context.options)))
     return records
 
 
-def _mappings_at(site: Site) -> list[str]:
+def _mappings_at(here: Checkpoint) -> list[str]:
     """The records that describe this folder's subfolders, in the order in which they were saved."""
-    if site.is_checkpoint:
-        return site.records()
-    bare = [path for path in site.records() if _BARE_RECORD.fullmatch(posixpath.basename(path))]
-    around = f"{site.path}/{layout.RECORD}"  # A mapping keeps its entries in its own class folder.
-    return [around] * (around in site.source.records.files.listing) + sorted(
-        bare, key=lambda path: (len(path), path)
-    )
+    if here.is_top:
+        return here.records_here()
+    bare = [path for path in here.records_here() if _BARE_RECORD.fullmatch(posixpath.basename(path))]
+    around = f"{here.within}/{layout.RECORD}"  # A mapping keeps its entries in its own class folder.
+    return [around] * (around in here.records) + sorted(bare, key=lambda path: (len(path), path))
 
 
-def _entries(mapping: Opened, is_wanted: IsWanted) -> list[tuple[Any, Any]]:
+def _entries(context: LoadContext, is_wanted: IsWanted) -> list[tuple[Any, Any]]:
     """The mapping itself is not built: its constructor may need entries that are not wanted."""
-    source, root, chosen = mapping.source, mapping.root, settings.current()
-    with source.parsing(mapping.path):
-        if not (is_mapping(root) or (tag_of(root) and "modules" in root)):
-            raise MismatchError(
-                f"{source.records.files.describe(mapping.path)} holds no mapping. Use `recordable.load`."
-            )
-        pairs = source.records.children(
-            root.get("items", root.get("modules", root)) if tag_of(root) else root
-        )
-        decoder = Decoder(source, device=chosen.device, mapped=chosen.mmap)
-        keys = decoder.load([key for key, _ in pairs])
-        wanted = {key: node for key, (_, node) in zip(keys, pairs, strict=True) if is_wanted(key)}
-        values = decoder.load(list(wanted.values()))
-        if len(wanted) == len(pairs):
-            mapping.check_the_rest()
+    mapping, root = context.checkpoint, context.checkpoint.root
+    if container_base(root) != "dict" and not has_field(root, "modules"):
+        file = mapping.files.describe(mapping.root_path)
+        raise MismatchError(f"{file} holds no mapping.", file=file, remedy="Use `recordable.load`.")
+    pairs = entries(root["modules"] if has_field(root, "modules") else root)
+    decoder = TreeDecoder(context, device=context.options.device, mapped=context.options.mmap)
+    keys = decoder.load([key for key, _ in pairs])
+    wanted = {key: node for key, (_, node) in zip(keys, pairs, strict=True) if is_wanted(key)}
+    values = decoder.load(list(wanted.values()))
+    if len(wanted) == len(pairs):
+        mapping.check_the_rest()
     return list(zip(wanted, values, strict=True))

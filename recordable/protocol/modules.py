@@ -9,15 +9,15 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from recordable import settings
 from recordable.codecs.torch import private
 from recordable.codecs.torch.modules import ModuleCodec
-from recordable.engine.codec import add
+from recordable.engine.registry import route
 from recordable.errors import MismatchError, RebuildError
 from recordable.names import full_classname
 from recordable.protocol.base import Recordable, public
 from recordable.protocol.functions import runtime_load_recordable_mapping
-from recordable.protocol.older import load_pickled_module, read_older
+from recordable.protocol.legacy import load_pickled_module, read_legacy
+from recordable.settings import resolve
 
 
 @public
@@ -25,12 +25,12 @@ class RecordableTorchModule(nn.Module, Recordable):
     """An `nn.Module` that saves itself, whatever its constructor takes."""
 
     @classmethod
-    def _load_older(cls, folder: Path) -> Self:
+    def _load_legacy(cls, folder: Path) -> Self:
         module: Self
         if (folder / "model.bin").exists() and not (folder / "state_dict.pth").exists():
             module = load_pickled_module(folder / "model.bin")
             return module
-        with read_older(folder / "state_dict.pth") as file:
+        with read_legacy(folder / "state_dict.pth") as file:
             state = torch.load(file, map_location="cpu", weights_only=True)
         try:
             module = cls()
@@ -43,7 +43,7 @@ class RecordableTorchModule(nn.Module, Recordable):
             module.load_state_dict(state)
         except RuntimeError as error:
             raise MismatchError(f"{file} does not fit {full_classname(cls)}(): {error}") from error
-        device = settings.current().device
+        device = resolve().device
         return module if device is None else module.to(device)
 
 
@@ -65,7 +65,7 @@ class RecordableTorchModuleMapping(nn.ModuleDict, RecordableTorchModule):
         self.update(replacements)
 
     @classmethod
-    def _load_older(cls, folder: Path) -> Self:
+    def _load_legacy(cls, folder: Path) -> Self:
         return cls(runtime_load_recordable_mapping(folder))
 
 
@@ -76,4 +76,4 @@ class ModuleMappingCodec(ModuleCodec):
     claims_weights = False
 
 
-add(ModuleMappingCodec())
+route(ModuleMappingCodec())

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from recordable.checkpoint.records import Node, Tagged
 from recordable.codecs.python.containers import CollectionCodec
-from recordable.codecs.python.own import can_take
-from recordable.engine.codec import Apply, Folder, add, codec_for, has_state_dict
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-from recordable.engine.joining import generators_preserved
-from recordable.engine.restorer import Restorer
+from recordable.codecs.python.custom_save import can_take
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Decoder, Encoder, Folder, Restorer, has_state_dict
+from recordable.engine.nested_calls import generators_preserved
+from recordable.engine.plan import LoadState, Value
+from recordable.engine.registry import add, codec_for
 from recordable.errors import RebuildError
+from recordable.format.records import Node, Tagged
 from recordable.names import instance_full_classname
 from recordable.paths import TreePath
 from recordable.protocol.base import Recordable, public
 from recordable.protocol.functions import runtime_load_recordable_mapping
-from recordable.protocol.older import read_older
+from recordable.protocol.legacy import read_legacy
 
 
 @public
@@ -32,7 +31,7 @@ class NoneRecordable(Recordable):
         return f"{type(self).__name__}()"
 
     @classmethod
-    def _load_older(cls, folder: Path) -> Self:
+    def _load_legacy(cls, folder: Path) -> Self:
         return cls()
 
 
@@ -44,9 +43,9 @@ class DictRecordable(Recordable, dict[Any, Any]):
         super().__init__({} if state is None else state)
 
     @classmethod
-    def _load_older(cls, folder: Path) -> Self:
+    def _load_legacy(cls, folder: Path) -> Self:
         loaded = cls.__new__(cls)  # A subclass's constructor may take anything.
-        with read_older(folder / "state_dict.json") as file:
+        with read_legacy(folder / "state_dict.json") as file:
             dict.update(loaded, json.loads(file.read_bytes()))
         return loaded
 
@@ -59,7 +58,7 @@ class RecordableMapping(Recordable, dict[Any, Any]):
         super().__init__({} if records is None else records)
 
     @classmethod
-    def _load_older(cls, folder: Path) -> Self:
+    def _load_legacy(cls, folder: Path) -> Self:
         return cls(runtime_load_recordable_mapping(folder))
 
 
@@ -70,8 +69,8 @@ class DictRecordableCodec(CollectionCodec):
     def folder(self, obj: Any) -> Folder:
         return Folder.ALWAYS
 
-    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
-        encoder.draft.field_files["items"] = encoder.reserve_file("state_dict.json")
+    def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
+        encoder.store_apart("items", "state_dict.json")
         super().encode_structure(obj, node, encoder)
 
 
@@ -79,7 +78,7 @@ class MappingCodec(CollectionCodec):
     tag = "protocol.mapping"
     types = (RecordableMapping,)
 
-    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         node["base"], node["class"] = "dict", encoder.name(type(obj))
         node["items"] = encoder.encode_dict(dict(dict.items(obj)))
 
@@ -91,40 +90,31 @@ class MappingCodec(CollectionCodec):
                 "Give them defaults, or `restore` into a live one."
             )
         mapping = decoder.remember(node, cls.__new__(cls))
-        _Constructor(mapping).load_state_dict(dict(decoder.decode_pairs(node["items"])))
+        _construct(mapping, dict(decoder.decode_pairs(node["items"])))
         return mapping
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
         """What a constructor took from the records would go stale, so it runs again once they are restored."""
-        step = super().restore(live, node, path, restorer)
+        value = super().match(live, node, path, restorer)
         constructor = type(live).__init__
         if vars(live) and constructor is not RecordableMapping.__init__ and can_take(constructor, 2):
-            restorer.after_pairing(lambda: self._construct_last(live, restorer))
-        return step
-
-    def _construct_last(self, live: Any, restorer: Restorer) -> None:
-        restorer.hand_over(_Constructor(live), lambda: dict(live))
+            restorer.defer(restorer.add, LoadState(path, live, _construct, (live,), goes_last=True))
+        return value
 
 
-@dataclass(frozen=True)
-class _Constructor:
-    """A mapping's constructor in the form of a `load_state_dict`, which is what a restore calls last."""
-
-    mapping: Any
-
-    def load_state_dict(self, records: dict[Any, Any]) -> None:
-        with generators_preserved():
-            self.mapping.__init__(dict(records))
-        # A constructor whose one argument is a config, say, would leave new weights in place of the stored.
-        stateful = [key for key, record in records.items() if has_state_dict(record) and key in self.mapping]
-        if stateful and not any(
-            _unwrapped(self.mapping[key]) is _unwrapped(records[key]) for key in stateful
-        ):
-            dict.update(self.mapping, records)
-            raise RebuildError(
-                f"{instance_full_classname(self.mapping)} is rebuilt as cls(records), but its constructor put "
-                f"new objects in place of {stateful}. Let it keep its argument, and build them in a class method."
-            )
+def _construct(mapping: Any, given: Mapping[Any, Any]) -> None:
+    records = dict(given)
+    with generators_preserved():
+        mapping.__init__(dict(records))
+    # A constructor whose one argument is a config, say, would leave new weights in place of the stored.
+    stateful = [key for key, record in records.items() if has_state_dict(record) and key in mapping]
+    if stateful and not any(_unwrapped(mapping[key]) is _unwrapped(records[key]) for key in stateful):
+        dict.update(mapping, records)
+        raise RebuildError(
+            f"{instance_full_classname(mapping)} is rebuilt as cls(records), but its constructor put new objects "
+            f"in place of {stateful}.",
+            remedy="Let it keep its argument, and build them in a class method.",
+        )
 
 
 def _unwrapped(record: object) -> object:

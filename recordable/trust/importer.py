@@ -13,9 +13,8 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from recordable import settings
-from recordable.checkpoint.manifest import Package
 from recordable.errors import RebuildError, RecordableError, UntrustedError
+from recordable.format.manifest import Package
 from recordable.names import (
     MAIN,
     full_classname,
@@ -25,16 +24,27 @@ from recordable.names import (
     package_of,
     script_name,
 )
+from recordable.settings import Options, options
 from recordable.trust import origins
-from recordable.trust.vetted import is_vetted
+from recordable.trust.allowlist import is_allowlisted
 
-_BUILT_IN_ALIASES = {"codenets.recordable": "recordable"}
+_BUILT_IN_ALIASES = {
+    "codenets.recordable": "recordable",
+    # A stored object may hold one of the public functions, under the name of its module in release 1.0.
+    "recordable.api.inspecting": "recordable.api.inspect",
+    "recordable.api.inspecting.verify": "recordable.api.verify.verify",
+    "recordable.api.loading": "recordable.api.load",
+    "recordable.api.restoring": "recordable.api.restore",
+    "recordable.api.saving": "recordable.api.save",
+    "recordable.training.run": "recordable.api.run",
+}
 _NAME = re.compile(r"[\w-]+(\.([\w-]+|<locals>))+")
 
 
 class Importer:
-    def __init__(self, packages: Mapping[str, Package] | None = None, checkpoint: Path | None = None) -> None:
-        chosen = settings.current()
+    def __init__(
+        self, chosen: Options, packages: Mapping[str, Package] | None = None, checkpoint: Path | None = None
+    ) -> None:
         self._trusted = [*chosen.trusted, *re.findall(r"[^,\s]+", os.environ.get("RECORDABLE_TRUSTED", ""))]
         self._aliases = {**_BUILT_IN_ALIASES, **chosen.aliases}
         self._packages = packages or {}
@@ -48,9 +58,9 @@ class Importer:
         self.expected: Sequence[str] = ()
         """Names that the call will come to later, such as those behind a user's `load`. An error lists them."""
 
-    def renewed(self) -> Importer:
-        """An importer for the same checkpoint, under the settings that hold now."""
-        importer = Importer(self._packages, self._checkpoint)
+    def renewed(self, chosen: Options) -> Importer:
+        """An importer for the same checkpoint, under the options of a nested call."""
+        importer = Importer(chosen, self._packages, self._checkpoint)
         importer.scripts, importer.expected = self.scripts, self.expected
         importer._resolved.update(self._supplied)
         importer._supplied = self._supplied
@@ -78,8 +88,10 @@ class Importer:
         is_inside = any(map(self._is_in_checkpoint, names))
         aside = f" Code inside {self._checkpoint} never counts as your own." if is_inside else ""
         return UntrustedError(
-            f"Loading would run code that you have not trusted: {', '.join(names)}.{aside} If you trust the "
-            f"checkpoint's source, pass trusted={names!r}, or name whole packages there or in RECORDABLE_TRUSTED."
+            f"Loading would run code that you have not trusted: {', '.join(names)}.{aside}",
+            remedy="If you trust the checkpoint's source, pass {keywords}, or name whole packages there or in "
+            "RECORDABLE_TRUSTED.",
+            keywords={"trusted": names},
         )
 
     def _refused(self, names: Iterable[str]) -> set[str]:
@@ -91,12 +103,12 @@ class Importer:
             if not _NAME.fullmatch(name):
                 raise RebuildError(f"{name!r} is not the name of a class or function.")
             self._allowed[name] = self.is_trusted(name) or (
-                not self._is_in_checkpoint(name) and self._is_vetted(name)
+                not self._is_in_checkpoint(name) and self._is_allowlisted(name)
             )
         return self._allowed[name]
 
     def is_trusted(self, name: str) -> bool:
-        """Whether the caller vouches for a name, or wrote it. That is more than being on the vetted list."""
+        """Whether the caller vouches for a name, or wrote it. That is more than being on the default allowlist."""
         if self._is_vouched_for(name) or self._in_script(name) is not None:
             return True
         if origins.is_never_own(package := package_of(name)):
@@ -122,9 +134,9 @@ class Importer:
             for place in places
         )
 
-    def _is_vetted(self, name: str) -> bool:
+    def _is_allowlisted(self, name: str) -> bool:
         try:
-            return is_vetted(name)
+            return is_allowlisted(name)
         except ImportError as error:
             raise self._not_found(name, str(error)) from error
 
@@ -183,8 +195,9 @@ class Importer:
             if name in self._trusted or self.allows(home):
                 return
         raise UntrustedError(
-            f"{name} is not defined there: it is {home}. If you trust the checkpoint's source, "
-            f"pass trusted={[home]!r}."
+            f"{name} is not defined there: it is {home}.",
+            remedy="If you trust the checkpoint's source, pass {keywords}.",
+            keywords={"trusted": [home]},
         )
 
     def _in_script(self, name: str) -> Any:
@@ -248,7 +261,7 @@ class Importer:
 def trusting(cls: type) -> AbstractContextManager[None]:
     """Around the `load` of a class: its name means this very class, and its package may be imported."""
     package = package_of(module_name(cls))
-    return settings.options(
+    return options(
         trusted=() if origins.is_never_own(package) else package, aliases={full_classname(cls): cls}
     )
 

@@ -14,8 +14,9 @@ from collections.abc import Mapping
 from importlib import machinery, metadata
 from pathlib import Path
 
-from recordable.checkpoint.manifest import Package
+from recordable.format.manifest import Package
 from recordable.names import package_of, script_name
+from recordable.plugins import is_namesake
 
 # The Hugging Face libraries keep the code that they download in these, in a folder that they add to `sys.path`.
 _DOWNLOADED = ("transformers_modules", "datasets_modules", "evaluate_modules", "diffusers_modules")
@@ -127,7 +128,7 @@ def _distributions(package: str) -> list[metadata.Distribution]:
 
 @functools.cache
 def installed(package: str) -> Package | None:
-    found = [] if package == script_name() else _distributions(package)
+    found = [] if package == script_name() or is_namesake(package) else _distributions(package)
     return Package(found[0].name, found[0].version) if found else None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from recordable.checkpoint.manifest import Package
+from recordable.format.manifest import Package
 from recordable.trust.origins import installed
 
 _significant: dict[str, int] = {}

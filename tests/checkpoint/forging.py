@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 
 import recordable
-from recordable.checkpoint.manifest import BLOCK, checksum, seal
+from recordable.format.manifest import BLOCK, checksum, seal
 
 MANIFEST = "manifest-000001-abcd.json"
 _SIGNATURE_BYTES = 16

@@ -29,7 +29,7 @@ from pyhocon import ConfigFactory
 from torch import nn
 
 import recordable
-from recordable.checkpoint import safetensors
+from recordable.format import safetensors
 from tests.checkpoint.forging import Forgery
 from tests.checkpoint.states import Part
 

@@ -1,7 +1,7 @@
 """The changes that a fault can interrupt, each with what must hold afterwards."""
 
 import recordable
-from recordable.checkpoint import layout
+from recordable.format import layout
 from tests.checkpoint.states import (
     USERS_FILES,
     add_users_files,

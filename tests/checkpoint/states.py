@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import recordable
-from recordable.checkpoint import layout
-from recordable.checkpoint.manifest import Manifest
+from recordable.format import layout
+from recordable.format.manifest import Manifest
 
 THOROUGH = bool(os.environ.get("RECORDABLE_TEST_THOROUGH"))
 
@@ -81,7 +81,7 @@ def add_users_files(folder):
 
 def stored_files(folder):
     """Where each file of the checkpoint lies, relative to its folder. The manifest comes first."""
-    rank = layout.committed_rank(entries := folder.list())
+    rank = layout.committed_save(entries := folder.list())
     prefix = f"{rank.staging}/" if any(entry.name == rank.staging for entry in entries) else ""
     return [rank.manifest, *(prefix + path for path in Manifest.read(folder / rank.manifest).files)]
 

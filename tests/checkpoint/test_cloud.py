@@ -12,7 +12,7 @@ import torch
 from loguru import logger
 
 import recordable
-from recordable.checkpoint.manifest import BLOCK
+from recordable.format.manifest import BLOCK
 from tests import processes, servers
 from tests.checkpoint.injection import logged
 from tests.checkpoint.states import TwoFiles, assert_tidy, content, number_of, state, stored_number

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 import recordable
-from recordable.checkpoint import commit, layout, tidying
+from recordable.checkpoint import cleanup, commit
+from recordable.format import layout
 from stores import Location
 from tests.checkpoint.injection import Crash, faulty, full_disk, logged, watched, without_locks
 from tests.checkpoint.states import (
@@ -89,11 +90,11 @@ def test_a_users_load_that_a_save_overtakes_is_called_again(local_place, monkeyp
 
 def test_a_users_load_whose_folder_is_moved_up_under_it_is_called_again(local_place, monkeypatch):
     recordable.save(TwoFiles(1, 1), without_locks(folder := local_place.location))
-    staging = folder / layout.committed_rank(folder.list()).staging
+    staging = folder / layout.committed_save(folder.list()).staging
 
     def load(cls, restore_dir):
         if staging.list():
-            tidying.move_up(staging, folder)
+            cleanup.move_up(staging, folder)
         return cls(*(int((restore_dir / name).exists()) for name in ("first", "second")))
 
     monkeypatch.setattr(TwoFiles, "load", classmethod(load))

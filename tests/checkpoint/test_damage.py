@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import recordable
-from recordable.checkpoint.manifest import BLOCK
+from recordable.format.manifest import BLOCK
 from tests.checkpoint.states import THOROUGH, Part, TwoFiles, content, put, stored_files
 
 

@@ -6,9 +6,9 @@ import pytest
 
 import recordable
 from recordable.checkpoint.files import Files
-from recordable.checkpoint.manifest import BLOCK
 from recordable.checkpoint.plan import File
 from recordable.checkpoint.writer import write_files
+from recordable.format.manifest import BLOCK
 
 
 @pytest.mark.parametrize("store", ["local_place", "memory_place"])

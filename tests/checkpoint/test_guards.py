@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import recordable
-from recordable.checkpoint import layout, strict_json
-from recordable.checkpoint.manifest import BLOCK
+from recordable.format import layout, strict_json
+from recordable.format.manifest import BLOCK
 from tests.checkpoint.forging import MANIFEST, Forgery
 from tests.checkpoint.states import TwoFiles, state, stored_number
 

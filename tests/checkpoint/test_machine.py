@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import recordable
-from recordable.checkpoint import layout
+from recordable.format import layout
 from stores import locate
 from tests.checkpoint import injection
 from tests.checkpoint.injection import Crash, faulty, without_locks

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import recordable
-from recordable.checkpoint import layout
-from recordable.tools import copying
+from recordable.format import layout
+from recordable.tools import copy as copying
 from stores.local import LocalStore
 from tests.cli.commands import (
     SavesItself,
@@ -38,7 +38,7 @@ def outcomes(*arguments, code=0):
 def sequences(place):
     steps = layout.step_numbers(place.location.list())
     return {
-        step: layout.committed_rank((place.location / layout.step_name(step)).list()).number for step in steps
+        step: layout.committed_save((place.location / layout.step_name(step)).list()).number for step in steps
     }
 
 

@@ -8,8 +8,7 @@ from pyhocon import ConfigFactory
 from torch import nn
 
 import recordable
-from recordable.checkpoint import reader
-from recordable.outline.comparing import compare
+from recordable.outline.diff import compare
 from stores import locate
 from tests.cli.commands import SavesItself, cli, experiment, files_in, flip_a_bit, make_run, save
 

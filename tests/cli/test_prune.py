@@ -1,9 +1,9 @@
 import pytest
 
-from recordable.checkpoint.commit import Attempt
-from recordable.checkpoint.retention import Retention
-from recordable.tools import pruning
-from recordable.tools.listing import history_of
+from recordable.checkpoint.commit import Transaction
+from recordable.runs import prune as pruning
+from recordable.runs.overview import history_of
+from recordable.runs.retention import Retention
 from tests.cli.commands import (
     cli,
     contents,
@@ -56,13 +56,13 @@ def test_the_latest_step_stays_whatever_the_rules(local_place):
 def test_a_save_in_progress_survives_pruning(place, monkeypatch):
     """The job has gone back, so the step that it is writing anew is one that pruning removes."""
     make_run(place, [1, 2, 3])
-    commit = Attempt.commit
+    commit = Transaction.commit
 
     def prune_first(*arguments):
         assert cli("prune", place, "--keep-last", 1, "--json").json["removed"] == [10, 20]
         return commit(*arguments)
 
-    monkeypatch.setattr(Attempt, "commit", prune_first)
+    monkeypatch.setattr(Transaction, "commit", prune_first)
     go_back(place, 10, 20, loss=0)
     assert open_run(place).load()["weights"][0] == -20
     cli("verify", place)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import recordable
-from recordable.engine.restorer import RestoreReport
+from recordable.engine.plan import RestoreReport
 from tests.codecs import kinds
 
 NOTHING_TO_REPORT = RestoreReport()

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import recordable
-from recordable.codecs.torch import special_tensors, tensors
+from recordable.codecs.torch import adapter, tensors
 from tests.codecs import kinds
 from tests.codecs.likeness import assert_same, copy_of, restored
 
@@ -23,7 +23,7 @@ def saving_as_if_on(device):
 
     with (
         mock.patch.object(tensors, "describe", describe_elsewhere),
-        mock.patch.object(special_tensors, "describe", describe_elsewhere),
+        mock.patch.object(adapter, "describe", describe_elsewhere),
     ):
         yield
 

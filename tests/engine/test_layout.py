@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import nn
 
 import recordable
-from recordable.engine import packing
+from recordable.engine import pack as packing
 from tests.codecs import kinds, trainers
 from tests.codecs.likeness import assert_same
 

@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import recordable
-from recordable.engine import codec
+from recordable.engine import registry
 from tests.codecs.likeness import assert_same
 from tests.format import reader
 
@@ -84,8 +84,8 @@ def check(name, scratch):
 
 def codec_versions():
     """The library's own, of the families that this process has imported."""
-    own = (each for each in codec._by_tag.values() if type(each).__module__.startswith("recordable."))
-    return {each.tag: each.version for each in own}
+    own = (each for each in registry.readers().values() if type(each).__module__.startswith("recordable."))
+    return {each.tag: each.declared.version for each in own}
 
 
 def keep_keras_on_torch():

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import recordable
-from recordable import families, hocon, integrations
+from recordable import hocon, integrations, plugins
 from tests.codecs.likeness import assert_same
 from tests.distributed.launch import on_ranks
 from tests.format import goldens, write
@@ -123,7 +123,7 @@ def test_so_do_those_of_keras_and_tensorflow_which_cover_their_codecs(name, stor
 def test_every_version_of_every_other_codec_is_documented_and_in_a_golden_checkpoint(stored_tags):
     optional = {module.name for module in pkgutil.iter_modules(integrations.__path__)} - {*IN_A_CHILD}
     for family in ("python", "numpy", "torch", "pyhocon", "protocol", "config", *filter(find_spec, optional)):
-        families.load_family(family)
+        plugins.load_plugin(family)
     assert_covered(goldens.codec_versions(), stored_tags)
 
 

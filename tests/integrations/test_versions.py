@@ -7,7 +7,7 @@ from importlib.metadata import version
 import pytest
 
 import recordable
-from recordable.checkpoint.manifest import Package
+from recordable.format.manifest import Package
 from recordable.trust import versions
 from tests.integrations.absence import errors_without
 

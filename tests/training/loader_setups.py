@@ -13,7 +13,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from recordable.training.loader import ResumableLoader
+from recordable.data.loader import ResumableLoader
 from tests.training.loader_parts import (
     Noisy,
     NoisyInBulk,

@@ -13,9 +13,9 @@ from torch.utils.data import (
     get_worker_info,
 )
 
+from recordable.data.loader import ResumableLoader
+from recordable.data.rng import RngState
 from recordable.errors import MismatchError, RebuildError
-from recordable.training.loader import ResumableLoader
-from recordable.training.rng import RngState
 from tests.training.loader_parts import (
     Noisy,
     indices,

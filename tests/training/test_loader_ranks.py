@@ -11,8 +11,8 @@ from torch.utils.data import (
     DistributedSampler,
 )
 
+from recordable.data.loader import ResumableLoader
 from recordable.errors import MismatchError
-from recordable.training.loader import ResumableLoader
 from tests.training.loader_parts import (
     Noisy,
     indices,

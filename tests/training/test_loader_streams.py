@@ -3,8 +3,8 @@ import sys
 import pytest
 from torch.utils.data.datapipes.iter import IterableWrapper
 
+from recordable.data.rng import RngState
 from recordable.errors import MismatchError, UnsupportedError
-from recordable.training.rng import RngState
 from tests.training.loader_parts import (
     StatefulStream,
     Stream,

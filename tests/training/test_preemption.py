@@ -8,9 +8,9 @@ from contextlib import closing, contextmanager, suppress
 
 import pytest
 
+from recordable.data.loader import ResumableLoader
 from recordable.errors import UnsupportedError
-from recordable.training.loader import ResumableLoader
-from recordable.training.preemption import Preemption
+from recordable.runs.preemption import Preemption
 from tests.processes import environment
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="workers are shielded only on Linux")
@@ -59,8 +59,8 @@ def test_workers_block_a_signal_only_while_it_is_watched():
 
 JOB = """
 import signal, sys, time
-from recordable.training.loader import ResumableLoader
-from recordable.training.preemption import Preemption
+from recordable.data.loader import ResumableLoader
+from recordable.runs.preemption import Preemption
 
 class Data:
     def __len__(self):

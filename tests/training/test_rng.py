@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from recordable.data.rng import RngState
 from recordable.errors import MismatchError
-from recordable.training.rng import RngState
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +106,7 @@ def test_a_state_loaded_before_cuda_starts_outlasts_an_earlier_seed(tmp_path):
     torch.save(RngState().state_dict(), tmp_path / "state")
     script = f"""
 import torch
-from recordable.training.rng import RngState
+from recordable.data.rng import RngState
 torch.manual_seed(1)
 assert RngState().state_dict()["cuda"] == [] and not torch.cuda.is_initialized()
 RngState().load_state_dict(torch.load({str(tmp_path / "state")!r}, weights_only=False))

@@ -15,7 +15,7 @@ from torch import nn
 
 import recordable
 from recordable import CorruptError, MismatchError, NotFoundError, Run
-from recordable.checkpoint.manifest import Manifest
+from recordable.format.manifest import Manifest
 from tests.processes import run_code
 from tests.training import job
 

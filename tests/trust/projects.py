@@ -7,7 +7,7 @@ import textwrap
 import uuid
 
 import recordable
-from recordable.checkpoint.manifest import FileInfo, Manifest, checksum
+from recordable.format.manifest import FileInfo, Manifest, checksum
 
 THING = "class Thing:\n    pass\n"
 

@@ -13,7 +13,7 @@ import torch
 
 import recordable
 from recordable import RebuildError, UntrustedError, load, save
-from recordable.trust import vetted
+from recordable.trust import allowlist
 from tests.processes import run_code
 from tests.protocol.parts import Branches, Encoder, Note
 from tests.trust.projects import THING, naming, rewrite, thing
@@ -225,7 +225,7 @@ def test_being_vetted_does_not_let_a_classs_load_be_called(projects, exp):
     source = (
         "class Thing:\n    def save(self, path): ...\n    @classmethod\n    def load(cls, path): return 'ran'"
     )
-    vetted.vet(package := projects.install(source), "Thing")
+    allowlist.vet(package := projects.install(source), "Thing")
     save(Note("a"), exp)
     rewrite(exp, "record.json", recordable.full_classname(Note), f"{package}.Thing")
     with pytest.raises(UntrustedError) as caught:
@@ -251,7 +251,7 @@ def test_the_names_that_need_trust_are_listed_without_importing_any(projects, ex
     save([thing(own), thing(other), torch.nn.Linear(1, 1), torch.relu], exp)
     code = """
         import pathlib, sys
-        from recordable.checkpoint.manifest import Manifest
+        from recordable.format.manifest import Manifest
         from recordable.trust.preview import needing_trust
         manifest = Manifest.from_bytes(next(pathlib.Path(sys.argv[1]).glob("manifest-*")).read_bytes(), "")
         elsewhere = needing_trust(manifest)

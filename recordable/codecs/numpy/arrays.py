@@ -8,22 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from recordable.checkpoint.records import Node, Tagged, tag_of
 from recordable.codecs.numpy.dtypes import describe, dtype_from, raw_dtype
-from recordable.codecs.python.registered import Converter
-from recordable.engine.codec import Apply, Codec, Folder, codec
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-from recordable.engine.fills import TIED_BUT_DIFFERENT, Fill
-from recordable.engine.memory import memory_at, reach
-from recordable.engine.packing import Array
-from recordable.engine.restorer import Restorer, keep
-from recordable.engine.unpacking import ArrayCodec, Span
+from recordable.engine.builder import Fields
+from recordable.engine.codec import (
+    TIED_BUT_DIFFERENT,
+    ArrayCodec,
+    Codec,
+    Decoder,
+    Encoder,
+    Restorer,
+    SharedMemory,
+    shape_difference,
+)
+from recordable.engine.live import are_equal
+from recordable.engine.memory import memory_at
+from recordable.engine.plan import Build, CopyInto, Keep, Update, Value
+from recordable.engine.registry import codec
+from recordable.format.arrays import StoredArray, reach
+from recordable.format.records import Node, Tagged, has_tag
 from recordable.paths import TreePath
-
-_SAFETENSORS = {"|b1": "BOOL", "|i1": "I8", "|u1": "U8", "<c8": "C64"} | {
-    f"<{kind}{size}": f"{kind.upper()}{size * 8}" for kind in "iuf" for size in (2, 4, 8)
-}
 
 
 def _address(array: np.ndarray) -> int:
@@ -55,10 +58,10 @@ class NdarrayCodec(ArrayCodec):
     tag = "numpy.array"
     types = (np.ndarray, np.memmap)
 
-    def encode(self, obj: np.ndarray, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: np.ndarray, node: Fields, encoder: Encoder) -> None:
         node["dtype"], node["shape"] = describe(obj.dtype), list(obj.shape)
         if obj.dtype.hasobject or not obj.itemsize:
-            node["$"], node["order"] = ObjectArrayCodec.tag, "F" if np.isfortran(obj) else "C"
+            encoder.retag(node, ObjectArrayCodec.tag)["order"] = "F" if np.isfortran(obj) else "C"
             if obj.dtype.names is None:
                 node["items"] = encoder.encode_items(obj.ravel().tolist())
             else:
@@ -68,54 +71,66 @@ class NdarrayCodec(ArrayCodec):
             return
         strides = None if obj.flags.c_contiguous else obj.strides
         data = _Strided(obj) if strides else _memory(obj)
-        name, dtype = encoder.array_name(), _SAFETENSORS.get(obj.dtype.str)
-        encoder.add_array(
-            Array(node, encoder.draft, name, dtype, node["shape"], obj.itemsize, data, _address(obj), strides)
-        )
+        array = encoder.add_array(node, node["shape"], obj.itemsize, data)
+        array.address, array.strides = _address(obj), strides
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return decoder.array(node)
 
-    def restore(self, live: np.ndarray, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        if tag_of(node) not in (self.tag, ObjectArrayCodec.tag):
+    def match(self, live: np.ndarray, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        if not has_tag(node, self.tag, ObjectArrayCodec.tag):
             return restorer.wrong_kind(live, node, path)
         if live.shape in ((0,), (0, *node["shape"][1:])) or not live.flags.writeable:
-            return restorer.by_convention(live, node, path)
+            return restorer.replace(live, node, path)
         if list(live.shape) != node["shape"]:
-            return restorer.wrong_shape(live, node, path)
+            return restorer.mismatch(live, path, shape_difference(live, node))
         dtype = dtype_from(node["dtype"])
         if dtype != live.dtype:
             if not np.can_cast(dtype, live.dtype, "same_kind" if dtype.kind in "fc" else "safe"):
                 return restorer.mismatch(live, path, f"stored as {dtype}, but the target has {live.dtype}")
             restorer.different(path)
-        restorer.pair(live, node)
-        if node["$"] == ObjectArrayCodec.tag:
+        restorer.pair(live, node, path)
+        if node.tag == ObjectArrayCodec.tag:
+            restorer.supply(live.tolist(), deeply=True)
             # Built from a copy of the node, so that its items refer to live objects, itself included.
-            saved = restorer.later(dict(node))
-            restorer.supply_all(live.tolist())
-            return restorer.in_place(live, lambda: np.copyto(live, saved()))
+            return restorer.add(Update(path, live, np.copyto, (Build(node.with_fields()),)))
         elements = _address(live), live.dtype, live.shape, live.strides
-        if (other := restorer.fills.source_of(live, node, elements)) is not node:
-            first, second = Decoder(restorer.source).load([other, node])
+        if (other := restorer.first_source(elements, node)) is not node and live.size:
+            first, second = restorer.load(other, node)
             is_same = first.astype(second.dtype).tobytes() == second.tobytes()
-            return keep(live) if is_same else restorer.mismatch(live, path, TIED_BUT_DIFFERENT)
-        is_direct = dtype == live.dtype and live.flags.c_contiguous
-        memory = _memory(live) if is_direct else None
-        restorer.fills.add(Fill(node, lambda array: np.copyto(live, array), memory, _address(live)))
-        return keep(live)
+            return Keep(live) if is_same else restorer.mismatch(live, path, TIED_BUT_DIFFERENT)
+        return restorer.add(CopyInto(path, live, node))
 
-    def itemsize(self, node: Tagged) -> int:
-        return raw_dtype(node).itemsize
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        if not isinstance(loaded, np.ndarray) or live.shape != loaded.shape:
+            return False
+        if live.dtype.hasobject or live.dtype.names:
+            return are_equal(live.tolist(), loaded.tolist())
+        return bool(((live == loaded) | ((live != live) & (loaded != loaded))).all())
 
-    def allocate(self, node: Tagged, nbytes: int) -> tuple[Any, memoryview]:
-        array = np.empty(node["shape"], raw_dtype(node))
+    def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:
+        is_direct = live.flags.c_contiguous and dtype_from(stored.dtype) == live.dtype
+        return (_address(live), _memory(live)) if is_direct else None
+
+    def copy_into(self, live: Any, loaded: Any) -> None:
+        np.copyto(live, loaded)
+
+    def allocate(self, dtype: Any, shape: Sequence[int]) -> tuple[Any, memoryview]:
+        array = np.empty(shape, raw_dtype(dtype))
         return array, _memory(array)
 
-    def allocate_span(self, nbytes: int) -> Span:
-        return Span(np.empty(nbytes, np.uint8).data)
+    def allocate_shared(self, nbytes: int) -> SharedMemory:
+        return SharedMemory(np.empty(nbytes, np.uint8).data)
 
-    def view(self, node: Tagged, span: Span, offset: int, strides: Sequence[int] | None, device: str) -> Any:
-        return np.ndarray(node["shape"], raw_dtype(node), span.memory, offset, strides)
+    def view(
+        self,
+        stored: StoredArray,
+        shared: SharedMemory,
+        offset: int,
+        strides: Sequence[int] | None,
+        device: str,
+    ) -> Any:
+        return np.ndarray(stored.shape, raw_dtype(stored.dtype), shared.memory, offset, strides)
 
     def arranged(self, array: Any, strides: Sequence[int] | None, device: str) -> Any:
         result = np.empty_like(array, order="F")
@@ -146,36 +161,3 @@ class ObjectArrayCodec(Codec):
         for index, item in zip(np.ndindex(*shape), node["items"], strict=True):
             array[index] = decoder.decode(item)
         return array
-
-
-@codec
-class ArraySubclassCodec(Converter):
-    tag = "numpy.subclass"
-    types = (np.ma.MaskedArray, np.matrix, np.recarray)
-
-    def folder(self, obj: Any) -> Folder:
-        return Folder.NEVER
-
-    def to_data(self, obj: Any) -> Any:
-        data = {"kind": type(obj).__name__, "array": np.asarray(obj)}
-        if isinstance(obj, np.ma.MaskedArray):
-            data["masking"] = {"mask": obj.mask, "fill_value": obj.fill_value, "hard_mask": obj.hardmask}
-        return data
-
-    def from_data(self, data: Any, version: int) -> Any:
-        if "masking" in data:
-            return np.ma.MaskedArray(data["array"], **data["masking"])
-        return data["array"].view({"matrix": np.matrix, "recarray": np.recarray}[data["kind"]])
-
-    def can_refill(self, live: Any, node: Tagged) -> bool:
-        data = node["data"]
-        is_alike = data["kind"] == type(live).__name__ and data["array"].get("dtype") == describe(live.dtype)
-        return bool(is_alike and data["array"]["shape"] == list(live.shape) and live.flags.writeable)
-
-    def refill(self, live: Any, loaded: Any) -> None:
-        np.copyto(np.asarray(live), np.asarray(loaded))
-        if isinstance(live, np.ma.MaskedArray):
-            live.soften_mask()
-            live.mask, live.fill_value = loaded.mask, loaded.fill_value
-            if loaded.hardmask:
-                live.harden_mask()

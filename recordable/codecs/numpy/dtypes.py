@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from recordable.checkpoint.records import Tagged
-from recordable.engine.codec import Codec, Unstorable, add, codec
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Decoder, Encoder, Unstorable
+from recordable.engine.registry import add, codec
+from recordable.format.records import Tagged
 
 
 def describe(dtype: np.dtype[Any]) -> Any:
@@ -37,8 +37,8 @@ def dtype_from(described: Any) -> np.dtype[Any]:
     return dtype
 
 
-def raw_dtype(node: Tagged) -> np.dtype[Any]:
-    dtype = dtype_from(node["dtype"])
+def raw_dtype(described: Any) -> np.dtype[Any]:
+    dtype = dtype_from(described)
     if dtype.hasobject or dtype.subdtype or not dtype.itemsize:
         raise ValueError(f"{dtype} cannot be read from bytes")
     return dtype
@@ -48,7 +48,7 @@ class ScalarCodec(Codec):
     tag = "numpy.scalar"
     has_identity = False
 
-    def encode(self, obj: np.generic, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: np.generic, node: Fields, encoder: Encoder) -> None:
         node["dtype"] = describe(obj.dtype)
         if obj.dtype.hasobject:
             raise Unstorable("it is a row of a structured array that holds objects")
@@ -61,7 +61,10 @@ class ScalarCodec(Codec):
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         if "value" in node:
             return dtype_from(node["dtype"]).type(decoder.decode(node["value"]))
-        return np.frombuffer(bytearray.fromhex(node["bytes"]), raw_dtype(node))[0]
+        return np.frombuffer(bytearray.fromhex(node["bytes"]), raw_dtype(node["dtype"]))[0]
+
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        return repr(live) == repr(loaded)
 
 
 @codec
@@ -71,11 +74,14 @@ class DtypeCodec(Codec):
     takes_subclasses = True
     has_identity = False
 
-    def encode(self, obj: np.dtype[Any], node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: np.dtype[Any], node: Fields, encoder: Encoder) -> None:
         node["value"] = describe(obj)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return dtype_from(node["value"])
+
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        return bool(live == loaded)
 
 
 add(ScalarCodec(), when=lambda cls: issubclass(cls, np.generic))

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.codecs.python.comparing import is_same
 from recordable.codecs.python.generators import GeneratorCodec
 from recordable.codecs.python.scalars import scalar
-from recordable.engine.codec import Apply, Codec, Unstorable, codec
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-from recordable.engine.restorer import Restorer, keep
+from recordable.engine.builder import Fields
+from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Restorer, Unstorable
+from recordable.engine.plan import Keep, Value
+from recordable.engine.registry import codec
+from recordable.format.records import Node, Tagged, has_tag
 from recordable.paths import TreePath
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -53,7 +52,7 @@ class NumpyGeneratorCodec(Codec):
     tag = "numpy.generator"
     types = (np.random.Generator,)
 
-    def encode(self, obj: np.random.Generator, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: np.random.Generator, node: Fields, encoder: Encoder) -> None:
         if (name := type(obj.bit_generator).__name__) not in _BIT_GENERATORS:
             raise Unstorable(f"{name} is not one of NumPy's bit generators", is_essential=True)
         node["bits"] = encoder.encode_here(obj.bit_generator)
@@ -61,16 +60,15 @@ class NumpyGeneratorCodec(Codec):
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return np.random.Generator(decoder.decode(node["bits"]))
 
-    def restore(self, live: np.random.Generator, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        if tag_of(node) != self.tag:
+    def match(self, live: np.random.Generator, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        if not has_tag(node, self.tag):
             return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node)
-        restorer.fixed.add(path)
-        restorer.plan_whole(live.bit_generator, node["bits"], path)
-        return keep(live)
+        restorer.pair(live, node, path)
+        restorer.match(live.bit_generator, node["bits"], path, is_fixed=True, always=True)
+        return Keep(live)
 
-    def is_same(self, live: np.random.Generator, node: Tagged, restorer: Restorer) -> bool:
-        return is_same(live.bit_generator, node["bits"], restorer)
+    def live_part(self, live: Any, name: str) -> Any:
+        return live.bit_generator if name == "bits" else ABSENT
 
 
 @codec

@@ -7,7 +7,6 @@ from recordable.codecs.python import (
     generators,
     hints,
     objects,
-    own,
     pickled,
     registered,
     scalars,

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import array
 import base64
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
-from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.engine.codec import Apply, add
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-from recordable.engine.packing import Array
-from recordable.engine.restorer import Restorer
-from recordable.engine.unpacking import ArrayCodec, Span
+from recordable.engine.builder import Fields
+from recordable.engine.codec import ArrayCodec, Decoder, Encoder, Restorer, SharedMemory
+from recordable.engine.plan import AsStored, Update, Value
+from recordable.engine.registry import add
+from recordable.format.arrays import StoredArray
+from recordable.format.records import Node, Tagged, has_tag
 from recordable.paths import TreePath
 
 _LONGEST_INLINE = 256
@@ -24,7 +24,7 @@ class BinaryCodec(ArrayCodec):
     def __init__(self, kind: type) -> None:
         self.tag, self.types, self.has_identity = kind.__name__, (kind,), kind is not bytes
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         data = memoryview(bytes(obj))  # A view of a mutable one would forbid resizing it.
         if isinstance(obj, array.array):
             node["typecode"], node["itemsize"] = obj.typecode, obj.itemsize
@@ -32,33 +32,40 @@ class BinaryCodec(ArrayCodec):
             node["base64"] = base64.b64encode(data).decode()
         else:
             node["shape"] = [len(data)]
-            encoder.add_array(Array(node, encoder.draft, encoder.array_name(), "U8", [len(data)], 1, data))
+            encoder.add_array(node, [len(data)], 1, data)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        data = decoder.array(node) if "at" in node else base64.b64decode(node["base64"], validate=True)
+        data = decoder.array(node) if node.array else base64.b64decode(node["base64"], validate=True)
         if self.tag != "array":
             return self.types[0](data)
         if array.array(node["typecode"]).itemsize != node["itemsize"]:  # As a C long does on Windows.
             raise ValueError(f"its items have {node['itemsize']} bytes, and another size on this platform")
         return array.array(node["typecode"], bytes(data))
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        is_fillable = self.has_identity and tag_of(node) == self.tag
-        if not is_fillable or node.get("typecode") != getattr(live, "typecode", None):
-            return restorer.by_convention(live, node, path)
-        (saved,) = restorer.stored.load([node])
-        restorer.pair(live, node)
-        return restorer.in_place(live, lambda: operator.setitem(live, slice(None), saved))
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        if not (self.has_identity and has_tag(node, self.tag)) or node.get("typecode") != getattr(
+            live, "typecode", None
+        ):
+            return restorer.replace(live, node, path)
+        restorer.pair(live, node, path)
+        return restorer.add(Update(path, live, operator.setitem, (slice(None), AsStored(node))))
 
-    def itemsize(self, node: Tagged) -> int:
-        return 1
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        return isinstance(loaded, bytes | bytearray | array.array) and bytes(live) == bytes(loaded)
 
-    def allocate(self, node: Tagged, nbytes: int) -> tuple[Any, memoryview]:
-        data = bytearray(nbytes)
+    def allocate(self, dtype: Any, shape: Sequence[int]) -> tuple[Any, memoryview]:
+        data = bytearray(math.prod(shape))
         return data, memoryview(data)
 
-    def view(self, node: Tagged, span: Span, offset: int, strides: Sequence[int] | None, device: str) -> Any:
-        return span.memory
+    def view(
+        self,
+        stored: StoredArray,
+        shared: SharedMemory,
+        offset: int,
+        strides: Sequence[int] | None,
+        device: str,
+    ) -> Any:
+        return shared.memory
 
 
 for _kind in (bytes, bytearray, array.array):

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
-from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.codecs.python.entries import keep_positions, plan_entries, plan_state, saved_entries
+from recordable.codecs.python.entries import check_positions, match_entries, match_state
 from recordable.codecs.python.state import decode_state, encode_state, get_state
-from recordable.codecs.python.stateful import StatefulCodec, can_load_state, restore_state_dict
-from recordable.engine.codec import Apply, Codec, Folder, codec
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
+from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
+from recordable.engine.builder import Fields
+from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Folder, Restorer
 from recordable.engine.live import holds_state, positions
-from recordable.engine.restorer import Restorer, keep
+from recordable.engine.plan import Assemble, Keep, Update, Value
+from recordable.engine.registry import codec
+from recordable.format.records import Node, Tagged, container_base, entries, is_plain
 from recordable.paths import TreePath
 
 _BASES = (OrderedDict, dict, list, deque, set, frozenset, tuple)
@@ -26,99 +26,90 @@ def base_of(cls: type) -> Any:
     return next(base for base in _BASES if issubclass(cls, base))
 
 
-def _stored_base(node: Node) -> str:
-    return type(node).__name__ if tag_of(node) is None else str(node.get("base", node["$"]))
-
-
-def restore_container(live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+def match_container(live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
     """A container of the stored kind is filled. Any other is replaced, unless it holds weights."""
-    base, kind = base_of(type(live)), _stored_base(node)
+    base, kind = base_of(type(live)), container_base(node)
     is_same_kind = kind == ("dict" if base is OrderedDict else base.__name__)
     if is_same_kind and base is tuple:
-        is_same_kind = restorer.source.importer.means(node.get("class", "tuple"), type(live))
-    if not is_same_kind and (holds_state(live) or path in restorer.fixed):
+        is_same_kind = restorer.means(_field(node, "class") or "tuple", type(live))
+    if not is_same_kind and (holds_state(live) or restorer.is_fixed):
         if kind not in ("list", "tuple", "deque") or base not in (list, tuple, deque):
             return restorer.wrong_kind(live, node, path)
     elif not is_same_kind or base is frozenset:
-        return restorer.by_convention(live, node, path)
+        return restorer.replace(live, node, path)
+
     if base is tuple:
-        return _plan_tuple(live, node, path, restorer)
-
-    restorer.pair(live, node)
-    if issubclass(base, dict):
-        _plan_dict(live, node if tag_of(node) in (None, "dict") else node["items"], path, restorer)
+        value = _match_tuple(live, node, path, restorer)
     else:
-        _plan_sequence(live, node, path, restorer)
+        restorer.pair(live, node, path)
+        value = Keep(live)
+        if not issubclass(base, dict):
+            _match_sequence(live, node, path, restorer)
+        elif all(is_plain(key) for key, _ in entries(node)):
+            _match_dict(live, node, path, restorer)
+        else:  # Its keys may be parameters, or anything else in the target.
+            restorer.supply(list(base.keys(live)), deeply=True)
+            restorer.defer(_match_dict, live, node, path, restorer, needs_keys=True)
     is_subclass = type(live) not in _BASES  # A built-in container takes just the items.
-    if is_subclass and tag_of(node) is not None and ("attributes" in node or "state" in node):
-        plan_state(live, get_state(live), node, path, restorer)
-    return keep(live)
+    if is_subclass and isinstance(node, Tagged) and ("attributes" in node or "state" in node):
+        match_state(live, get_state(live), node, path, restorer, into=value)
+    return value
 
 
-def _items(node: Node) -> Any:
-    return node if isinstance(node, list) else node["items"]
+def _field(node: Node, name: str) -> Any:
+    return node.get(name) if isinstance(node, Tagged) else None
 
 
-def _plan_dict(live: Any, node: Node, path: TreePath, restorer: Restorer) -> None:
-    base = base_of(type(live))
-    current = dict(base.items(live))
-
-    def plan() -> None:
-        saved = saved_entries(node, restorer)
-        steps = plan_entries(current, saved, path, restorer, by_name=not path and bool(current))
-        restorer.in_place(live, lambda: _refill(live, [(key, step()) for key, step in steps.items()]))
-
-    if any(isinstance(key, dict) for key, _ in restorer.records.children(node)):
-        restorer.supply_all(list(current))
-        restorer.postpone(plan)  # Its keys may be parameters, or anything else in the target.
-    else:
-        plan()
+def _match_dict(live: Any, node: Node, path: TreePath, restorer: Restorer) -> None:
+    current = dict(base_of(type(live)).items(live))
+    values = match_entries(
+        current, restorer.entries(node), path, restorer, by_name=not path and bool(current)
+    )
+    restorer.add(Update(path, live, _refill_dict, (values,)))
 
 
-def _plan_sequence(live: Any, node: Node, path: TreePath, restorer: Restorer) -> None:
+def _match_sequence(live: Any, node: Node, path: TreePath, restorer: Restorer) -> None:
     base = base_of(type(live))
     if base is set:
-        restorer.supply_all(live)
+        restorer.supply(live, deeply=True)
     current = {} if base is set else dict(enumerate(base.__iter__(live)))
     by_name = not path and holds_state(list(current.values()))
-    steps = plan_entries(current, dict(enumerate(_items(node))), path, restorer, by_name=by_name)
-    keep_positions(steps, path, restorer)
-
-    def change() -> None:
-        items = [step() for step in steps.values()]
-        if base is deque:  # A shorter limit would drop items.
-            deque.__init__(live, (), node.get("maxlen") if isinstance(node, dict) else None)
-        _refill(live, items)
-
-    restorer.in_place(live, change)
+    saved = {index: item for index, (_, item) in enumerate(entries(node))}
+    values = match_entries(current, saved, path, restorer, by_name=by_name)
+    restorer.defer(check_positions, values, path, restorer)
+    restorer.add(Update(path, live, _refill_sequence, (values, _field(node, "maxlen"))))
 
 
-def _plan_tuple(live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+def _match_tuple(live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
     """What it holds is filled, and the tuple itself is replaced only if one of its items is."""
-    current = dict(zip(positions(live), live, strict=True))
-    is_named = hasattr(type(live), "_fields")
-    names = (
-        node["fields"] if is_named and "fields" in node else [*current, *range(len(live), len(_items(node)))]
-    )
-    if is_fixed := path in restorer.fixed:
-        restorer.fixed.update((*path, key) for key in current)
-    saved = dict(zip(names, _items(node), strict=False))
-    steps = plan_entries(current, saved, path, restorer, by_name=is_fixed or is_named)
+    current, items = dict(zip(positions(live), live, strict=True)), [item for _, item in entries(node)]
+    is_named, is_fixed = hasattr(type(live), "_fields"), restorer.is_fixed
+    names = (is_named and _field(node, "fields")) or [*current, *range(len(live), len(items))]
+    saved = dict(zip(names, items, strict=False))
+    values = match_entries(current, saved, path, restorer, by_name=is_fixed or is_named, is_fixed=is_fixed)
     if not is_named:
-        keep_positions(steps, path, restorer)
+        restorer.defer(check_positions, values, path, restorer)
+    return Assemble(_tuple_of, (live, values))
 
-    def apply() -> Any:
-        items = [steps[key]() for key in (current if is_named else steps)]
-        if len(items) == len(live) and all(new is old for new, old in zip(items, live, strict=True)):
-            return live
-        new = _new_immutable(type(live), items)
-        if type(live).__dictoffset__:
-            vars(new).update(vars(live))
-        return new
 
-    if isinstance(node, dict) and "attributes" in node:
-        plan_state(live, get_state(live), node, path, restorer)
-    return apply
+def _tuple_of(live: Any, values: dict[Any, Any]) -> Any:
+    items = [values[key] for key in getattr(type(live), "_fields", values)]
+    if len(items) == len(live) and all(new is old for new, old in zip(items, live, strict=True)):
+        return live
+    new = _new_immutable(type(live), items)
+    if type(live).__dictoffset__:
+        vars(new).update(vars(live))
+    return new
+
+
+def _refill_dict(container: Any, values: dict[Any, Any]) -> None:
+    _refill(container, list(values.items()))
+
+
+def _refill_sequence(container: Any, values: dict[int, Any], maxlen: int | None) -> None:
+    if isinstance(container, deque):  # A shorter limit would drop items.
+        deque.__init__(container, (), maxlen)
+    _refill(container, list(values.values()))
 
 
 def _refill(container: Any, items: list[Any]) -> None:
@@ -147,8 +138,8 @@ class _Builtin(Codec):
     def folder(self, obj: Any) -> Folder:
         return _folder_by_size(obj)
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        return restore_container(live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        return match_container(live, node, path, restorer)
 
 
 @codec
@@ -174,7 +165,7 @@ class DictCodec(_Builtin):
     tag = "dict"
     types = (dict,)
 
-    def encode(self, obj: dict[Any, Any], node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: dict[Any, Any], node: Fields, encoder: Encoder) -> None:
         del node["$"]
         node.update(encoder.encode_dict(obj))
 
@@ -189,9 +180,9 @@ class TupleCodec(_Builtin):
     tag = "tuple"
     types = (tuple,)
 
-    def encode(self, obj: tuple[Any, ...], node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: tuple[Any, ...], node: Fields, encoder: Encoder) -> None:
         if all(type(item) in _SIMPLE for item in obj):  # Constants are shared by chance, not by design.
-            del encoder.seen[id(obj)]
+            encoder.forget(obj)
         node["items"] = encoder.encode_items(obj)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
@@ -209,7 +200,7 @@ class CollectionCodec(StatefulCodec):
     def folder(self, obj: Any) -> Folder:
         return _folder_by_size(obj) if type(obj) is OrderedDict else super().folder(obj)
 
-    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         base = base_of(type(obj))
         node["base"] = "dict" if base is OrderedDict else base.__name__
         node["class"] = encoder.name(type(obj))
@@ -240,9 +231,8 @@ class CollectionCodec(StatefulCodec):
             items = [decoder.decode(item) for item in node["items"]]
             if "fields" in node and list(cls._fields) != node["fields"]:  # The class has changed since.
                 return cls(**dict(zip(node["fields"], items, strict=True)))
-            if id(node) in decoder.built:
-                return decoder.built[id(node)]
-            obj = decoder.remember(node, _new_immutable(cls, items))
+            if (obj := decoder.remember(node, new := _new_immutable(cls, items))) is not new:
+                return obj  # It is in a cycle, which has built it meanwhile.
         else:
             obj = decoder.remember(node, base.__new__(cls))
             self._fill(obj, base, node, decoder)
@@ -261,5 +251,10 @@ class CollectionCodec(StatefulCodec):
         else:
             _refill(obj, [decoder.decode(item) for item in node["items"]])
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        return (restore_state_dict if can_load_state(live) else restore_container)(live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        return (match_state_dict if can_load_state(live) else match_container)(live, node, path, restorer)
+
+    def live_part(self, live: Any, name: str) -> Any:
+        if name in ("attributes", "state"):
+            return {} if getattr(live, "__dict__", None) is live else get_state(live) or {}
+        return getattr(live, name, ABSENT) if name == "default_factory" else super().live_part(live, name)

@@ -1,119 +1,109 @@
-"""Restoring named or numbered entries: which differences are mismatches, and which are just changed data."""
+"""Matching named or numbered entries: which differences are mismatches, and which are just changed data."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from recordable.checkpoint.records import Node, Tagged, tag_of
 from recordable.codecs.python.state import can_hold, is_attributes, set_state
-from recordable.engine.codec import Apply
+from recordable.engine.codec import Restorer
 from recordable.engine.live import holds_state
-from recordable.engine.restorer import Restorer, keep
+from recordable.engine.plan import Entries, Keep, Replace, Update, Value
+from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
 
 
-def saved_entries(node: Node, restorer: Restorer) -> dict[Hashable, Node]:
-    """The entries of a dict's node, under their real keys."""
-    pairs = restorer.records.children(node)
-    keys = [key for key, _ in pairs]
-    if any(isinstance(key, dict) for key in keys):
-        keys = restorer.bound.load(keys)
-    return dict(zip(keys, (value for _, value in pairs), strict=True))
-
-
-def plan_entries(
-    live: Mapping[Any, Any], saved: Mapping[Any, Node], path: TreePath, restorer: Restorer, *, by_name: bool
-) -> dict[Any, Apply]:
-    """Steps for the entries that the container ends up with, in their order.
+def match_entries(
+    live: Mapping[Any, Any],
+    saved: Mapping[Any, Node],
+    path: TreePath,
+    restorer: Restorer,
+    *,
+    by_name: bool,
+    is_fixed: bool = False,
+) -> Entries:
+    """Return the entries that the container ends up with, in their order.
 
     Data comes and goes as a job runs, so it is added and removed. Modules and the like do not, nor does
     anything that is matched `by_name`: those are reported.
     """
-    steps: dict[Any, Apply] = {}
+    values: dict[Any, Value] = {}
     for key, node in saved.items():
         place = (*path, key)
         if key in live:
-            steps[key] = restorer.plan(live[key], node, place)
-        elif not restorer.selection.includes(place):
+            values[key] = restorer.match(live[key], node, place, is_fixed=is_fixed)
+        elif not restorer.selects(place):
             continue
         elif by_name:
             restorer.unexpected(place)
-        elif _is_stateful(node, restorer):
-            # This holds its position until it is known whether the target has it elsewhere.
-            steps[key] = keep(None)
-            restorer.after_pairing(functools.partial(_settle, steps, node, place, restorer))
         else:
-            steps[key] = restorer.later(node)
+            values[key] = Replace(node, place)
+            if restorer.holds_state(node):
+                restorer.defer(_drop_unless_paired, values, node, place, restorer)
     for key, value in live.items():
         place = (*path, key)
         if key in saved:
             continue
-        if restorer.selection.includes(place):
+        if restorer.selects(place):
             if not by_name and not holds_state(value, counts_arrays=isinstance(key, str)):
                 continue
             restorer.missing(place)
-        steps[key] = keep(value)
-    return steps
+        values[key] = Keep(value)
+    return Entries(values)
 
 
-def _settle(steps: dict[Any, Apply], node: Node, path: TreePath, restorer: Restorer) -> None:
-    if _is_stateful(node, restorer):
-        del steps[path[-1]]
+def _drop_unless_paired(values: dict[Any, Value], node: Node, path: TreePath, restorer: Restorer) -> None:
+    """A module is added to a container only if the target has that module elsewhere."""
+    if restorer.holds_state(node):
+        del values[path[-1]]
         restorer.unexpected(path)
-    else:
-        steps[path[-1]] = restorer.later(node)
 
 
-def keep_positions(steps: Mapping[Any, Apply], path: TreePath, restorer: Restorer) -> None:
+def check_positions(items: Entries, path: TreePath, restorer: Restorer) -> None:
     """An item that is left out of a sequence must not make those after it move up."""
-
-    def check() -> None:
-        if holes := [index for index in range(len(steps)) if index not in steps]:
-            restorer.mismatch(None, (*path, holes[0]), "left out, which would move the items after it")
-
-    restorer.after_pairing(check)
+    if holes := [index for index in range(len(items.values)) if index not in items.values]:
+        restorer.mismatch(None, (*path, holes[0]), "left out, which would move the items after it")
 
 
-def _is_stateful(node: Node, restorer: Restorer) -> bool:
-    if tag_of(node) == "ref":  # Something restored elsewhere can simply be referred to again.
-        return False
-    return isinstance(node, dict | list) and restorer.source.survey([node], restorer.bound.built).holds_state
-
-
-def plan_state(
-    live: object, state: Any, node: Tagged, path: TreePath, restorer: Restorer, *, by_name: bool = False
+def match_state(
+    live: object,
+    state: Any,
+    node: Tagged,
+    path: TreePath,
+    restorer: Restorer,
+    *,
+    by_name: bool = False,
+    into: Value | None = None,
 ) -> None:
-    """Restore what `encode_state` stored. `state` is the same thing, taken from the live object."""
+    """Match what `encode_state` stored. `state` is the same thing, taken from the live object.
+
+    The state goes `into` the live object, or into the one that takes its place.
+    """
+    target = into or live
     if "state" not in node and (state is None or is_attributes(state)):
         current, saved = dict(state or {}), dict(node.get("attributes", {}))
         for name in [name for name in saved if not can_hold(live, name)]:
             del saved[name]
-            if restorer.selection.includes((*path, name)):
+            if restorer.selects((*path, name)):
                 restorer.unexpected((*path, name))
-        steps = plan_entries(current, saved, path, restorer, by_name=by_name)
-        unsaved = [name for name in current if name not in steps]
+        attributes = match_entries(current, saved, path, restorer, by_name=by_name)
+        unsaved = [name for name in current if name not in attributes.values]
         # Behind these the class has a default, or a cached property. The rest its code may have come to need.
-        shadowing = [
+        stale = [
             name for name in unsaved if name in getattr(live, "__dict__", ()) and hasattr(type(live), name)
         ]
-        for name in unsaved:
-            if name not in shadowing:
-                steps[name] = keep(current[name])
-                restorer.different((*path, name))
-
-        def change() -> None:
-            for name in shadowing:
-                del vars(live)[name]
-            if steps:
-                set_state(live, {name: step() for name, step in steps.items()})
-
-        restorer.in_place(live, change)
+        kept = {name: current[name] for name in unsaved if name not in stale}
+        for name in kept:
+            restorer.different((*path, name))
+        restorer.add(Update(path, target, _set_attributes, (attributes, kept, stale)))
     elif (whole := node.get("state", node.get("attributes"))) is not None:
-        # This state is a value of its own, so even at the root it can be replaced.
-        was_fixed = path in restorer.fixed
-        restorer.fixed.discard(path)
-        step = restorer.plan(state, whole, path)
-        restorer.fixed.update([path] if was_fixed else [])
-        restorer.in_place(live, lambda: set_state(live, step()))
+        restorer.add(Update(path, target, set_state, (restorer.match(state, whole, path),)))
+
+
+def _set_attributes(
+    obj: object, attributes: dict[str, Any], kept: dict[str, Any], stale: Iterable[str]
+) -> None:
+    for name in stale:
+        del vars(obj)[name]
+    if attributes or kept:
+        set_state(obj, attributes | kept)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import random
 from typing import Any
 
-from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.codecs.python.comparing import is_same
-from recordable.engine.codec import Apply, Codec, codec
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-from recordable.engine.restorer import Restorer
+from recordable.engine.builder import Fields
+from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Restorer
+from recordable.engine.plan import AsStored, LoadState, Value
+from recordable.engine.registry import codec
+from recordable.format.records import Node, Tagged, has_tag
 from recordable.paths import TreePath
 
 
@@ -28,7 +27,7 @@ class GeneratorCodec(Codec):
     def set(self, generator: Any, state: Any) -> None:
         raise NotImplementedError
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         node["algorithm"] = self.algorithm(obj)
         encoder.note_place(obj)
         with encoder.scope(allows_gaps=False):
@@ -39,18 +38,17 @@ class GeneratorCodec(Codec):
         self.set(generator, decoder.decode(node["state"]))
         return generator
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        if tag_of(node) != self.tag:
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        if not has_tag(node, self.tag):
             return restorer.wrong_kind(live, node, path)
         if node["algorithm"] != self.algorithm(live):
             problem = f"stored as a {node['algorithm']} generator, but the target has {self.algorithm(live)}"
             return restorer.mismatch(live, path, problem)
-        restorer.pair(live, node)
-        (state,) = restorer.stored.load([node["state"]])
-        return restorer.in_place(live, lambda: self.set(live, state))
+        restorer.pair(live, node, path)
+        return restorer.add(LoadState(path, live, self.set, (AsStored(node["state"]),)))
 
-    def is_same(self, live: Any, node: Tagged, restorer: Restorer) -> bool:
-        return is_same(self.get(live), node["state"], restorer)
+    def live_part(self, live: Any, name: str) -> Any:
+        return self.get(live) if name == "state" else ABSENT
 
 
 @codec

@@ -8,11 +8,11 @@ import types
 import typing
 from typing import Any
 
-from recordable.checkpoint.records import Tagged
 from recordable.codecs.python.callables import add_for_names
-from recordable.engine.codec import Codec, Unstorable, add
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Decoder, Encoder, Unstorable
+from recordable.engine.registry import Priority, route
+from recordable.format.records import Tagged
 
 _NAMED: dict[str, Any] = {"NoneType": types.NoneType} | {
     name: getattr(typing, name)
@@ -27,7 +27,7 @@ class HintCodec(Codec):
     tag = "hint"
     has_identity = False
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         with encoder.scope(allows_gaps=False):
             if name := next((name for name, each in _NAMED.items() if each is obj), None):
                 node["name"] = name
@@ -48,6 +48,9 @@ class HintCodec(Codec):
         generic, arguments = decoder.decode(node["subscript"])
         return generic[arguments]
 
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        return bool(live == loaded)
+
 
 def _is_hint_type(cls: type) -> bool:
     """The metaclasses of `typing` also belong to users' protocols, which are stored as any class is."""
@@ -55,5 +58,5 @@ def _is_hint_type(cls: type) -> bool:
     return is_typings or issubclass(cls, types.GenericAlias | types.UnionType)
 
 
-add(HintCodec(), when=_is_hint_type)
+route(HintCodec(), when=_is_hint_type, priority=Priority.RULE)
 add_for_names(HintCodec(), "builtins.NoneType", "typing.Any")

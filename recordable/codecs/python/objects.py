@@ -7,20 +7,20 @@ import dataclasses
 import inspect
 from typing import Any
 
-from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.codecs.python.entries import plan_state
+from recordable.codecs.python.entries import match_state
 from recordable.codecs.python.state import (
     decode_state,
     encode_state,
     merged_slots,
 )
-from recordable.codecs.python.stateful import StatefulCodec, can_load_state, restore_state_dict
-from recordable.engine.codec import Apply, Unstorable, codec, has_state_dict
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
+from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Decoder, Encoder, Restorer, Unstorable, has_state_dict
 from recordable.engine.live import holds_state
-from recordable.engine.restorer import Restorer, keep
+from recordable.engine.plan import Keep, Value
+from recordable.engine.registry import codec
 from recordable.errors import UntrustedError
+from recordable.format.records import Node, Tagged, has_tag
 from recordable.names import full_classname, importable_name, module_name, package_of
 from recordable.paths import TreePath
 from recordable.trust.origins import is_own_code
@@ -48,13 +48,13 @@ class ObjectCodec(StatefulCodec):
     types: tuple[type, ...] = (object,)
     takes_subclasses = True
 
-    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         cls: Any = type(obj)
         recipe = _recipe(obj)
         if isinstance(recipe, str):
             if (name := importable_name(obj)) is None:
                 raise Unstorable(f"it is a {full_classname(cls)} that cannot be imported by its name")
-            node.update({"$": "global", "class": encoder.name(obj, name)})
+            encoder.retag(node, "global")["class"] = encoder.name(obj, name)
             return
         make, arguments, state, *items = recipe
         is_new = make is getattr(copyreg, "__newobj__", None) and arguments[0] is cls
@@ -80,7 +80,7 @@ class ObjectCodec(StatefulCodec):
             "new" in node and not hasattr(cls, "__getnewargs__")
         ):
             raise UntrustedError(
-                f"{node['$in'].path} passes arguments to {node['class']}, which takes none here."
+                f"{node.record.path} passes arguments to {node['class']}, which takes none here."
             )
         arguments = [decoder.decode(each) for each in node.get("call") or node.get("new") or []]
         obj = decoder.remember(node, cls(*arguments) if "call" in node else cls.__new__(cls, *arguments))
@@ -88,24 +88,32 @@ class ObjectCodec(StatefulCodec):
         _add_new_fields(obj)
         return obj
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
         if can_load_state(live):
-            return restore_state_dict(live, node, path, restorer)
-        if not self._can_fill(live, node):
+            return match_state_dict(live, node, path, restorer)
+        if not (has_tag(node, self.tag) and self._can_fill(live, node)):
             is_precious = holds_state(live, counts_arrays=False)
-            return (restorer.wrong_kind if is_precious else restorer.by_convention)(live, node, path)
-        if not restorer.source.importer.means(node["class"], type(live)):
-            if not holds_state(live) and path not in restorer.fixed:
-                return restorer.by_convention(live, node, path)
+            return (restorer.wrong_kind if is_precious else restorer.replace)(live, node, path)
+        if not restorer.means(node["class"], type(live)):
+            if not holds_state(live) and not restorer.is_fixed:
+                return restorer.replace(live, node, path)
             restorer.different(path)
-        restorer.pair(live, node)
+        restorer.pair(live, node, path)
         state = self.stored_state(live, _recipe(live)[2])
-        plan_state(live, state, node, path, restorer, by_name=dataclasses.is_dataclass(live))
-        return keep(live)
+        match_state(live, state, node, path, restorer, by_name=dataclasses.is_dataclass(live))
+        return Keep(live)
 
-    def _can_fill(self, live: Any, node: Node) -> bool:
+    def live_part(self, live: Any, name: str) -> Any:
+        if name not in ("attributes", "state", "call", "new"):
+            return super().live_part(live, name)
+        _, arguments, state, *_ = _recipe(live)
+        if name in ("call", "new"):
+            return arguments[name == "new" :]
+        return self.stored_state(live, state)
+
+    def _can_fill(self, live: Any, node: Tagged) -> bool:
         """Not what is built from arguments, nor what is hashed by its value, unless it is a dataclass."""
-        if live is None or tag_of(node) != self.tag or node.get("call") or "new" in node:
+        if live is None or node.get("call") or "new" in node:
             return False
         hashing: object = type(live).__hash__
         if hashing not in (None, object.__hash__) and not dataclasses.is_dataclass(live):

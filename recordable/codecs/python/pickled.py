@@ -6,12 +6,11 @@ import io
 import pickle
 from typing import Any
 
-from recordable import settings
-from recordable.checkpoint.records import Tagged
-from recordable.engine.codec import Codec, Unstorable, codec, has_state_dict
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-from recordable.errors import UnsupportedError, UntrustedError
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Decoder, Encoder, Unstorable, has_state_dict
+from recordable.engine.registry import codec
+from recordable.errors import UnsupportedError, needs_pickle
+from recordable.format.records import Tagged
 
 
 @codec
@@ -20,7 +19,7 @@ class PickleCodec(Codec):
 
     tag = "pickle"
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         try:
             import cloudpickle
         except ImportError as error:
@@ -33,7 +32,7 @@ class PickleCodec(Codec):
             is_tensor = type(value).__module__ in ("torch", "torch.nn.parameter") and hasattr(
                 value, "data_ptr"
             )
-            is_stored = id(value) in encoder.seen and has_state_dict(value)
+            is_stored = encoder.node_of(value) is not None and has_state_dict(value)
             if value is obj or not (is_tensor or is_stored):
                 return None
             outside.append(value)
@@ -51,8 +50,10 @@ class PickleCodec(Codec):
         node["outside"] = encoder.encode_items(outside)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        if not settings.current().allow_pickle:
-            raise UntrustedError(f"{node['$in'].path} holds a pickle, which needs allow_pickle=True.")
+        if not decoder.context.options.allow_pickle:
+            raise needs_pickle(
+                f"{node.record.path} holds a pickle, which can run any code.", file=node.record
+            )
 
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, index: int) -> Any:

@@ -6,20 +6,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from recordable.checkpoint import layout
-from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.codecs.python.stateful import StatefulCodec, can_load_state, restore_state_dict
-from recordable.engine.codec import Apply, Codec, Folder, Unstorable, add, codec, codec_for, has_state_dict
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-from recordable.engine.restorer import Restorer
+from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer, Unstorable, has_state_dict
+from recordable.engine.live import are_equal
+from recordable.engine.plan import Build, Update, Value
+from recordable.engine.registry import Priority, add, codec, codec_for, route
 from recordable.errors import RebuildError, UnsupportedError
+from recordable.format import layout
+from recordable.format.records import Node, Tagged, has_tag
 from recordable.names import full_classname, module_name, package_of
 from recordable.paths import TreePath
 
 T = TypeVar("T")
 
-_registered: dict[str, Converter] = {}
+_registered: dict[str, RegisteredCodec] = {}
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,13 @@ class AttachmentCodec(Codec):
     tag = "attachment"
     types = (Attachment,)
 
-    def encode(self, obj: Attachment, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Attachment, node: Fields, encoder: Encoder) -> None:
         if not layout.is_safe_path(obj.name):
             raise Unstorable(f"{obj.name!r} is not a name that other systems can hold")
         node["name"], node["file"] = obj.name, encoder.attach(obj.name, obj.data)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        return Attachment(node["name"], decoder.attachment(node, node["file"]))
+        return Attachment(node["name"], node.record.read(node["file"]))
 
 
 class Converter(StatefulCodec):
@@ -56,9 +57,9 @@ class Converter(StatefulCodec):
     def folder(self, obj: Any) -> Folder:
         return Folder.AS_ENTRY
 
-    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         node["type"] = full_classname(type(obj))
-        encoder.job.packages.add(package_of(module_name(type(obj))))
+        encoder.context.packages.add(package_of(module_name(type(obj))))
         with encoder.scope(allows_gaps=None if has_state_dict(obj) else False, splits_records=False):
             data = self.to_data(obj)
             if data is obj:
@@ -67,25 +68,21 @@ class Converter(StatefulCodec):
                 node["data"] = encoder.encode_here(data)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        return self.from_data(decoder.decode(node["data"]), decoder.version(node))
+        return self.from_data(decoder.decode(node["data"]), node.version)
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
         if can_load_state(live):
-            return restore_state_dict(live, node, path, restorer)
-        if tag_of(node) != self.tag or not self.can_refill(live, node):
-            return restorer.by_convention(live, node, path)
-        restorer.pair(live, node)
-        data, made = restorer.later(node["data"]), []
-        restorer.before_changes(lambda: made.append(self.rebuild(data(), node, restorer.bound)))
+            return match_state_dict(live, node, path, restorer)
+        if not has_tag(node, self.tag) or not self.can_refill(live, node):
+            return restorer.replace(live, node, path)
+        restorer.pair(live, node, path)
+        return restorer.add(Update(path, live, self.refill, (Build(node.with_fields()),)))
 
-        def apply() -> Any:
-            self.refill(live, made[0])
-            return live
+    def live_part(self, live: Any, name: str) -> Any:
+        return self.to_data(live) if name == "data" else super().live_part(live, name)
 
-        return apply
-
-    def rebuild(self, data: Any, node: Tagged, decoder: Decoder) -> Any:
-        return self.from_data(data, decoder.version(node))
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        return are_equal(self.to_data(live), self.to_data(loaded))
 
     def can_refill(self, live: Any, node: Tagged) -> bool:
         """Whether `refill` can make the live object equal to the stored one. Otherwise it is replaced."""
@@ -96,7 +93,7 @@ class Converter(StatefulCodec):
         vars(live).update(vars(loaded))
 
 
-class _Registered(Converter):
+class RegisteredCodec(Converter):
     """All registered types share a tag, so their nodes carry the type's name and its version."""
 
     tag = "registered"
@@ -107,24 +104,29 @@ class _Registered(Converter):
     def to_data(self, obj: Any) -> Any:
         return self._functions[0](obj)
 
-    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         node["version"] = self._data_version
         super().encode_structure(obj, node, encoder)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        return self.rebuild(decoder.decode(node["data"]), node, decoder)
-
-    def rebuild(self, data: Any, node: Tagged, decoder: Decoder) -> Any:
         name = decoder.importer.renamed(node["type"])
-        owner = _registered.get(name)
-        if not isinstance(owner, _Registered):
-            raise RebuildError(f"{name} was saved through `recordable.register`. Call that before loading.")
+        if (owner := _registered.get(name)) is None:
+            raise RebuildError(
+                f"{name} was saved through `recordable.register`.", remedy="Call that before loading."
+            )
         if node["version"] > owner._data_version:
             raise UnsupportedError(
-                f"{name} was saved in version {node['version']}, and version {owner._data_version} is "
-                "registered. Upgrade the code that registers it."
+                f"{name} was saved in version {node['version']}, and version {owner._data_version} is registered.",
+                remedy="Upgrade the code that registers it.",
             )
-        return owner._functions[1](data, node["version"])
+        return owner.build(decoder.decode(node["data"]), node)
+
+    def build(self, data: Any, node: Tagged) -> Any:
+        return self._functions[1](data, node["version"])
+
+
+REGISTERED_AS: dict[type, type[RegisteredCodec]] = {object: RegisteredCodec}
+"""The codec for the registered subclasses of a class. Tensors have their own, since they are filled in place."""
 
 
 def register(
@@ -141,9 +143,10 @@ def register(
         raise ValueError(f"`version` is a whole number from 1 on, not {version!r}.")
     if cls in (object, type, bool, int, float, str, bytes, list, tuple, dict, type(None)):
         raise ValueError(f"The format is built of {cls.__name__}, so it cannot be registered.")
-    codec_for(cls)  # A built-in codec for the class is added first, so that this one overrides it.
-    _registered[full_classname(cls)] = _Registered(cls, functions=(encode, decode), data_version=version)
-    add(_registered[full_classname(cls)])
+    codec_for(cls)  # This loads the plugins of its bases.
+    kind = next(REGISTERED_AS[base] for base in cls.__mro__ if base in REGISTERED_AS)
+    _registered[full_classname(cls)] = made = kind(cls, functions=(encode, decode), data_version=version)
+    route(made, priority=Priority.REGISTERED)
 
 
-add(_Registered())
+add(RegisteredCodec())

@@ -13,10 +13,10 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from recordable.checkpoint.records import Tagged
-from recordable.engine.codec import Codec, Unstorable, add
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Decoder, Encoder, Unstorable
+from recordable.engine.registry import add
+from recordable.format.records import Tagged
 
 
 class Scalar(Codec):
@@ -27,11 +27,14 @@ class Scalar(Codec):
     ):
         self.tag, self.types, self._write, self._read = tag, types, write, read
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         node["value"] = encoder.encode_here(self._write(obj))
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return self._read(decoder.decode(node["value"]))
+
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        return repr(live) == repr(loaded)
 
 
 def scalar(
@@ -87,7 +90,7 @@ class EnumCodec(Codec):
     tag = "enum"
     has_identity = False
 
-    def encode(self, obj: enum.Enum, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: enum.Enum, node: Fields, encoder: Encoder) -> None:
         node["class"] = encoder.name(type(obj))
         if obj.name in type(obj).__members__:
             node["name"] = obj.name

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Mapping
 from typing import Any
 
-from recordable.checkpoint.records import Tagged
-from recordable.checkpoint.strict_json import is_plain_key
-from recordable.engine.codec import Unstorable
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Decoder, Encoder, Unstorable
+from recordable.format.records import Tagged
+from recordable.format.strict_json import is_plain_key
 
 
 def get_state(obj: object) -> Any:
@@ -33,7 +33,7 @@ def is_attributes(state: object) -> bool:
     return type(state) is dict and all(map(is_plain_key, state))
 
 
-def encode_state(state: Any, node: Tagged, encoder: Encoder) -> None:
+def encode_state(state: Any, node: Fields, encoder: Encoder) -> None:
     if is_attributes(state):
         node["attributes"] = encoder.encode_fields(state)
     elif state is not None:
@@ -57,12 +57,21 @@ def can_hold(obj: object, name: str) -> bool:
 
 
 def set_state(obj: object, state: Any) -> None:
-    cls = type(obj)
-    if hasattr(cls, "__setstate__"):
+    if hasattr(type(obj), "__setstate__"):
         obj.__setstate__(state)  # type: ignore[attr-defined]
-        return
-    for name, value in state.items():
-        if _is_slot(cls, name):
+    else:
+        set_attributes(obj, state)
+
+
+def attributes_of(obj: object) -> dict[str, Any]:
+    """Return what is in an object's `__dict__` and its slots, whatever `__getstate__` it has."""
+    state: Any = object.__getstate__(obj)
+    return {**(state[0] or {}), **state[1]} if type(state) is tuple else dict(state or {})
+
+
+def set_attributes(obj: object, attributes: Mapping[str, Any]) -> None:
+    for name, value in attributes.items():
+        if _is_slot(type(obj), name):
             object.__setattr__(obj, name, value)
         else:
             vars(obj)[name] = value

@@ -1,6 +1,7 @@
 """PyTorch's types."""
 
 from recordable.codecs.torch import (
+    allowlist,
     averaging,
     loaders,
     members,
@@ -8,12 +9,13 @@ from recordable.codecs.torch import (
     optimizers,
     sharded,
     special_tensors,
+    subclasses,
     tensors,
     values,
-    vetted,
 )
 
 __all__ = [
+    "allowlist",
     "averaging",
     "loaders",
     "members",
@@ -21,7 +23,7 @@ __all__ = [
     "optimizers",
     "sharded",
     "special_tensors",
+    "subclasses",
     "tensors",
     "values",
-    "vetted",
 ]

@@ -7,11 +7,10 @@ from typing import Any
 
 from torch.optim import swa_utils
 
-from recordable.checkpoint.records import Tagged
 from recordable.codecs.python.callables import add_for_names
-from recordable.engine.codec import Codec
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Decoder, Encoder
+from recordable.format.records import Tagged
 
 _MAKERS = {
     name: getattr(swa_utils, name)
@@ -22,7 +21,7 @@ _MAKERS = {
 class AveragingCodec(Codec):
     tag = "torch.averaging"
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         node["maker"] = obj.__qualname__.partition(".")[0]
         captured = inspect.getclosurevars(inspect.unwrap(obj)).nonlocals
         names = inspect.signature(_MAKERS[node["maker"]]).parameters

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.codecs.python.comparing import is_same
-from recordable.codecs.python.own import saves_itself
-from recordable.codecs.python.stateful import ShellCodec, StatefulCodec, can_load_state, restore_state_dict
-from recordable.engine.codec import Apply, Codec, Folder, Unstorable, add, codec_for
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-from recordable.engine.restorer import Restorer, keep
+from recordable.codecs.python.custom_save import saves_itself
+from recordable.codecs.python.stateful import ShellCodec, StatefulCodec, can_load_state, match_state_dict
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer, Unstorable
+from recordable.engine.plan import Keep, Replace, Update, Value
+from recordable.engine.registry import add, codec_for
+from recordable.format.records import Node, Tagged, follow, has_tag, is_plain
 from recordable.paths import TreePath
-from recordable.trust.vetted import vet
+from recordable.plugins import is_namesake
+from recordable.trust.allowlist import allow
 
 _SETTINGS = (
     *("dataset", "generator", "collate_fn", "num_workers", "worker_init_fn", "timeout", "prefetch_factor"),
@@ -48,7 +48,7 @@ class DataLoaderCodec(Codec):
     def folder(self, obj: Any) -> Folder:
         return Folder.AS_ENTRY
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         node["class"] = encoder.name(type(obj))
         with encoder.scope(allows_gaps=False, splits_records=False):
             node["attributes"] = encoder.encode_fields(_arguments(obj))
@@ -62,48 +62,54 @@ class DataLoaderCodec(Codec):
         DataLoader.__init__(loader, **decoder.decode_fields(node["attributes"]))
         return loader
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        if tag_of(node) != self.tag:
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        if not has_tag(node, self.tag):
             return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node)
+        restorer.pair(live, node, path)
         parts, saved = _arguments(live) | _additions(live), node["attributes"] | node.get("extra", {})
-        _plan_progress(live, parts, saved, path, restorer, set())
-        return keep(live)
+        _match_progress(live, parts, saved, path, restorer, set())
+        return Keep(live)
+
+    def live_part(self, live: Any, name: str) -> Any:
+        return _arguments(live) if name == "attributes" else _additions(live)
 
 
-def _plan_progress(
-    owner: object, parts: dict[str, Any], saved: Tagged, path: TreePath, restorer: Restorer, visited: set[int]
+def _match_progress(
+    owner: object,
+    parts: dict[str, Any],
+    saved: Mapping[str, Node],
+    path: TreePath,
+    restorer: Restorer,
+    visited: set[int],
 ) -> None:
     """Restore what changes as a loader is used. Its data and settings stay, like the attributes of a module.
 
     They describe this process: a folder on this machine, or the rank of a `DistributedSampler`.
     """
     for name in {**saved, **parts}:
-        place, live, node = (*path, name), parts.get(name), restorer.records.follow(saved.get(name))
-        if isinstance(node, dict | list):
+        place, live, node = (*path, name), parts.get(name), follow(saved.get(name))
+        if not is_plain(node):
             if id(node) in visited:
                 continue
             visited.add(id(node))
-        if not restorer.selection.includes(place):
+        if not restorer.selects(place):
             continue
-        if can_load_state(live) or codec_for(type(live)).tag in _GENERATORS or tag_of(node) in _GENERATORS:
+        if can_load_state(live) or codec_for(type(live)).tag in _GENERATORS or has_tag(node, *_GENERATORS):
             if live is None or node is None:
                 (restorer.missing if node is None else restorer.unexpected)(place)
             else:
-                restorer.plan(live, node, place)
+                restorer.match(live, node, place)
         elif name == "epoch" and type(live) is type(node) is int:
-            restorer.in_place(owner, functools.partial(setattr, owner, name, node))
-        elif _is_alike(live, node, restorer):
+            restorer.add(Update(place, owner, setattr, (name, Replace(node, place))))
+        elif (
+            has_tag(node, "object")
+            and hasattr(live, "__dict__")
+            and restorer.means(node["class"], type(live))
+        ):
+            restorer.pair(live, node, place)
             attributes = node.get("attributes", {})
             current = {key: value for key, value in vars(live).items() if key in attributes}
-            _plan_progress(live, current, attributes, place, restorer, visited)
-        elif not is_same(live, node, restorer):
-            restorer.different(place)
-
-
-def _is_alike(live: object, node: Node, restorer: Restorer) -> bool:
-    is_object = tag_of(node) == "object" and hasattr(live, "__dict__")
-    return is_object and restorer.source.importer.means(node["class"], type(live))
+            _match_progress(live, current, attributes, place, restorer, visited)
 
 
 def _is_plain_loader(cls: type) -> bool:
@@ -113,19 +119,24 @@ def _is_plain_loader(cls: type) -> bool:
 class StatefulLoaderCodec(StatefulCodec, ShellCodec):
     tag = shell_tag = "torch.stateful_loader"
 
-    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         raise Unstorable("its position is stored, but not its dataset")
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        return restore_state_dict(live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        return match_state_dict(live, node, path, restorer)
 
 
 def _is_stateful_loader(cls: type) -> bool:
     is_torchdata = any(base.__module__.startswith("torchdata.") for base in cls.__mro__)
-    return issubclass(cls, DataLoader) and is_torchdata and not saves_itself(cls)
+    return (
+        issubclass(cls, DataLoader)
+        and is_torchdata
+        and not is_namesake("torchdata")
+        and not saves_itself(cls)
+    )
 
 
 add(StatefulLoaderCodec(), when=_is_stateful_loader)
 add(DataLoaderCodec(), when=_is_plain_loader)
 
-vet("torch", r"utils\.data\.dataloader\.DataLoader")
+allow("torch", r"utils\.data\.dataloader\.DataLoader")

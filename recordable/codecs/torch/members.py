@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 from torch import nn
 
-from recordable.checkpoint.records import Node, Tagged
-from recordable.codecs.python.own import OwnCodec, saves_itself, supply_parts
-from recordable.codecs.torch.restoring import restore_module
-from recordable.codecs.torch.tensors import is_ordinary
+from recordable.codecs.python.custom_save import CustomSaveCodec, saves_itself
+from recordable.codecs.torch.memory import is_ordinary
+from recordable.codecs.torch.module_match import match_module
 from recordable.codecs.torch.values import constant_name
 from recordable.codecs.torch.wrappers import Weights
-from recordable.engine.codec import Apply, Codec, add, codec
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder, Seen, become
-from recordable.engine.restorer import Restorer
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Decoder, Encoder, Restorer
+from recordable.engine.plan import Value
+from recordable.engine.registry import add, codec, codec_by_type
 from recordable.errors import RebuildError
+from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
 
 
@@ -35,7 +36,7 @@ class MemberCodec(Codec):
                 "entries refer to. Its `load` must bring back the parameters that it had, under their names."
             )
         if (dtype := constant_name(tensor.dtype)) != node["dtype"]:
-            decoder.source.warn_once(
+            decoder.context.warn_once(
                 self.tag,
                 f"The `load` of {type(module).__name__} made {node['name']} {dtype}, and it was {node['dtype']} "
                 "when it was saved. An optimizer's state keeps the saved dtype, so let `load` keep it too.",
@@ -43,26 +44,22 @@ class MemberCodec(Codec):
         return tensor
 
 
-def lend_members(module: nn.Module, node: Tagged, encoder: Encoder) -> None:
+def lend_members(module: nn.Module, node: Fields, encoder: Encoder) -> None:
     """Make every mention of a module's weights, earlier or later, a reference into the module.
 
     For a module that stores them in files of its own, and is the root of a record.
     """
     weights, tied = Weights(module), {}
-    members: dict[str, Tagged] = {}
+    members: dict[str, Fields] = {}
     for name, tensor in weights.values.items():
         if not (weights.owns(name) and is_ordinary(tensor)):
             continue
-        seen = encoder.seen.get(id(tensor))
-        if seen is None:
-            seen = encoder.seen[id(tensor)] = Seen(tensor, encoder.draft, members.setdefault(name, {}))
-        elif seen.node["$"] == MemberCodec.tag:
+        if (earlier := encoder.node_of(tensor)) and earlier["$"] == MemberCodec.tag:
             tied[name] = encoder.encode(tensor, name)
             continue
-        encoder.arrays.pop(id(seen.node), None)
-        owner = seen.draft.reference(encoder.draft, node)
-        facts = {"dtype": constant_name(tensor.dtype), "shape": list(tensor.shape)}
-        become(seen.node, {"$": MemberCodec.tag, "of": owner, "name": name} | facts)
+        facts = {"name": name, "dtype": constant_name(tensor.dtype), "shape": list(tensor.shape)}
+        if member := encoder.lend(tensor, node, encoder.retag({}, MemberCodec.tag) | facts):
+            members[name] = member
     node["members"] = members
     if tied:
         node["tied"] = tied
@@ -77,13 +74,11 @@ def tie_members(module: nn.Module, node: Tagged, decoder: Decoder) -> None:
             setattr(module.get_submodule(path), short, first)
 
 
-class OwnModuleCodec(OwnCodec):
+class CustomSaveModuleCodec(CustomSaveCodec):
     tag = "torch.own"
-    is_stateful = True
     goes_first = True
-    unread_fields = ("members",)
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         super().encode(obj, node, encoder)
         lend_members(obj, node, encoder)
 
@@ -94,9 +89,15 @@ class OwnModuleCodec(OwnCodec):
         tie_members(module, node, decoder)
         return module
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        supply_parts(live, restorer)
-        return restore_module(live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        restorer.supply(live, deeply=True)
+        return match_module(live, node, path, restorer)
+
+    def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
+        return codec_by_type(type(live)).is_bookkeeping(live, name)
+
+    def steps(self, key: Hashable) -> TreePath:
+        return codec_by_type(nn.Module).steps(key)
 
 
-add(OwnModuleCodec(), when=lambda cls: issubclass(cls, nn.Module) and saves_itself(cls))
+add(CustomSaveModuleCodec(), when=lambda cls: issubclass(cls, nn.Module) and saves_itself(cls))

@@ -1,8 +1,10 @@
-"""A tensor's elements as bytes that a plan can write."""
+"""The elements of an ordinary tensor: as bytes that a plan can write, and as memory to copy into."""
 
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -11,37 +13,68 @@ from torch import nn
 from recordable.checkpoint.plan import CHUNK, Part
 from recordable.codecs.torch import private
 from recordable.engine.memory import memory_at
+from recordable.format.arrays import reach
 
+PLAIN_TYPES = (torch.Tensor, nn.Parameter)
+
+_PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
 _pinned = threading.local()
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether its elements lie in its own storage, one by one."""
-    is_subclass = type(tensor) not in (torch.Tensor, nn.Parameter)
+    is_subclass = type(tensor) not in PLAIN_TYPES
     if is_subclass and (nn.parameter.is_lazy(tensor) or private.has_own_dispatch(type(tensor))):
         return False
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
 
 
-def copy_into(source: torch.Tensor, target: torch.Tensor) -> None:
-    """`copy_` for every kind of tensor, unseen by autograd."""
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the same memory without a subclass, whose methods may answer anything about it."""
+    return tensor if type(tensor) in PLAIN_TYPES else private.as_subclass(torch.Tensor, tensor, False)
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether its storage holds all of its elements. torch itself reads past a freed one, and crashes."""
+    if not tensor.numel():
+        return True
+    if private.is_zero_tensor(tensor) or (tensor.is_cpu and not tensor.data_ptr()):
+        return False
+    count = tensor.numel() if tensor.is_contiguous() else reach(tensor.shape, tensor.stride(), 1)[1]
+    per_byte = _PER_BYTE.get(tensor.dtype, 1)
+    return (tensor.storage_offset() + count) * tensor.itemsize <= tensor.untyped_storage().nbytes() * per_byte
+
+
+@contextmanager
+def unseen_by_autograd(target: torch.Tensor) -> Iterator[None]:
     with torch.inference_mode(target.is_inference()), torch.no_grad():
-        if target.is_nested:
-            for item, value in zip(target.unbind(), source.unbind(), strict=True):
-                item.copy_(value)
-            return
-        if target.dtype in (torch.quint4x2, torch.quint2x4):  # `copy_` has no kernel for these.
-            target.data = source
-            return
-        if is_ordinary(target):
-            if 0 in target.stride():  # `copy_` refuses to write an element twice.
-                once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
-                source, target = source[once], target[once]
-            if source.dtype == target.dtype:
-                source, target = _copyable(source), _copyable(target)
-        elif target.layout not in (torch.strided, torch.sparse_coo):
-            target.resize_as_sparse_(source)  # It may hold another number of values.
+        yield
+
+
+def copy_elements(source: torch.Tensor, target: torch.Tensor) -> None:
+    """`copy_` into an ordinary tensor, whatever its strides and its dtype."""
+    with unseen_by_autograd(target := plain(target)):
+        if 0 in target.stride():  # `copy_` refuses to write an element twice.
+            once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+            source, target = source[once], target[once]
+        if source.dtype == target.dtype and is_ordinary(source):
+            source, target = _copyable(plain(source)), _copyable(target)
         target.copy_(source)
+
+
+def have_same_elements(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """For two ordinary tensors. In one dtype they are compared by their bits, since not every dtype has `==`."""
+    first, second = (
+        torch.zeros(each.shape, dtype=each.dtype) if private.is_zero_tensor(each) else plain(each)
+        for each in (first, second)
+    )
+    if first.shape != second.shape or not (has_memory(first) and has_memory(second)):
+        return False
+    first, second = (each.detach().resolve_conj().resolve_neg().cpu() for each in (first, second))
+    if first.dtype == second.dtype:
+        dense = (_copyable(each).clone(memory_format=torch.contiguous_format) for each in (first, second))
+        return torch.equal(*(storage_bytes(each.untyped_storage()) for each in dense))
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def row_major_bytes(tensor: torch.Tensor) -> Part:

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
-from recordable.checkpoint.records import Node, Tagged
-from recordable.checkpoint.strict_json import is_plain_key
 from recordable.codecs.python.objects import ObjectCodec
 from recordable.codecs.python.state import encode_state, is_attributes, merged_slots, set_state
 from recordable.codecs.python.stateful import ShellCodec, StatefulCodec
 from recordable.codecs.torch import private
-from recordable.codecs.torch.restoring import restore_module
+from recordable.codecs.torch.module_match import match_module
 from recordable.codecs.torch.wrappers import PLAIN_VERSION, Weights, refuse_older_fsdp, unwrap
-from recordable.engine.codec import Apply, Unstorable, codec
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-from recordable.engine.restorer import Restorer
+from recordable.engine.builder import Fields
+from recordable.engine.codec import ABSENT, Decoder, Encoder, Restorer, Unstorable
+from recordable.engine.plan import Value
+from recordable.engine.registry import codec
+from recordable.format.records import Node, Tagged, follow, has_tag
+from recordable.format.strict_json import is_plain_key
 from recordable.paths import TreePath
 
 _BLANK = {name: value for name, value in vars(nn.Module()).items() if name.startswith("_")}
@@ -31,7 +32,6 @@ class ModuleShellCodec(ShellCodec):
     """The provided module takes the stored tensors themselves, which an optimizer may refer to."""
 
     tag = "torch.shell"
-    is_stateful = True
 
     def load_state(self, obj: Any, node: Tagged, decoder: Decoder) -> None:
         values = decoder.decode(node["state_dict"])
@@ -44,7 +44,6 @@ class ModuleCodec(StatefulCodec):
     tag = "torch.module"
     types: tuple[type, ...] = (nn.Module,)
     takes_subclasses = True
-    is_stateful = True
     checks_ties = True
     goes_first = True
     shell_tag = ModuleShellCodec.tag
@@ -59,17 +58,15 @@ class ModuleCodec(StatefulCodec):
         cls = parametrize.type_before_parametrizations(obj) if _is_parametrized(obj) else type(obj)
         return private.class_before_sharding(cls)
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         # Only the outermost module of a record needs a `state_dict`: it names all the weights.
-        if id(obj) in encoder.submodules and node is not encoder.draft.root:
-            mark = encoder.mark()
+        if id(obj) in encoder.submodules and not encoder.is_root(node):
             try:
-                with encoder.scope(allows_gaps=True, splits_records=False):
+                with encoder.undone_on_failure(), encoder.scope(allows_gaps=True, splits_records=False):
                     return self.encode_structure(obj, node, encoder)
-            except Unstorable as failure:
+            except Unstorable as failure:  # As a shell it needs a `state_dict` after all.
                 if failure.is_essential:
                     raise
-                mark.roll_back()  # As a shell it needs a `state_dict` after all.
         refuse_older_fsdp(obj)
         outer, encoder.submodules = encoder.submodules, set()
         for each in obj.modules():
@@ -87,7 +84,7 @@ class ModuleCodec(StatefulCodec):
         except Exception as error:
             raise Unstorable(f"{type(obj).__name__} refuses to give its state ({error})") from error
 
-    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         state = self.module_state(obj)
         if type(obj).__module__.startswith(("torch.jit.", "torch.fx.")):
             raise Unstorable("it is made of generated code")
@@ -110,7 +107,7 @@ class ModuleCodec(StatefulCodec):
         }
         encode_state(attributes, node, encoder)
 
-    def encode_state_dict(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode_state_dict(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         weights = Weights(obj)
         node["state_dict"] = encoder.encode_dict(weights.values)
         if versions := {prefix: each for prefix, each in weights.versions.items() if each != PLAIN_VERSION}:
@@ -134,13 +131,42 @@ class ModuleCodec(StatefulCodec):
                 state[name].update(decoder.decode_fields(node.get(field, {})))
             state.update(decoder.decode_fields(node.get("attributes", {})))
         set_state(module, state)
+        for child in node.get("parameters", {}).values():
+            if has_tag(follow(child), "registered"):  # Release 1.0 did not note that one is a parameter.
+                private.mark_as_parameter(decoder.decode(child))
         private.reserve_hook_ids(vars(module))
         if "parametrized" in node:
             private.parametrize_again(module, node["parametrized"])
         return module
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        return restore_module(live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        return match_module(live, node, path, restorer)
+
+    def live_part(self, live: Any, name: str) -> Any:
+        if name in ("state_dict", "items"):
+            return Weights(live).values
+        if name == "state":
+            return self.module_state(live)
+        if name in private.MODULE_CHILDREN.values():
+            return {
+                "parameters": private.parameters,
+                "buffers": private.buffers,
+                "modules": private.children,
+            }[name](live)
+        if name != "attributes":
+            return ABSENT
+        try:
+            state = self.module_state(live)
+        except Unstorable:
+            state = None
+        state = private.without_disposables(state if _has_usual_form(state) else vars(live))
+        return {key: value for key, value in state.items() if key not in private.MODULE_CHILDREN}
+
+    def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
+        return private.is_hook_table(str(name)) or name == "_metadata"  # A bare `state_dict` has that.
+
+    def steps(self, key: Hashable) -> TreePath:
+        return tuple(key.split(".")) if isinstance(key, str) else (key,)
 
 
 @codec
@@ -152,6 +178,9 @@ class HandleCodec(ObjectCodec):
 
     def stored_state(self, obj: Any, state: Any) -> Any:
         return private.without_dead_tables(state)
+
+    def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
+        return True
 
 
 def _has_usual_form(state: Any) -> bool:

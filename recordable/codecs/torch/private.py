@@ -16,11 +16,14 @@ from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
 MODULE_CHILDREN = {"_parameters": "parameters", "_buffers": "buffers", "_modules": "modules"}
-"""The dicts in which a module keeps its content, with the fields of a node that they become."""
+"""The dicts in which a module keeps its content, with the fields of a node that they replace_node."""
 
 OPTIMIZER_TRANSIENTS = ("step", "_opt_called", "_zero_grad_profile_name")
 """What schedulers and the profiler patch onto an optimizer."""
 
+
+TENSOR_FLAGS = ("_is_param", "_is_buffer", "_is_hf_initialized")
+"""What `Parameter`, `Buffer` and transformers note on a tensor. They describe its place, not its value."""
 
 DISPOSABLE_HOOKS = {"_weight_norm_compat_hook"}
 """Names of hooks that need not be stored. This one only renames the keys of `weight_norm`'s deprecated form."""
@@ -113,9 +116,20 @@ def is_disposable_hook(hook: Any) -> bool:
     return is_distributed or getattr(hook, "__name__", "") in DISPOSABLE_HOOKS
 
 
+def _home_of(method: Any) -> str:
+    function = getattr(method, "__func__", method)
+    return str(
+        getattr(function.func if isinstance(function, functools.partial) else function, "__module__", "")
+    )
+
+
 def without_disposables(state: dict[str, Any]) -> dict[str, Any]:
     """A module's state, less the hooks that need not be stored and the marks that sharding and compiling leave."""
     state = {name: value for name, value in state.items() if not name.startswith(_WRAPPING_MARKS)}
+    if "extra_repr" in state and _home_of(state["extra_repr"]).startswith("torchao."):
+        del state[
+            "extra_repr"
+        ]  # It only describes a quantized weight, and as a gap would stand in the way of `load`.
     for name, hooks in list(state.items()):
         if is_hook_table(name) and isinstance(hooks, dict) and any(map(is_disposable_hook, hooks.values())):
             state[name] = kept = OrderedDict(
@@ -190,6 +204,17 @@ def is_patched_step(step: object) -> bool:
 
 def as_subclass(cls: type[torch.Tensor], tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     return torch.Tensor._make_subclass(cls, tensor, requires_grad)
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """What `nn.Parameter` does to a subclass, without the `detach` that would drop its attributes."""
+    if not isinstance(tensor, nn.Parameter):
+        vars(tensor)["_is_param"] = True
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether it is one of autograd's tensors of zeros, which claim a storage but have no memory."""
+    return bool(tensor._is_zerotensor())
 
 
 def has_own_dispatch(cls: type) -> bool:

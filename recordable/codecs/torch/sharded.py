@@ -2,45 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from recordable.checkpoint.records import Node, Tagged
-from recordable.codecs.torch import tensors
-from recordable.codecs.torch.boxes import chunks_of, fill_box
-from recordable.codecs.torch.values import constant, constant_name
-from recordable.engine import joining
-from recordable.engine.codec import Apply, add
-from recordable.engine.decoder import Decoder
-from recordable.engine.drafts import Draft
-from recordable.engine.encoder import Encoder
-from recordable.engine.fills import Fill, Fills
-from recordable.engine.packing import Array
-from recordable.engine.restorer import Restorer, keep
-from recordable.engine.unpacking import extent_of
+from recordable.codecs.torch.adapter import TensorAdapter
+from recordable.codecs.torch.memory import copy_elements, has_memory, have_same_elements, is_ordinary, plain
+from recordable.codecs.torch.metadata import NAMES
+from recordable.codecs.torch.tensors import TensorCodec, add_elements
+from recordable.engine.builder import Fields
+from recordable.engine.codec import ABSENT, Encoder, Restorer
+from recordable.engine.plan import CopyInto, Keep, Value
+from recordable.engine.registry import add
 from recordable.errors import UnsupportedError
+from recordable.format.arrays import Box, StoredArray
+from recordable.format.records import Node, is_tensor
 from recordable.paths import TreePath, show
-
-
-@dataclass(frozen=True)
-class Shard:
-    """This rank's part of a tensor. Rank 0 adds the `chunks` to the node, once it knows where they all are."""
-
-    node: Tagged
-    draft: Draft
-    name: str
-    offsets: tuple[int, ...]
-    array: Array | None
-    """None if the part is empty."""
-
-
-shards: ContextVar[list[Shard] | None] = ContextVar("shards", default=None)
-"""A list during a collective call, to which encoding adds."""
 
 
 def _is_dtensor(cls: type) -> bool:
@@ -48,85 +27,88 @@ def _is_dtensor(cls: type) -> bool:
     return any(base.__name__ == "DTensor" and base.__module__.startswith("torch.") for base in cls.__mro__)
 
 
-def _collective(path: Iterable[Any]) -> list[Shard]:
-    collected = shards.get()
-    if collected is None or joining.saving.get():
+def _require_collective(is_collective: bool, path: Iterable[Any]) -> None:
+    if not is_collective:
         raise UnsupportedError(
-            f"{show(path)} is sharded over ranks. Call this on all of them with distributed=True, and keep it "
-            "out of objects with their own `save`."
+            f"{show(path)} is sharded over ranks.",
+            path=show(path),
+            remedy="Call this on all of them with distributed=True, and keep it out of objects with their own `save`.",
         )
-    return collected
 
 
-def _local_part(tensor: Any, path: Iterable[Any]) -> tuple[torch.Tensor, tuple[int, ...]]:
-    """The elements that this rank holds, and where in the whole they start."""
+def _local_part(tensor: Any, path: Iterable[Any] = ()) -> tuple[torch.Tensor, Box]:
+    """Return the elements that this rank holds, and their box in the whole."""
     with torch.no_grad():
         local = tensor.to_local()
     if tensor.device_mesh.get_coordinate() is None or not local.numel():
-        return local.new_empty(0), ()
+        return local.new_empty(0), Box([0] * tensor.ndim, [0] * tensor.ndim)
     if any(placement.is_partial() for placement in tensor.placements):
-        raise UnsupportedError(f"{show(path)} holds partial sums. Redistribute it first.")
-    (box,) = tensor.__create_chunk_list__()
-    if not tensors.is_ordinary(local) or local.shape != box.sizes:
         raise UnsupportedError(
-            f"The shards of {show(path)} are not plain boxes of it, so they cannot be stored."
+            f"{show(path)} holds partial sums.", path=show(path), remedy="Redistribute it first."
         )
-    return local, tuple(box.offsets)
+    (chunk,) = tensor.__create_chunk_list__()
+    if not is_ordinary(local) or local.shape != chunk.sizes:
+        raise UnsupportedError(
+            f"The shards of {show(path)} are not plain boxes of it, so they cannot be stored.",
+            path=show(path),
+        )
+    return plain(local), Box(tuple(chunk.offsets), tuple(chunk.sizes))
 
 
-class ShardedCodec(tensors.TensorCodec):
+class ShardedCodec(TensorCodec):
     tag = "torch.sharded"
-    types = ()  # type: ignore[assignment]
+    types = ()
     is_sharded = True
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
-        collected = _collective(encoder.path)
-        local, offsets = _local_part(obj, encoder.path)
-        node["dtype"], node["shape"] = constant_name(obj.dtype), list(obj.shape)
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
+        _require_collective(encoder.takes_shards, encoder.path)
+        local, box = _local_part(obj, encoder.path)
+        node["dtype"], node["shape"] = NAMES[obj.dtype], list(obj.shape)
         facts = {"parameter": isinstance(obj, nn.Parameter), "requires_grad": obj.requires_grad}
         node.update({name: True for name, holds in facts.items() if holds})
         if not local.is_cpu:
             node["device"] = str(local.device)
-        array = None
-        if local.numel():
-            array = tensors.array_of(local, {"dtype": node["dtype"], "shape": list(local.shape)}, encoder)
-            array.address, array.strides = 0, None  # Shards are stored row-major, and never as views.
-            array.is_frozen = not obj.requires_grad if facts["parameter"] else None
-        collected.append(Shard(node, encoder.draft, encoder.array_name(), offsets, array))
+        array = add_elements(local, list(local.shape), node, encoder)
+        array.starts, array.address, array.strides = (
+            box.starts,
+            0,
+            None,
+        )  # Shards are stored row-major, never as views.
+        array.is_frozen = not obj.requires_grad if facts["parameter"] else None
 
-    def assemble(self, nodes: Sequence[Tagged], decoder: Decoder) -> Iterable[Any]:
-        fills, wholes = Fills(decoder), []
-        for node in nodes:
-            itemsize = self.itemsize(node)
-            for chunk in chunks_of(node):  # No more is allocated than the files hold.
-                extent_of({**node, "shape": chunk.sizes, "at": chunk[:2]}, itemsize, decoder.records)
-            whole = torch.empty(
-                node["shape"], dtype=constant(node["dtype"]), device=self.device(node, decoder)
-            )
-            fill_box(whole, [0] * whole.dim(), node, fills)
-            wholes.append(whole)
-        fills.prepare()
-        fills.run()
-        return wholes
-
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        _collective(path)
-        local, offsets = _local_part(live, path)
-        if not tensors.is_tensor_node(node):
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        _require_collective(restorer.is_collective, path)
+        local, box = _local_part(live, path)
+        if not is_tensor(node) or node.tag == "torch.wrapper":
             return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node)
-        if problem := tensors.misfit(live, node):
+        restorer.pair(live, node, path)
+        if problem := TensorAdapter.misfit(self, live, node):
             return restorer.mismatch(live, path, problem)
-        if node["dtype"] != constant_name(live.dtype):
+        if not has_memory(local):
+            return restorer.mismatch(live, path, "the target has no memory for its elements")
+        if node["dtype"] != NAMES[live.dtype]:
             restorer.different(path)
-        if not local.numel() or restorer.fills.source_of(live, node) is not node:
-            return keep(live)
-        if "chunks" in node or ("at" in node and not ("span" in node and "strides" in node)):
-            fill_box(local, offsets, node, restorer.fills)
-        else:  # A view, or part of a record that saved itself: these can only be had whole.
-            box = tuple(slice(start, start + size) for start, size in zip(offsets, local.shape, strict=True))
-            restorer.fills.add(Fill(node, lambda whole: local.detach().copy_(whole.detach()[box])))
-        return keep(live)
+        if local.numel() and restorer.first_source(id(live), node) is node:
+            restorer.add(CopyInto(path, live, node, box))
+        return Keep(live)
+
+    def box_of(self, live: Any) -> Box:
+        return _local_part(live)[1]
+
+    def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:
+        return super().open_memory(_local_part(live)[0], stored)
+
+    def copy_into(self, live: Any, loaded: Any) -> None:
+        copy_elements(loaded, _local_part(live)[0].detach())
+
+    def live_part(self, live: Any, name: str) -> Any:
+        return vars(live) if name == "attributes" else ABSENT
+
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        local, box = _local_part(live)
+        return not local.numel() or have_same_elements(
+            local, loaded if loaded.shape == local.shape else loaded[box.slices]
+        )
 
 
 add(ShardedCodec(), when=_is_dtensor)

@@ -1,4 +1,4 @@
-"""Tensors whose elements are not simply in their storage. Each is stored as ordinary parts."""
+"""torch's own kinds of tensor whose elements are not simply in their storage. Each is stored as ordinary parts."""
 
 from __future__ import annotations
 
@@ -8,81 +8,78 @@ from typing import Any
 import torch
 from torch import nn
 
-from recordable.checkpoint.records import Tagged
 from recordable.codecs.torch import private
-from recordable.codecs.torch.memory import storage_bytes
-from recordable.codecs.torch.tensors import describe, dress, shape_of, special_codecs
-from recordable.codecs.torch.values import constant, constant_name, device_for
-from recordable.engine.codec import Codec, Unstorable, add
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-
-
-class SpecialCodec(Codec):
-    def accepts(self, tensor: torch.Tensor) -> bool:
-        raise NotImplementedError
-
-    def split(self, tensor: Any, node: Tagged) -> dict[str, Any]:
-        """The parts to store. Plain facts go straight into the node."""
-        raise NotImplementedError
-
-    def join(self, parts: dict[str, Any], node: Tagged, device: str) -> Any:
-        raise NotImplementedError
-
-    def encode(self, obj: torch.Tensor, node: Tagged, encoder: Encoder) -> None:
-        describe(obj, node, encoder)
-        node["parts"] = encoder.encode_fields(self.split(obj, node))
-
-    def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        device = device_for(node.get("device", "cpu"), decoder)
-        return dress(self.join(decoder.decode_fields(node["parts"]), node, device), node, decoder)
+from recordable.codecs.torch.adapter import TensorAdapter, add_adapter
+from recordable.codecs.torch.memory import copy_elements, has_memory, storage_bytes, unseen_by_autograd
+from recordable.codecs.torch.values import constant, constant_name
+from recordable.engine.builder import Fields
+from recordable.engine.codec import ABSENT, Decoder, Encoder, Restorer, Unstorable
+from recordable.engine.plan import AsStored, Keep, Update, Value
+from recordable.format.records import Node, Tagged, is_tensor
+from recordable.paths import TreePath
 
 
 def _has_own_storage(tensor: torch.Tensor) -> bool:
     return not private.has_own_dispatch(type(tensor))
 
 
-class LazyCodec(SpecialCodec):
+class LazyAdapter(TensorAdapter):
     tag = "torch.lazy"
 
     def accepts(self, tensor: torch.Tensor) -> bool:
         return nn.parameter.is_lazy(tensor)
 
-    def split(self, tensor: Any, node: Tagged) -> dict[str, Any]:
+    def flatten(self, tensor: Any, node: Fields) -> dict[str, Any]:
         node["of"] = "parameter" if isinstance(tensor, nn.Parameter) else "buffer"
         return {}
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         cls: Any = nn.UninitializedParameter if node["of"] == "parameter" else nn.UninitializedBuffer
-        device = device_for(node.get("device", "cpu"), decoder)
-        tensor = cls(node.get("requires_grad", False), device, constant(node["dtype"]))
+        tensor = cls(node.get("requires_grad", False), self.device(node, decoder), constant(node["dtype"]))
         vars(tensor).update(decoder.decode_fields(node.get("attributes", {})))
         return tensor
 
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        if not is_tensor(node):
+            return restorer.wrong_kind(live, node, path)
+        restorer.pair(live, node, path)
+        return (
+            restorer.add(Update(path, live, _materialize, (AsStored(node),)))
+            if "shape" in node
+            else Keep(live)
+        )
 
-class MetaCodec(SpecialCodec):
+
+def _materialize(live: Any, loaded: torch.Tensor) -> None:
+    live.materialize(loaded.shape, dtype=loaded.dtype)
+    copy_elements(loaded, live)
+
+
+class MetaAdapter(TensorAdapter):
     tag = "torch.meta"
 
     def accepts(self, tensor: torch.Tensor) -> bool:
         return tensor.is_meta and tensor.layout is torch.strided and _has_own_storage(tensor)
 
-    def split(self, tensor: Any, node: Tagged) -> dict[str, Any]:
+    def flatten(self, tensor: Any, node: Fields) -> dict[str, Any]:
         node["shape"] = list(tensor.shape)
         return {"stride": list(tensor.stride())}
 
-    def join(self, parts: dict[str, Any], node: Tagged, device: str) -> Any:
+    def unflatten(self, parts: dict[str, Any], node: Tagged, device: str) -> Any:
         return torch.empty_strided(
             node["shape"], parts["stride"], dtype=constant(node["dtype"]), device="meta"
         )
 
 
-class QuantizedCodec(SpecialCodec):
+class QuantizedAdapter(TensorAdapter):
     tag = "torch.quantized"
 
     def accepts(self, tensor: torch.Tensor) -> bool:
         return tensor.is_quantized
 
-    def split(self, tensor: Any, node: Tagged) -> dict[str, Any]:
+    def flatten(self, tensor: Any, node: Fields) -> dict[str, Any]:
+        if not has_memory(tensor):
+            raise Unstorable("its storage has been freed or shrunk", is_essential=True)
         node["shape"] = list(tensor.shape)
         parts = {"values": tensor.contiguous().int_repr()}
         if tensor.qscheme() == torch.per_tensor_affine:
@@ -90,7 +87,7 @@ class QuantizedCodec(SpecialCodec):
         scale, zero = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
         return parts | {"scale": scale, "zero": zero, "axis": tensor.q_per_channel_axis()}
 
-    def join(self, parts: dict[str, Any], node: Tagged, device: str) -> Any:
+    def unflatten(self, parts: dict[str, Any], node: Tagged, device: str) -> Any:
         values = parts["values"].cpu().reshape(-1).view(torch.uint8)
         if math.prod(node["shape"]) > 4 * len(values):
             raise ValueError("a quantized tensor has fewer values than its shape says")
@@ -99,14 +96,30 @@ class QuantizedCodec(SpecialCodec):
         storage_bytes(tensor.untyped_storage()).zero_()[: len(values)] = values
         return tensor.to(device)
 
+    def misfit(self, live: torch.Tensor, node: Tagged) -> str | None:
+        if problem := super().misfit(live, node):
+            return problem
+        if not has_memory(live):
+            return "the target has no memory for its elements"
+        is_per_tensor = node.tag == self.tag and node["parts"].get("axis") is None
+        if is_per_tensor != (live.qscheme() == torch.per_tensor_affine):
+            return f"stored with another kind of quantization than {live.qscheme()}"
+        return None
 
-class SparseCodec(SpecialCodec):
+    def copy_into(self, live: Any, loaded: Any) -> None:
+        if live.dtype in (torch.quint4x2, torch.quint2x4):  # `copy_` has no kernel for these.
+            live.data = loaded
+        else:
+            super().copy_into(live, loaded)
+
+
+class SparseAdapter(TensorAdapter):
     tag = "torch.sparse"
 
     def accepts(self, tensor: torch.Tensor) -> bool:
         return constant_name(tensor.layout).startswith("sparse") and _has_own_storage(tensor)
 
-    def split(self, tensor: Any, node: Tagged) -> dict[str, Any]:
+    def flatten(self, tensor: Any, node: Fields) -> dict[str, Any]:
         node["shape"], node["layout"] = list(tensor.shape), constant_name(tensor.layout)
         tensor = tensor.detach()
         if tensor.layout is torch.sparse_coo:
@@ -120,7 +133,7 @@ class SparseCodec(SpecialCodec):
             }
         return {"compressed": tensor.ccol_indices(), "plain": tensor.row_indices(), "values": tensor.values()}
 
-    def join(self, parts: dict[str, Any], node: Tagged, device: str) -> Any:
+    def unflatten(self, parts: dict[str, Any], node: Tagged, device: str) -> Any:
         # Unchecked indices would let a stored file make torch read outside its memory.
         common: dict[str, Any] = {"size": node["shape"], "device": device, "check_invariants": True}
         if node["layout"] == "sparse_coo":
@@ -130,16 +143,22 @@ class SparseCodec(SpecialCodec):
             *indices, parts["values"], layout=constant(node["layout"]), **common
         )
 
+    def copy_into(self, live: Any, loaded: Any) -> None:
+        with unseen_by_autograd(live):
+            if live.layout is not torch.sparse_coo:
+                live.resize_as_sparse_(loaded)  # It may hold another number of values.
+            live.copy_(loaded)
 
-class NestedCodec(SpecialCodec):
+
+class NestedAdapter(TensorAdapter):
     tag = "torch.nested"
 
     def accepts(self, tensor: torch.Tensor) -> bool:
         return tensor.is_nested
 
-    def encode(self, obj: torch.Tensor, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: torch.Tensor, node: Fields, encoder: Encoder) -> None:
         node["layout"], node["requires_grad"] = constant_name(obj.layout), obj.requires_grad
-        node["dtype"], node["shape"] = constant_name(obj.dtype), shape_of(obj)
+        node["dtype"], node["shape"] = constant_name(obj.dtype), self.shape_of(obj)
         if obj.layout is torch.jagged and not all(type(size) is int for size in obj.shape[2:]):
             raise Unstorable("it is a jagged tensor that has been transposed", is_essential=True)
         node["items"] = encoder.encode_items(obj.detach().unbind())
@@ -150,7 +169,21 @@ class NestedCodec(SpecialCodec):
             items, layout=constant(node["layout"]), requires_grad=node["requires_grad"]
         )
 
+    def flatten(self, tensor: Any, node: Fields) -> dict[str, Any]:
+        return {"items": tensor.detach().unbind()}
 
-for _codec in (LazyCodec(), NestedCodec(), MetaCodec(), QuantizedCodec(), SparseCodec()):
-    add(_codec)
-    special_codecs.append(_codec)
+    def shape_of(self, tensor: Any) -> list[Any]:
+        return [list(item.shape) for item in tensor.detach().unbind()]
+
+    def live_part(self, live: Any, name: str) -> Any:
+        """Its attributes are its elements, which `items` has."""
+        return {} if name == "attributes" else ABSENT
+
+    def copy_into(self, live: Any, loaded: Any) -> None:
+        with unseen_by_autograd(live):
+            for item, value in zip(live.unbind(), loaded.unbind(), strict=True):
+                item.copy_(value)
+
+
+for _adapter in (LazyAdapter, NestedAdapter, MetaAdapter, QuantizedAdapter, SparseAdapter):
+    add_adapter(_adapter())

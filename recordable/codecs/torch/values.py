@@ -10,8 +10,8 @@ import torch
 from recordable.codecs.python.generators import GeneratorCodec
 from recordable.codecs.python.registered import Converter
 from recordable.codecs.python.scalars import scalar
-from recordable.engine.codec import Folder, Unstorable, codec
-from recordable.engine.decoder import Decoder
+from recordable.engine.codec import Decoder, Folder, Unstorable
+from recordable.engine.registry import codec
 from recordable.errors import RebuildError
 from recordable.settings import Device
 
@@ -57,12 +57,12 @@ def device_for(saved: str, decoder: Decoder) -> str:
         return _chosen_device(decoder.device)
     if saved == "cpu":
         return saved
-    devices = decoder.source.devices
+    devices = decoder.context.devices
     if saved not in devices:
         devices[saved] = saved if exists(torch.device(saved)) else "cpu"
         if devices[saved] != saved:
             message = f"Tensors saved on {saved} are on the CPU, as there is no such device. Pass `device=`."
-            decoder.source.warn_once("device", message)
+            decoder.context.warn_once("device", message)
     return devices[saved]
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from recordable.engine.codec import add
+from recordable.engine.registry import add
 from recordable.integrations._lightning.parts import LightningModuleCodec, PartCodec
 from recordable.integrations._lightning.trainer import TrainerCodec
-from recordable.trust.vetted import vet
+from recordable.trust.allowlist import allow
 
 _CALLBACKS = (
     "callback|device_stats_monitor|early_stopping|finetuning|gradient_accumulation_scheduler|lambda_function"
@@ -30,4 +30,4 @@ def install(pl: Any, connector: type, plugin: type) -> None:
     add(LightningModuleCodec(f"{package}.module", pl.LightningModule))
     add(PartCodec(pl))
     add(TrainerCodec(pl, connector, plugin))
-    vet(package, *(rf"{inner}\.{each}" if inner else each for each in _VETTED))
+    allow(package, *(rf"{inner}\.{each}" if inner else each for each in _VETTED))

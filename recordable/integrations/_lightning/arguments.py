@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from recordable.feedback import warn
 from recordable.integrations._lightning import logs, private
+from recordable.logs import warn
 
 _ATTRIBUTES = (
     "accumulate_grad_batches",

@@ -6,13 +6,13 @@ from typing import Any
 
 import fsspec
 
-from recordable.checkpoint.records import Node, Tagged
 from recordable.codecs.python.state import decode_state, encode_state, get_state
 from recordable.codecs.python.stateful import StatefulCodec
-from recordable.engine.codec import Apply, Folder, codec_for
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-from recordable.engine.restorer import Restorer
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Decoder, Encoder, Folder, Restorer
+from recordable.engine.plan import Value
+from recordable.engine.registry import codec_for
+from recordable.format.records import Node, Tagged
 from recordable.integrations._devices import DeviceNoteCodec
 from recordable.integrations._lightning import private
 from recordable.names import package_of
@@ -38,12 +38,15 @@ class PartCodec(StatefulCodec):
     def folder(self, obj: Any) -> Folder:
         return Folder.AS_ENTRY
 
-    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         node["class"] = encoder.name(type(obj))
-        state = get_state(obj)
-        encode_state(
-            private.detached_part(obj, state, self._pl) if type(state) is dict else state, node, encoder
-        )
+        encode_state(self.live_part(obj, "state"), node, encoder)
+
+    def live_part(self, live: Any, name: str) -> Any:
+        if name not in ("attributes", "state"):
+            return super().live_part(live, name)
+        state = get_state(live)
+        return private.detached_part(live, state, self._pl) if type(state) is dict else state
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         cls = decoder.importer.resolve_class(node["class"])
@@ -52,8 +55,8 @@ class PartCodec(StatefulCodec):
         private.set_file_system(part, FileSystemOnDemand(part))
         return part
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        return codec_for(object).restore(live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        return codec_for(object).match(live, node, path, restorer)
 
 
 class FileSystemOnDemand:

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from recordable.api.loading import load
-from recordable.api.saving import save
+from recordable.api.load import load
+from recordable.api.save import save
 from recordable.checkpoint import commit
-from recordable.checkpoint.access import location_of, storage_errors
-from recordable.settings import Where, options
+from recordable.errors import storage_errors
+from recordable.settings import Where, resolve
+from stores import locate
 
 
 class Plugin:
@@ -30,8 +31,7 @@ class Plugin:
         return checkpoint
 
     def remove_checkpoint(self, path: Where) -> None:
-        with options(storage_options=self._storage_options):
-            folder = location_of(path)
+        folder = locate(path, resolve(storage_options=self._storage_options).storage_options)
         with storage_errors(f"remove {folder}"):
             if folder.local_path and folder.local_path.is_symlink():  # From save_last="link".
                 folder.local_path.unlink()

@@ -5,20 +5,18 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.engine.codec import Apply, Codec, Folder, Unstorable
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-from recordable.engine.restorer import Restorer
+from recordable.engine.builder import Fields
+from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Folder, Restorer, Unstorable
+from recordable.engine.plan import Assemble, Build, Keep, LoadState, Value
+from recordable.format.records import Node, Tagged, follow, has_tag
 from recordable.integrations._lightning import arguments, logs, private, weights
-from recordable.integrations._lightning.resuming import Held
+from recordable.integrations._lightning.resume import Held
 from recordable.names import package_of
 from recordable.paths import TreePath
 
 
 class TrainerCodec(Codec):
     takes_subclasses = True
-    is_stateful = True
 
     def __init__(self, pl: Any, connector: type, plugin: type) -> None:
         self.tag, self.types = f"{package_of(pl.__name__)}.trainer", (pl.Trainer,)
@@ -27,7 +25,7 @@ class TrainerCodec(Codec):
     def folder(self, obj: Any) -> Folder:
         return Folder.AS_ENTRY
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         if type(obj) is not self._pl.Trainer:
             raise Unstorable("a subclass of Trainer may have state that Lightning's checkpoint leaves out")
         connector = private.connector_of(obj)
@@ -47,16 +45,14 @@ class TrainerCodec(Codec):
             local = [(kind, logs.read_logs(each)) for each in obj.loggers if (kind := logs.kind_of(each))]
             node["logs"] = encoder.encode(held.logs or local, "logs")
 
-    def _encode_machinery(self, trainer: Any, node: Tagged, encoder: Encoder) -> None:
+    def _encode_machinery(self, trainer: Any, node: Fields, encoder: Encoder) -> None:
         strategy, io = private.chosen_strategy(trainer), trainer.strategy.checkpoint_io
         if type(strategy) is self._pl.strategies.SingleDeviceStrategy:
             strategy = "auto"
         if isinstance(strategy, str):
             node["strategy"] = strategy
         else:
-            encoder.path.append("strategy")
-            node["strategy"] = encoder.gap("a Strategy object belongs to the job that it runs")
-            encoder.path.pop()
+            node["strategy"] = encoder.gap("a Strategy object belongs to the job that it runs", "strategy")
         # Only the fact is stored, since the plugin's `storage_options` may hold credentials.
         node["uses_plugin"] = type(io) is self._plugin
         is_known = node["uses_plugin"] or type(io) is self._pl.plugins.TorchCheckpointIO
@@ -81,33 +77,29 @@ class TrainerCodec(Codec):
         self._hold(trainer, held)
         return trainer
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        if tag_of(node) != self.tag:
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        if not has_tag(node, self.tag):
             return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node)
-        checkpoint, files = restorer.later(node["checkpoint"]), restorer.later(node["logs"])
-        module_node = restorer.records.follow(node["module"])
-        module_steps: list[Apply] = []
+        restorer.pair(live, node, path)
+        restorer.defer(self._match_parts, live, node, path, restorer)
+        return Keep(live)
 
-        def plan_module() -> None:
-            """Unless the target holds it elsewhere, in which case selectors may apply to it there."""
-            if (
-                module_node
-                and live.lightning_module is not None
-                and id(module_node) not in restorer.bound.built
-            ):
-                module_steps.append(restorer.plan(live.lightning_module, module_node, (*path, "module")))
+    def _match_parts(self, live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> None:
+        """The target may hold the module elsewhere, in which case selectors apply to it there."""
+        module = follow(node["module"])
+        if module is not None and live.lightning_module is not None and restorer.counterpart(module) is None:
+            restorer.match(live.lightning_module, module, (*path, "module"), is_fixed=True)
+        held = Assemble(Held, (Build(node["checkpoint"]), restorer.counterpart(module), Build(node["logs"])))
+        restorer.add(LoadState(path, live, self._load, (held,), goes_last=True))
 
-        def apply() -> Any:
-            for step in module_steps:
-                step()
-            held = Held(checkpoint(), restorer.bound.built.get(id(module_node)), files())
-            self._hold(live, held)
-            self._restore_callbacks(live, held.checkpoint["callbacks"] if held.checkpoint else {})
-            return live
+    def _load(self, trainer: Any, held: Held) -> None:
+        self._hold(trainer, held)
+        self._restore_callbacks(trainer, held.checkpoint["callbacks"] if held.checkpoint else {})
 
-        restorer.after_pairing(plan_module)
-        return apply
+    def live_part(self, live: Any, name: str) -> Any:
+        return {"module": live.lightning_module, "callbacks": live.callbacks, "loggers": live.loggers}.get(
+            name, ABSENT
+        )
 
     def _hold(self, trainer: Any, held: Held) -> None:
         private.set_connector(trainer, self._connector(trainer, held))

@@ -17,7 +17,7 @@ import keras
 from recordable.engine.codec import Unstorable
 from recordable.errors import UntrustedError
 from recordable.names import importable_name, package_of
-from recordable.trust.vetted import is_vetted, vet
+from recordable.trust.allowlist import allow, is_allowlisted
 
 _DATA = ("__keras_tensor__", "__tensor__", "__numpy__", "__bytes__", "__slice__", "__ellipsis__", "__tuple__")
 _FAMILIES = (
@@ -26,7 +26,7 @@ _FAMILIES = (
 )
 _NOT_FOR_MODELS = "TorchModuleWrapper|TFSMLayer|JaxLayer|FlaxLayer|get|serialize|deserialize"
 
-vet(
+allow(
     "keras",
     r"(models\.)?(Model|Sequential)|Layer|Operation|\w*DTypePolicy|src\.models\.functional\.Functional",
     rf"(src\.)?({_FAMILIES})(\.[a-z0-9_]+)*\.(?!({_NOT_FOR_MODELS})$)[A-Za-z]\w*",
@@ -48,7 +48,7 @@ class _Symbol(NamedTuple):
         return (
             self.key == self.name
             and package_of(str(module)) == "keras"
-            and is_vetted(f"{module}.{self.name}")
+            and is_allowlisted(f"{module}.{self.name}")
         )
 
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import keras
 
-from recordable.checkpoint import layout
 from recordable.codecs.python.registered import Attachment
+from recordable.format import layout
 from recordable.integrations.keras import configs, private
 
 _MODEL, _WEIGHTS = "model.keras", "model.weights.h5"

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from recordable.engine.codec import codec
+from recordable.engine.registry import codec
 from recordable.integrations._contents import Contents
 
 _FIELDS = ("history", "epoch", "params")

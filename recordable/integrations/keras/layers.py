@@ -7,14 +7,13 @@ from contextlib import ExitStack
 from typing import Any
 
 import keras
-import numpy as np
 
-from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.engine.codec import Apply, Codec, Folder, Unstorable, codec
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder, become
-from recordable.engine.restorer import Restorer
-from recordable.errors import RebuildError, UntrustedError
+from recordable.engine.builder import Fields, replace_node
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer, Unstorable
+from recordable.engine.plan import AsStored, LoadState, Value
+from recordable.engine.registry import codec
+from recordable.errors import RebuildError
+from recordable.format.records import Node, Tagged, has_tag
 from recordable.integrations.keras import configs, files, members, optimizers
 from recordable.names import full_classname
 from recordable.paths import TreePath, show
@@ -29,17 +28,8 @@ def _seeds(layer: Any) -> list[Any]:
 def _shares_weights(layer: Any, encoder: Encoder) -> bool:
     """With one that has already got a file of its own."""
     own = set(map(id, layer.weights))
-    written = (each for each in members.stored_layers(encoder) if "state" in encoder.seen[id(each)].node)
+    written = (each for each in members.stored_layers(encoder) if "state" in encoder.node_of(each))
     return any(id(weight) in own for other in written for weight in other.weights)
-
-
-def _shell(layer: Any, failure: Unstorable, encoder: Encoder) -> Tagged:
-    """A gap, or a pickle if that was asked for."""
-    seen = encoder.seen[id(layer)]
-    with encoder.scope(allows_gaps=True):
-        shell = encoder.replace(layer, {}, failure)
-    encoder.seen[id(layer)] = seen  # Pickling it has made the pickle its node.
-    return shell
 
 
 def _fill(layer: Any, node: Tagged, state: dict[str, Any]) -> None:
@@ -57,16 +47,14 @@ class LayerCodec(Codec):
     tag = "keras.layer"
     types = (keras.Layer,)
     takes_subclasses = True
-    is_stateful = True
     goes_first = True
-    unread_fields = ("members",)
 
     def folder(self, obj: Any) -> Folder:
         return Folder.AS_ENTRY
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         if found := members.references([obj], "layer", encoder):
-            become(node, found[0])
+            replace_node(node, found[0])
             return
         node.update(type=full_classname(type(obj)), built=obj.built, shapes=members.shapes(obj.variables))
         for optimizer in members.parts(obj, "optimizer"):
@@ -76,8 +64,8 @@ class LayerCodec(Codec):
         try:
             node["custom"] = encoder.encode_here(configs.describe(obj)[1])
         except Unstorable as failure:
-            node["shell"] = _shell(obj, failure, encoder)
-        folder = encoder.job.scratch()
+            node["shell"] = encoder.shell(obj, failure)
+        folder = encoder.context.scratch()
         node["state"] = encoder.encode_fields(
             {
                 "file": files.write(obj, folder, with_config="custom" in node),
@@ -96,10 +84,10 @@ class LayerCodec(Codec):
             return self._rebuild(node, decoder)
 
     def _rebuild(self, node: Tagged, decoder: Decoder) -> Any:
-        state, record = decoder.decode(node["state"]), node["$in"].path
+        state, record = decoder.decode(node["state"]), node.record.path
         if place := node.get("shares_weights"):
             message = f"{place} shared weights with another Keras model, and is loaded with its own copy."
-            decoder.source.warn_once("keras sharing", f"{message} `restore` keeps them shared.")
+            decoder.context.warn_once("keras sharing", f"{message} `restore` keeps them shared.")
         if "shell" in node:
             layer = decoder.decode(node["shell"])
         else:
@@ -110,23 +98,22 @@ class LayerCodec(Codec):
                 f"The {node['type']} for {record} is not built as it was: {problem}. Give its class a `build` "
                 "method, or `restore` into a built model."
             )
-        if tag_of(node.get("shell")) == "gap":
+        if has_tag(node.get("shell"), "gap"):
             _fill(layer, node, state)
         else:
             members.assign(_seeds(layer), state["seeds"])
         return layer
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        if tag_of(node) == members.MemberCodec.tag:
-            return members.restore_member(live, node, path, restorer)
-        if tag_of(node) != self.tag:
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        if has_tag(node, members.MemberCodec.tag):
+            return members.match_member(live, node, path, restorer)
+        if not has_tag(node, self.tag):
             return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node)
+        restorer.pair(live, node, path)
         if problem := members.shape_problem(members.shapes(live.variables), node["shapes"]):
             return restorer.mismatch(live, path, problem + ("" if live.built else "; build it first"))
         self._check_optimizer(live, node, (*path, "optimizer"), restorer)
-        (state,) = restorer.stored.load([node["state"]])
-        return restorer.in_place(live, lambda: _fill(live, node, state))
+        return restorer.add(LoadState(path, live, _fill, (node, AsStored(node["state"]))))
 
     def _check_optimizer(self, live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> None:
         optimizer = getattr(live, "optimizer", None)
@@ -140,10 +127,5 @@ class LayerCodec(Codec):
         ):
             restorer.mismatch(live, path, problem)
 
-    def is_same(self, live: Any, node: Tagged, restorer: Restorer) -> bool:
-        try:
-            (loaded,) = Decoder(restorer.source).load([node])
-        except (RebuildError, UntrustedError):
-            return False
-        ours, theirs = (list(map(keras.ops.convert_to_numpy, each.weights)) for each in (live, loaded))
-        return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        return members.have_same_values(live.weights, loaded.weights)

@@ -7,11 +7,12 @@ from typing import Any
 
 import keras
 
-from recordable.checkpoint.records import Tagged
-from recordable.engine.codec import Apply, Codec, codec
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder, Seen, become
-from recordable.engine.restorer import Restorer, keep
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Decoder, Encoder, Restorer
+from recordable.engine.live import are_equal
+from recordable.engine.plan import AsStored, Keep, Update, Value
+from recordable.engine.registry import codec
+from recordable.format.records import Tagged, follow, has_tag
 from recordable.integrations.keras import private
 from recordable.paths import TreePath
 
@@ -37,10 +38,10 @@ class MemberCodec(Codec):
 
 
 def stored_layers(encoder: Encoder) -> Iterator[Any]:
-    return (seen.obj for seen in list(encoder.seen.values()) if isinstance(seen.obj, keras.Layer))
+    return (each for each in encoder.stored_objects() if isinstance(each, keras.Layer))
 
 
-def references(wanted: Sequence[object], kind: str, encoder: Encoder) -> list[Tagged] | None:
+def references(wanted: Sequence[object], kind: str, encoder: Encoder) -> list[Fields] | None:
     """A node for each, if they all belong to models that are stored."""
     places = {
         id(part): (owner, position)
@@ -49,34 +50,33 @@ def references(wanted: Sequence[object], kind: str, encoder: Encoder) -> list[Ta
     }
     if not all(id(each) in places for each in wanted):
         return None
-    encoder.draft.codecs[MemberCodec.tag] = MemberCodec.version
     return [
-        {"$": MemberCodec.tag, "of": encoder.encode_here(owner), "kind": kind, "position": position}
+        encoder.retag({}, MemberCodec.tag)
+        | {"of": encoder.encode_here(owner), "kind": kind, "position": position}
         for owner, position in (places[id(each)] for each in wanted)
     ]
 
 
-def lend_tensors(layer: Any, node: Tagged, encoder: Encoder) -> None:
+def lend_tensors(layer: Any, node: Fields, encoder: Encoder) -> None:
     """On the torch back end, make every mention of its tensors, earlier or later, a reference into it."""
     node["members"] = []
     for position, tensor in enumerate(parts(layer, "tensor")):
-        if (seen := encoder.seen.get(id(tensor))) is None:
-            seen = encoder.seen[id(tensor)] = Seen(tensor, encoder.draft, {})
-            node["members"].append(seen.node)
-        elif seen.node["$"] == MemberCodec.tag:
+        if (earlier := encoder.node_of(tensor)) and earlier["$"] == MemberCodec.tag:
             continue
-        encoder.arrays.pop(id(seen.node), None)
-        place = {"of": seen.draft.reference(encoder.draft, node), "kind": "tensor", "position": position}
-        facts = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)}
-        become(seen.node, {"$": MemberCodec.tag} | place | facts)
+        facts = {
+            "kind": "tensor",
+            "position": position,
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "shape": list(tensor.shape),
+        }
+        if member := encoder.lend(tensor, node, {"$": MemberCodec.tag} | facts):
+            node["members"].append(member)
 
 
-def live_part(node: Tagged, restorer: Restorer) -> Any:
+def live_member(node: Tagged, restorer: Restorer) -> Any:
     """The counterpart of a member in the target, if its model is being restored too. For after pairing."""
-    owner = restorer.records.follow(node["of"])
-    live = (
-        live_part(owner, restorer) if owner["$"] == MemberCodec.tag else restorer.bound.built.get(id(owner))
-    )
+    owner = follow(node["of"])
+    live = live_member(owner, restorer) if has_tag(owner, MemberCodec.tag) else restorer.counterpart(owner)
     found = [] if live is None else parts(live, node["kind"])
     return found[node["position"]] if node["position"] < len(found) else None
 
@@ -101,19 +101,28 @@ def assign(variables: Sequence[Any], values: Sequence[Any]) -> None:
         variable.assign(value)
 
 
-def restore_member(live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> Apply:
+def match_member(live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> Value:
     """A layer or optimizer is restored with its model. Without that, it gets the values of a loaded one."""
 
-    def plan() -> None:
-        if live_part(node, restorer) is live:
-            return
-        (loaded,) = restorer.stored.load([node])
-        if type(loaded) is not type(live):
-            restorer.mismatch(live, path, f"stored as {type(loaded).__name__}, but the target is not one")
-        elif problem := shape_problem(shapes(live.variables), shapes(loaded.variables)):
-            restorer.mismatch(live, path, problem)
-        else:
-            restorer.in_place(live, lambda: assign(live.variables, loaded.variables))
+    restorer.defer(_match_alone, live, node, path, restorer)
+    return Keep(live)
 
-    restorer.after_pairing(plan)
-    return keep(live)
+
+def _match_alone(live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> None:
+    if live_member(node, restorer) is live:
+        return
+    (loaded,) = restorer.load(node)
+    if type(loaded) is not type(live):
+        restorer.mismatch(live, path, f"stored as {type(loaded).__name__}, but the target is not one")
+    elif problem := shape_problem(shapes(live.variables), shapes(loaded.variables)):
+        restorer.mismatch(live, path, problem)
+    else:
+        restorer.add(Update(path, live, _take_variables, (AsStored(node),)))
+
+
+def _take_variables(live: Any, loaded: Any) -> None:
+    assign(live.variables, loaded.variables)
+
+
+def have_same_values(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return are_equal(*(list(map(keras.ops.convert_to_numpy, variables)) for variables in (first, second)))

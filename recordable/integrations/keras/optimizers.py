@@ -7,24 +7,26 @@ from typing import Any
 
 import keras
 
-from recordable.checkpoint.records import Node, Tagged, tag_of
-from recordable.engine.codec import Apply, Codec, Folder, Unstorable, codec
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder, become
-from recordable.engine.restorer import Restorer, keep
+from recordable.engine.builder import Fields, replace_node
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer, Unstorable
+from recordable.engine.plan import AsStored, Keep, LoadState, Value
+from recordable.engine.registry import codec
+from recordable.format.records import Node, Tagged, has_tag
 from recordable.integrations.keras import configs, members, private
 from recordable.names import full_classname
 from recordable.paths import TreePath
 
 
-def outline(optimizer: Any) -> Tagged:
+def outline(optimizer: Any) -> Fields:
     shapes = members.shapes(optimizer.variables)
     return {"type": full_classname(type(optimizer)), "built": optimizer.built, "shapes": shapes}
 
 
-def problem_with(live: Any, stored: Tagged, trained: Sequence[Any], restorer: Restorer) -> str | None:
+def problem_with(
+    live: Any, stored: Fields | Tagged, trained: Sequence[Any], restorer: Restorer
+) -> str | None:
     """Why an optimizer could not take the state in an `outline`, once it is built for these variables."""
-    if not restorer.source.importer.means(stored["type"], type(live)):
+    if not restorer.means(stored["type"], type(live)):
         return f"stored as {stored['type']}, but the target has {type(live).__name__}"
     if stored["built"] and not live.built:
         live = type(live).from_config(live.get_config())  # The target stays as it is until all is checked.
@@ -37,14 +39,13 @@ class OptimizerCodec(Codec):
     tag = "keras.optimizer"
     types = (keras.Optimizer,)
     takes_subclasses = True
-    is_stateful = True
 
     def folder(self, obj: Any) -> Folder:
         return Folder.AS_ENTRY
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         if found := members.references([obj], "optimizer", encoder):
-            become(node, found[0])
+            replace_node(node, found[0])
             return
         trained = members.references(private.trained_variables(obj), "variable", encoder)
         if trained is None:
@@ -56,34 +57,38 @@ class OptimizerCodec(Codec):
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         config, custom = decoder.decode(node["config"]), decoder.decode(node["custom"])
-        configs.check(config, custom, node["$in"].path)
+        configs.check(config, custom, node.record.path)
         optimizer = keras.saving.deserialize_keras_object(config, custom, safe_mode=True)
         if node["built"]:
             optimizer.build(decoder.decode(node["trains"]))
         members.assign(optimizer.variables, decoder.decode(node["values"]))
         return optimizer
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        if tag_of(node) == members.MemberCodec.tag:
-            return members.restore_member(live, node, path, restorer)
-        if tag_of(node) != self.tag:
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        if has_tag(node, members.MemberCodec.tag):
+            return members.match_member(live, node, path, restorer)
+        if not has_tag(node, self.tag):
             return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node)
-        restorer.after_pairing(lambda: self._plan(live, node, path, restorer))
-        return keep(live)
+        restorer.pair(live, node, path)
+        restorer.defer(self._match_values, live, node, path, restorer)
+        return Keep(live)
 
-    def _plan(self, live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> None:
-        trained = [members.live_part(each, restorer) for each in node["trains"]]
+    def _match_values(self, live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> None:
+        trained = [members.live_member(each, restorer) for each in node["trains"]]
         if not live.built and any(each is None for each in trained):
             restorer.mismatch(live, path, "it is not built yet; build it, or restore its model with it")
         elif problem := problem_with(live, node, trained, restorer):
             restorer.mismatch(live, path, problem)
         else:
-            (values,) = restorer.stored.load([node["values"]])
+            restorer.add(
+                LoadState(path, live, _load, (trained if node["built"] else None, AsStored(node["values"])))
+            )
 
-            def change() -> None:
-                if node["built"] and not live.built:
-                    live.build(trained)
-                members.assign(live.variables, values)
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        return members.have_same_values(live.variables, loaded.variables)
 
-            restorer.in_place(live, change)
+
+def _load(optimizer: Any, trained: list[Any] | None, values: Sequence[Any]) -> None:
+    if trained is not None and not optimizer.built:
+        optimizer.build(trained)
+    members.assign(optimizer.variables, values)

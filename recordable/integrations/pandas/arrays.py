@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from pandas import arrays
 
-from recordable.engine.codec import Folder, codec
+from recordable.engine.codec import Folder
+from recordable.engine.registry import codec
 from recordable.integrations._contents import Replaced
 
 _MASKED = (arrays.IntegerArray, arrays.FloatingArray, arrays.BooleanArray)

@@ -6,11 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from recordable.checkpoint.records import Tagged
 from recordable.codecs.python.registered import Attachment
-from recordable.engine.codec import add
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Decoder, Encoder
+from recordable.engine.registry import add
+from recordable.format.records import Tagged
 from recordable.integrations._contents import Contents
 from recordable.integrations._needs import needed_to_load, needed_to_save
 from recordable.integrations.pandas.arrays import values_of
@@ -23,7 +23,7 @@ class FrameCodec(Contents):
     def __init__(self, tag: str, base: Any) -> None:
         self.tag, self.types, self._base = tag, (base,), base
 
-    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         needed_to_save("pyarrow.parquet", "pandas", encoder)
         super().encode_structure(obj, node, encoder)
 
@@ -57,9 +57,7 @@ class FrameCodec(Contents):
         return {name: getattr(obj, name) for name in names if hasattr(obj, name)}
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        return self.rebuild(decoder.decode(node["data"]), node, decoder)
-
-    def rebuild(self, data: Any, node: Tagged, decoder: Decoder) -> Any:
+        data = decoder.decode(node["data"])
         needed_to_load("pyarrow.parquet", node, decoder)
         from recordable.integrations.pandas import parquet
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from recordable.engine.codec import Folder, codec
+from recordable.engine.codec import Folder
+from recordable.engine.registry import codec
 from recordable.integrations._contents import Replaced
 from recordable.integrations.pandas.arrays import values_of
 

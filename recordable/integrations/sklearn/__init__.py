@@ -1,6 +1,6 @@
 """scikit-learn's estimators, as skops files."""
 
-from recordable.integrations.sklearn import estimators, vetted  # noqa: F401
+from recordable.integrations.sklearn import allowlist, estimators  # noqa: F401
 from recordable.trust.versions import watch_version
 
 __all__: list[str] = []

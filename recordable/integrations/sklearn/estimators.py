@@ -13,20 +13,20 @@ from typing import Any
 from numpy.random import RandomState
 from sklearn.base import BaseEstimator
 
-from recordable.checkpoint.records import Node, Tagged, tag_of
 from recordable.codecs.python.objects import ObjectCodec
 from recordable.codecs.python.registered import Attachment
-from recordable.engine.codec import Apply, add
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
-from recordable.engine.restorer import Restorer
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Decoder, Encoder, Restorer
+from recordable.engine.plan import Value
+from recordable.engine.registry import add
 from recordable.errors import UntrustedError
+from recordable.format.records import Node, Tagged, has_tag
 from recordable.integrations._contents import Contents
 from recordable.integrations._needs import needed_to_load, needed_to_save
-from recordable.integrations.sklearn.comparing import is_exact_copy
+from recordable.integrations.sklearn.equality import is_exact_copy
 from recordable.names import full_classname, package_of
 from recordable.paths import TreePath
-from recordable.trust.vetted import is_vetted
+from recordable.trust.allowlist import is_allowlisted
 
 _BY_ATTRIBUTES = ObjectCodec()
 _LARGEST_DICT = 10_000
@@ -37,7 +37,7 @@ _BUILT_BY_SKOPS = ("builtins.NoneType", "functools.partial", "numpy.dtype")
 class EstimatorCodec(Contents):
     tag = "sklearn.skops"
 
-    def encode_structure(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         needed_to_save("skops.io", "sklearn", encoder)
         data = _exact_file(obj, encoder)
         if data is None:
@@ -48,31 +48,32 @@ class EstimatorCodec(Contents):
         node["imports"] = [
             {"$": "global", "class": encoder.name(None, name)}
             for name in dict.fromkeys(names)
-            if is_vetted(name)
+            if is_allowlisted(name)
         ]
         node["data"] = encoder.encode_here(Attachment("estimator.skops", data))
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        return self.rebuild(decoder.decode(node["data"]), node, decoder)
-
-    def rebuild(self, data: Any, node: Tagged, decoder: Decoder) -> Any:
+        data = decoder.decode(node["data"])
         needed_to_load("skops.io", node, decoder)
         import skops.io
 
         names = _names_in(data.data)
         if refused := [name for name in names if not _is_stock(name)]:
             raise UntrustedError(
-                f"The skops file of {node['$in'].path} names {', '.join(refused)}, which recordable never "
+                f"The skops file of {node.record.path} names {', '.join(refused)}, which recordable never "
                 "writes there. If you trust the checkpoint's source, open that file with `skops.io.load`."
             )
-        for name in filter(is_vetted, names):
+        for name in filter(is_allowlisted, names):
             decoder.importer.resolve(name)  # It has to be defined there, not merely imported there.
         return skops.io.load(io.BytesIO(data.data), trusted=names)
 
-    def restore(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Apply:
-        if tag_of(node) == _BY_ATTRIBUTES.tag:
-            return _BY_ATTRIBUTES.restore(live, node, path, restorer)
-        return super().restore(live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        if has_tag(node, _BY_ATTRIBUTES.tag):
+            return _BY_ATTRIBUTES.match(live, node, path, restorer)
+        return super().match(live, node, path, restorer)
+
+    def live_part(self, live: Any, name: str) -> Any:
+        return _BY_ATTRIBUTES.live_part(live, name)
 
     def can_refill(self, live: Any, node: Tagged) -> bool:
         return isinstance(live, BaseEstimator) and super().can_refill(live, node)
@@ -119,8 +120,10 @@ def _exact_file(obj: Any, encoder: Encoder) -> bytes | None:
     except Exception:  # Storing it by its attributes either works or says exactly what is in the way.
         return None
     is_shared = any(
-        key in encoder.seen and isinstance(part, BaseEstimator | RandomState) and part is not obj
-        for key, (part, _) in parts.items()
+        encoder.node_of(part) is not None
+        and isinstance(part, BaseEstimator | RandomState)
+        and part is not obj
+        for part, _ in parts.values()
     )
     return None if is_shared else data
 
@@ -143,7 +146,7 @@ def _names_in(data: bytes | bytearray) -> list[str]:
 
 def _is_stock(name: str) -> bool:
     """Narrower than trust elsewhere, because a skops file can call whatever it names."""
-    return name in _BUILT_BY_SKOPS or (package_of(name) in _PACKAGES and is_vetted(name))
+    return name in _BUILT_BY_SKOPS or (package_of(name) in _PACKAGES and is_allowlisted(name))
 
 
 def _takes(cls: type) -> bool:

@@ -3,6 +3,6 @@
 Nothing goes through `from_pretrained` or a constructor: those forget later edits, and may contact a hub.
 """
 
-from recordable.integrations.transformers import closures, models, preprocessors, trainer, vetted  # noqa: F401
+from recordable.integrations.transformers import allowlist, closures, models, preprocessors, trainer  # noqa: F401
 
 __all__: list[str] = []

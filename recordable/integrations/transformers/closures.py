@@ -9,11 +9,10 @@ import torch
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
-from recordable.checkpoint.records import Tagged
 from recordable.codecs.python.callables import add_for_names
-from recordable.engine.codec import Codec
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Decoder, Encoder
+from recordable.format.records import Tagged
 from recordable.integrations.transformers import private
 
 
@@ -33,7 +32,7 @@ class StandInCodec(Codec):
     def __init__(self, function: Callable[..., Any]) -> None:
         self.tag, self._function = f"transformers.{function.__name__}", function
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         """The tag says it all."""
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:

@@ -7,13 +7,13 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from recordable.checkpoint.records import Tagged
-from recordable.codecs.python.own import saves_itself
+from recordable.codecs.python.custom_save import saves_itself
 from recordable.codecs.torch.modules import ModuleCodec
 from recordable.codecs.torch.private import DISPOSABLE_HOOKS
-from recordable.engine.codec import Unstorable, add
-from recordable.engine.decoder import Decoder
-from recordable.engine.encoder import Encoder
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Decoder, Encoder, Unstorable
+from recordable.engine.registry import add
+from recordable.format.records import Tagged
 from recordable.integrations.transformers import private
 from recordable.names import package_of
 
@@ -22,7 +22,7 @@ class ModelCodec(ModuleCodec):
     tag = "transformers.module"
     types = (PreTrainedModel,)
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         if isinstance(obj, PreTrainedModel) and any(map(private.is_offloaded, obj.modules())):
             raise Unstorable("accelerate has offloaded its weights, so they would be lost", is_essential=True)
         super().encode(obj, node, encoder)

@@ -8,12 +8,13 @@ import transformers
 from transformers.feature_extraction_utils import FeatureExtractionMixin
 from transformers.image_processing_base import ImageProcessingMixin
 
-from recordable.checkpoint.records import Tagged
 from recordable.codecs.python.registered import Converter
-from recordable.engine.codec import Unstorable, add
+from recordable.engine.codec import Unstorable
+from recordable.engine.registry import add
+from recordable.format.records import Tagged
 from recordable.integrations._entries import EntryCodec
 from recordable.integrations.transformers import private
-from recordable.integrations.transformers.vetted import REOPEN_THEIR_FILES
+from recordable.integrations.transformers.allowlist import REOPEN_THEIR_FILES
 from recordable.names import full_classname, package_of
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -67,7 +66,7 @@ def do_what_init_does(module: Any) -> None:
     for name in _OF_THIS_PROCESS:
         attributes.pop(name, None)
     cls: type = type(module)
-    if functions := _kernel_functions(cls):
+    if functions := _kernel_functions(*_forwards(cls)):
         attributes["_kernel_funcs"] = {name: type(function)() for name, function in functions.items()}
     if isinstance(module, modeling_utils.PreTrainedModel):
         # Without this, `output_hidden_states=True` silently returns nothing.
@@ -75,12 +74,11 @@ def do_what_init_does(module: Any) -> None:
         registry[str(cls) if type(registry) is dict else module] = module._can_record_outputs
 
 
-@functools.cache
-def _kernel_functions(cls: type) -> dict[str, Any]:
+def _kernel_functions(*forwards: Any) -> dict[str, Any]:
     """The functions that `use_kernelized_func` expects each instance to hold a copy of."""
     return {
         getattr(function, "__name__", None) or function.kernel_layer_name: function
-        for forward in _forwards(cls)
+        for forward in forwards
         for name, cell in zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True)
         if name == "decorator_args"
         for function in cell.cell_contents

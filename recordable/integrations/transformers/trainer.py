@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from recordable.checkpoint.records import Tagged
-from recordable.engine.codec import Codec, Unstorable, add
-from recordable.engine.encoder import Encoder
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Encoder, Unstorable
+from recordable.engine.registry import add
 from recordable.names import full_classname
 
 
 class TrainerCodec(Codec):
     tag = "transformers.trainer"
 
-    def encode(self, obj: Any, node: Tagged, encoder: Encoder) -> None:
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         raise Unstorable("a transformers Trainer belongs to its job; save its model, optimizer and scheduler")
 
 

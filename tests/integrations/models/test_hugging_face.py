@@ -17,7 +17,7 @@ import transformers
 
 import recordable
 from recordable.integrations.transformers import private
-from recordable.trust.vetted import is_vetted
+from recordable.trust.allowlist import is_allowlisted
 from tests import processes
 from tests.integrations.models import hugging_face
 from tests.integrations.models.architectures import IDS, build, checkpointing, forward, used
@@ -187,7 +187,7 @@ def test_offloaded_weights_fail_the_save(wrap):
     ],
 )
 def test_nothing_that_downloads_or_opens_a_file_is_vetted(name):
-    assert not is_vetted(name)
+    assert not is_allowlisted(name)
 
 
 def test_code_from_a_hub_needs_trust_even_when_it_is_imported(tmp_path, monkeypatch):

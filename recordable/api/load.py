@@ -1,0 +1,141 @@
+"""`load` and `loads`: rebuild objects from a checkpoint alone."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from recordable.api.open import context_for, read, reading, sole_root
+from recordable.api.select import narrow_loaded, narrowed
+from recordable.checkpoint.handle import Checkpoint
+from recordable.checkpoint.stream import open_stream
+from recordable.engine.context import LoadContext
+from recordable.engine.decoder import TreeDecoder
+from recordable.engine.live import descend
+from recordable.errors import NotFoundError
+from recordable.format.records import Tagged, container_base, has_field
+from recordable.paths import PathSpec, Selector, show
+from recordable.settings import Aliases, Device, Options, Where, passed_on, resolve
+from stores import locate
+
+
+def rebuild(context: LoadContext, at: Selector | None = None, only: Sequence[Selector] | None = None) -> Any:
+    """Build the root of an open checkpoint, or a part of it."""
+    checkpoint, options = context.checkpoint, context.options
+    node, depth = checkpoint.root, 0
+    if at is not None:
+        context.at = at.parts
+        node, depth = checkpoint.find(at, TreeDecoder(context).load)
+    is_inside = at is not None and depth < len(at.parts)
+    is_whole = at is None and only is None
+    if only is not None:
+        is_closed = is_inside or (isinstance(node, Tagged) and container_base(node) != "dict")
+        if not is_closed or has_field(node, "modules"):
+            node, only = narrowed(node, only, context), None
+    (obj,) = TreeDecoder(context, device=options.device, mapped=options.mmap).load([node])
+    if is_whole:
+        checkpoint.check_the_rest()
+    if at is not None:
+        obj = descend(obj, at, depth)
+    return obj if only is None else narrow_loaded(obj, only)
+
+
+@dataclass(frozen=True)
+class _Load:
+    """One call of `load` or `loads`."""
+
+    options: Options
+    at: Selector | None
+    only: Sequence[Selector] | None
+    provided: Sequence[PathSpec]
+
+    @classmethod
+    def of(cls, at: PathSpec | None, only: Iterable[PathSpec] | None, **keywords: Any) -> _Load:
+        selectors = (
+            None if at is None else Selector.parse(at),
+            None if only is None else Selector.parse_all(only),
+        )
+        return cls(resolve(**keywords), *selectors, list(keywords["provide"] or ()))
+
+    def run(self, checkpoint: Checkpoint) -> Any:
+        for spec in self.provided if checkpoint.has_manifest else ():
+            self._check_is_a_gap(spec, checkpoint.manifest.gaps)
+        with passed_on(self.options):
+            return rebuild(sole_root(context_for(checkpoint, self.options)), self.at, self.only)
+
+    def _check_is_a_gap(self, spec: PathSpec, gaps: Sequence[str]) -> None:
+        parts, start = Selector.parse(spec).parts, self.at.parts if self.at else ()
+        places = tuple("".join(f"{part}/" for part in path) for path in (parts, (*start, *parts)))
+        if not any(f"{gap}/".startswith(places) for gap in gaps):
+            raise NotFoundError(
+                f"provide={{{spec!r}: ...}} matches no gap. The checkpoint's gaps are: {', '.join(gaps) or 'none'}.",
+                path=show(parts),
+            )
+
+
+def load(
+    where: Where,
+    *,
+    at: PathSpec | None = None,
+    only: Iterable[PathSpec] | None = None,
+    device: Device | None = None,
+    trusted: Iterable[str] = (),
+    aliases: Aliases | None = None,
+    provide: Mapping[PathSpec, object] | None = None,
+    allow_pickle: bool | None = None,
+    mmap: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Rebuild what is stored in a folder, or in the latest step of a run, with no model-building code.
+
+    Args:
+        at: Return just this part, such as `"model/encoder"`.
+        only: Return the mapping with just these entries.
+        device: Put every tensor here, rather than where it was saved.
+        trusted: Packages or full names that may be imported, besides your own code and the default allowlist.
+        aliases: New names, or the classes themselves, for stored names.
+        provide: Values for the gaps, by path.
+        allow_pickle: Allow pickled parts, which can run any code.
+        mmap: Map local tensors copy-on-write instead of reading them. This skips their checksums.
+        storage_options: Passed to the fsspec file system of a URL.
+    """
+    call = _Load.of(
+        at,
+        only,
+        device=device,
+        trusted=trusted,
+        aliases=aliases,
+        provide=provide,
+        allow_pickle=allow_pickle,
+        mmap=mmap,
+        storage_options=storage_options,
+    )
+    return read(
+        locate(where, call.options.storage_options), call.run, unchecked=call.options.mmap, any_folder=True
+    )
+
+
+def loads(
+    data_or_file: bytes | bytearray | memoryview | BinaryIO,
+    *,
+    at: PathSpec | None = None,
+    only: Iterable[PathSpec] | None = None,
+    device: Device | None = None,
+    trusted: Iterable[str] = (),
+    aliases: Aliases | None = None,
+    provide: Mapping[PathSpec, object] | None = None,
+    allow_pickle: bool | None = None,
+) -> Any:
+    """Rebuild what `dump` or `dumps` wrote. The keywords are those of `load`."""
+    file = (
+        io.BytesIO(data_or_file) if isinstance(data_or_file, bytes | bytearray | memoryview) else data_or_file
+    )
+    if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
+        raise TypeError("`loads` takes bytes or a file opened with 'rb'. To read a folder, use `load`.")
+    call = _Load.of(
+        at, only, device=device, trusted=trusted, aliases=aliases, provide=provide, allow_pickle=allow_pickle
+    )
+    with reading("the stream"), open_stream(file) as checkpoint:
+        return call.run(checkpoint)

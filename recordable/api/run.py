@@ -1,0 +1,294 @@
+"""`Run`: the numbered checkpoints of one training job."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import signal
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from recordable.api.load import load
+from recordable.api.open import find
+from recordable.api.restore import RestoreRequest, restore_from
+from recordable.api.save import PendingSave, warn_of_gaps
+from recordable.checkpoint.snapshot import Snapshots
+from recordable.checkpoint.writer import Reuse
+from recordable.data.rng import RngState
+from recordable.distributed import collective_for
+from recordable.distributed.collective import Collective, world_size
+from recordable.engine.builder import Fields, replace_node
+from recordable.engine.codec import Codec, Encoder
+from recordable.engine.encoder import Content
+from recordable.engine.registry import codec
+from recordable.errors import CorruptError, MismatchError, NotFoundError, StorageError, problem_of
+from recordable.format import strict_json
+from recordable.format.manifest import FileInfo, StepInfo
+from recordable.logs import warn
+from recordable.runs.background import Task
+from recordable.runs.ledger import Ledger
+from recordable.runs.preemption import Preemption
+from recordable.runs.retention import Retention
+from recordable.settings import Where, check_switches, resolve
+from stores import locate
+
+_MOST_RESTARTS = 10
+
+
+class Run:
+    """A folder of numbered checkpoints, with the global random generators stored beside each.
+
+    Args:
+        keep_last: Keep this many of the latest steps.
+        keep_best: Keep this many of the best steps by `metric`.
+        keep_every: Keep the steps whose number is a multiple of this. With no `keep_*`, all are kept.
+        metric: The key of `metrics` that decides which step is best.
+        mode: Whether its "min" or its "max" is best.
+        background: Return from `save` once the state is copied, and write it on another thread.
+        reuse: Link or copy in the store the files that are the same as in the previous step.
+        distributed: Whether `save`, `resume` and `preempted` are collectives of all `torch.distributed`
+            ranks. A job of several ranks has to say.
+        storage_options: Passed to the fsspec file system of a URL.
+    """
+
+    def __init__(
+        self,
+        where: Where,
+        *,
+        keep_last: int | None = None,
+        keep_best: int | None = None,
+        keep_every: int | None = None,
+        metric: str | None = None,
+        mode: Literal["min", "max"] | None = None,
+        background: bool = False,
+        reuse: bool = True,
+        distributed: bool | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        check_switches(background=background, reuse=reuse, distributed=distributed)
+        retention = Retention(keep_last, keep_best, keep_every, metric, mode)
+        self._ledger = Ledger(
+            locate(where, resolve(storage_options=storage_options).storage_options), retention
+        )
+        self._history = self._ledger.history
+        self._distributed, self._reuses = distributed, reuse
+        self._check_told()
+        self._snapshots = Snapshots() if background else None
+        self._background_collective: Collective | None = None
+        self._in_flight: Task | None = None
+        self._preemption: Preemption | None = None
+        self._sound_files: set[tuple[FileInfo, str]] = set()
+        self._known_gaps: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"Run({str(self._history.folder)!r})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def path(self, step: int) -> str:
+        """Where a step's checkpoint is, or would be."""
+        return str(self._history.location(_step_number(step)))
+
+    def steps(self) -> list[int]:
+        """The finished steps in the order of saving, less those abandoned by going back."""
+        self.wait()
+        return self._ledger.steps()
+
+    def load(self, which: int | Literal["latest", "best"] = "latest", **keywords: Any) -> Any:
+        """Rebuild a step's state, leaving the generators alone. The keywords are those of `recordable.load`."""
+        self.wait()
+        step = self._find(which)
+        for _ in range(_MOST_RESTARTS):  # A running job may prune the step while it is being read.
+            try:
+                return load(self._history.location(step), **keywords)  # type: ignore[arg-type]
+            except (NotFoundError, CorruptError):
+                tried, step = step, self._find(which)
+                if step == tried:
+                    raise
+        raise StorageError(
+            f"The steps in {self._history.folder} are pruned faster than they load. Keep more."
+        )
+
+    def resume(self, state: object, step: int | None = None) -> int:
+        """Restore `state` in place from the newest uncorrupted checkpoint, including global RNG state."""
+        self.wait()
+        collective, ledger, faults = self._collective(), self._ledger, list[str]()
+        resumed = None
+        for number in collective.on_rank0(ledger.resumable, None if step is None else _step_number(step)):
+            try:
+                self._restore(number, state, collective)
+            except CorruptError as error:
+                if step is not None:
+                    raise
+                faults.append(f"step {number}: {problem_of(error)}")
+            else:
+                resumed = number
+                break
+        if faults and resumed is None:
+            listed = "".join(f"  {fault}\n" for fault in faults)
+            raise CorruptError(
+                f"No step in {self._history.folder} is sound.\n{listed}",
+                file=self._history.folder,
+                remedy="Copy the run again from its source. The state may be partly filled.",
+            )
+        self._history.went_back = collective.on_rank0(ledger.note_resumed, resumed)
+        if faults:
+            warn(f"Resumed from step {resumed}, passing over damage in {' '.join(faults)}")
+        return resumed or 0
+
+    def save(self, step: int, state: object, *, metrics: Mapping[str, Any] | None = None) -> None:
+        """Save the state and the generators as a step, then remove the steps that are no longer kept."""
+        self.wait()
+        collective = self._collective()
+        given = collective.gather(collective.on_all(_checked, step, metrics or {}))
+        info, sequence = collective.on_rank0(self._begin, given)
+        content, folder = Content(state, generators=RngState(), run=info), self._history.location(info.step)
+        saving = PendingSave(
+            content,
+            folder,
+            resolve(replace=True),
+            collective,
+            lowest_number=sequence,
+            snapshots=self._snapshots,
+        )
+        if self._snapshots:
+            background = self._background_collective = (
+                self._background_collective or collective.for_background()
+            )
+            self._in_flight = Task(lambda: self._finish(saving, info, background))
+        else:
+            self._finish(saving, info, collective)
+        gaps = {
+            place: reason for place, reason in saving.context.gaps.items() if place not in self._known_gaps
+        }
+        self._known_gaps.update(gaps)
+        warn_of_gaps(gaps)
+
+    def wait(self) -> None:
+        """Return once the background save, if any, is durable; raise its error if it failed."""
+        if task := self._in_flight:
+            task.join()
+            self._in_flight = None
+            task.raise_error()
+
+    def close(self) -> None:
+        """Wait, free the background buffer, and put back the signal handlers."""
+        try:
+            self.wait()
+        finally:
+            self._snapshots = self._snapshots and Snapshots()
+            if self._background_collective and not self._in_flight:
+                self._background_collective.close()
+                self._background_collective = None
+            if self._preemption:
+                self._preemption.close()
+
+    def watch_signals(self, *signals: signal.Signals) -> None:
+        """Until `close`, let these signals set `preempted` and nothing else. By default SIGTERM and SIGUSR1."""
+        defaults = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+        if self._preemption:
+            self._preemption.close()
+        self._preemption = Preemption(signals or defaults)
+
+    @property
+    def preempted(self) -> bool:
+        """Whether a watched signal has arrived, on any rank, so that the loop should save and exit."""
+        return self._collective().any(self._preemption is not None and self._preemption.requested)
+
+    def _check_told(self) -> None:
+        if self._distributed is None and world_size() > 1:
+            raise ValueError(
+                f"This job has {world_size()} ranks. Give the Run distributed=True if all of them use it together, "
+                "or distributed=False if this process uses it alone."
+            )
+
+    def _collective(self) -> Collective:
+        self._check_told()
+        return collective_for(bool(self._distributed))
+
+    def _find(self, which: int | str) -> int:
+        if which == "latest":
+            return self._ledger.latest()
+        return self._ledger.best() if which == "best" else self._ledger.existing(_step_number(which))
+
+    def _restore(self, step: int, state: object, collective: Collective) -> None:
+        try:
+            report = restore_from(
+                self._history.location(step),
+                RestoreRequest(state, resolve(), generators=RngState()),
+                collective,
+            )
+        except MismatchError as error:
+            error.add_note(
+                f"`resume` takes the whole state. For a part, call `restore` on {self.path(step)}, and then "
+                f"save from step {step + 1} on."
+            )
+            raise
+        # Every training loop sets the mode itself.
+        if kept := [place for place in report.different if place.rpartition("/")[2] != "training"]:
+            warn(
+                f"After resuming, these are not as they were saved in step {step}: {', '.join(kept[:10])}"
+                f"{f' and {len(kept) - 10} more' if len(kept) > 10 else ''}. If training changes one, set it "
+                "again, or make it a buffer or an entry of the state."
+            )
+
+    def _finish(self, saving: PendingSave, info: StepInfo, collective: Collective) -> None:
+        """Everything that may happen in the background."""
+        if saving.finish(collective, functools.partial(self._reuse, info.parent)):
+            collective.on_rank0(self._ledger.add_and_prune, saving.transaction.save_id, info)
+
+    def _begin(self, given: list[tuple[int, dict[str, float]]]) -> tuple[StepInfo, int]:
+        """Rank 0's metrics are the ones that are stored."""
+        if len(steps := {step for step, _ in given}) > 1:
+            raise MismatchError(f"The ranks are saving different steps: {sorted(steps)}.")
+        return self._ledger.begin(*given[0])
+
+    def _reuse(self, parent: int | None) -> Reuse | None:
+        if not self._reuses or parent is None:
+            return None
+        try:
+            return Reuse(find(self._history.location(parent)).open().files, self._sound_files)
+        except (CorruptError, NotFoundError):
+            return None
+
+
+@codec
+class _RunCodec(Codec):
+    """A trainer often holds its run, whose books a resume must not turn back, and whose store has credentials."""
+
+    tag = "gap"
+    types = (Run,)
+    takes_subclasses = True
+
+    def encode(self, obj: Run, node: Fields, encoder: Encoder) -> None:
+        replace_node(node, encoder.gap("it is a Run"))
+
+
+def _step_number(step: Any) -> int:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        raise TypeError(
+            f"A step is a whole number (or, to load, 'latest' or 'best'), not {step!r}."
+        ) from None
+    if isinstance(step, bool) or not 0 <= number < 10**18:
+        raise ValueError(f"A step is a whole number from 0 on, not {step!r}.")
+    return number
+
+
+def _checked(step: Any, metrics: Mapping[str, Any]) -> tuple[int, dict[str, float]]:
+    return _step_number(step), _metric_values(metrics)
+
+
+def _metric_values(metrics: Mapping[str, Any]) -> dict[str, float]:
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"`metrics` is a dict of numbers, not a {type(metrics).__name__}.")
+    values = strict_json.to_plain(strict_json.from_plain(metrics, "metrics"))
+    for name, value in values.items():
+        if value is not None and not isinstance(value, int | float):
+            raise TypeError(f"The metric {name!r} is a {type(value).__name__}, not a single number.")
+    return {name: value + 0 for name, value in values.items() if value is not None}

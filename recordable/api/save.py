@@ -1,0 +1,225 @@
+"""`save`, `dump` and `dumps`, and the one write path that they share with `Run`.
+
+A save goes straight through its stages: encode, partition (among ranks), pack, snapshot, write, commit.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from recordable.checkpoint.commit import Transaction
+from recordable.checkpoint.files import Files
+from recordable.checkpoint.plan import CHUNK, Plan
+from recordable.checkpoint.snapshot import Snapshots
+from recordable.checkpoint.stream import write_stream
+from recordable.checkpoint.writer import Reuse
+from recordable.distributed import collective_for
+from recordable.distributed.collective import Collective
+from recordable.distributed.partition import partition
+from recordable.engine import nested_calls
+from recordable.engine.context import SaveContext
+from recordable.engine.encoder import BARE_MAPPING, Content, encode
+from recordable.engine.pack import pack
+from recordable.errors import CorruptError, StorageError, storage_errors
+from recordable.format import layout
+from recordable.format.layout import SaveId
+from recordable.format.manifest import FileInfo, Manifest
+from recordable.logs import human_size, log, warn
+from recordable.settings import Options, Where, check_switches, resolve
+from stores import Location, locate
+
+
+class Scratch:
+    """Local folders for the `save` methods that users write. Nothing is created until one asks."""
+
+    def __init__(self, inside: Path | None = None) -> None:
+        self._inside = inside
+        self._made: list[Path] = []
+
+    def make(self) -> Path:
+        self._made.append(Path(tempfile.mkdtemp(prefix=".recordable-", dir=self._inside)).resolve())
+        return self._made[-1]
+
+    def clear(self) -> None:
+        while self._made:
+            shutil.rmtree(self._made.pop(), ignore_errors=True)
+
+
+class PendingSave:
+    """One save in two halves. `finish` touches none of the user's objects, so another thread may call it."""
+
+    def __init__(
+        self,
+        content: Content,
+        folder: Location,
+        options: Options,
+        collective: Collective,
+        *,
+        lowest_number: int = 1,
+        snapshots: Snapshots | None = None,
+    ) -> None:
+        self._started = time.perf_counter()
+        self._folder, self._is_rank0 = folder, collective.rank == 0
+        self._as_ours = storage_errors(f"save {folder}")
+        """Decorates a stage, so that another rank hears of its failure as a `StorageError` too."""
+        root_class = None if options.replace else content.class_name
+        self.transaction = Transaction(
+            folder, *collective.on_rank0(self._as_ours(_begin), folder, root_class, lowest_number)
+        )
+        self._scratch = Scratch(self.transaction.staging.local_path)
+        self.context = SaveContext(options, self._scratch.make, collective.is_collective)
+        self._plan: Plan | None = None  # It stays so if a later save overtakes this one meanwhile.
+        with self._guarded():
+            encoded = collective.on_all(encode, content, self.context)
+            plan = partition(encoded, collective) if collective.is_collective else pack(encoded)
+            self._plan = collective.on_all(snapshots.take, plan) if snapshots else plan
+
+    def finish(self, collective: Collective, find_reuse: Callable[[], Reuse | None] | None = None) -> bool:
+        """Every rank writes its files, and then rank 0 commits. False if a later save overtook this one."""
+        plan, self._plan = self._plan, None
+        with self._guarded():
+            if plan:
+                files = collective.on_all(self._as_ours(self._write), plan, find_reuse)
+                return collective.on_rank0(
+                    self._as_ours(self._commit), plan.manifest, collective.gather(files)
+                )
+        return False
+
+    def _write(self, plan: Plan, find_reuse: Callable[[], Reuse | None] | None) -> dict[str, FileInfo]:
+        files = self.transaction.write(plan, find_reuse() if find_reuse else None)
+        self._scratch.clear()
+        return files
+
+    def _commit(self, manifest: Manifest, written: list[dict[str, FileInfo]]) -> bool:
+        staging = self.transaction.staging
+        if of_others := {path: info for files in written[1:] for path, info in files.items()}:
+            try:
+                Files(staging.store, [staging.path], of_others).find_all(of_others)
+            except CorruptError:
+                problem = f"Rank 0 cannot see what the other ranks wrote to {self._folder}."
+                raise StorageError(problem, file=self._folder, remedy="Use a place that all share.") from None
+        manifest = self.transaction.commit(manifest, written[0] | of_others)
+        if self.transaction.may_be_committed:
+            log(
+                f"Saved {self._folder}: {human_size(manifest.size)} in {time.perf_counter() - self._started:.2f} s"
+            )
+        return self.transaction.may_be_committed
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Leave nothing behind if the block fails."""
+        with ExitStack() as stack:
+            stack.enter_context(storage_errors(f"save {self._folder}"))
+            if self._is_rank0:
+                stack.enter_context(self.transaction.cleared_on_failure())
+                stack.enter_context(self.transaction.unless_superseded())
+            try:
+                yield
+            except BaseException:
+                self._scratch.clear()
+                raise
+
+
+def _begin(folder: Location, root_class: str | None, lowest_number: int) -> tuple[SaveId, bool]:
+    """Return what another rank needs to take part in a new transaction."""
+    transaction = Transaction.begin(folder, root_class, lowest_number)
+    return transaction.save_id, transaction.folder_is_new
+
+
+def warn_of_gaps(gaps: Mapping[str, str]) -> None:
+    if gaps:
+        listed = "; ".join(f"{place} ({reason})" for place, reason in list(gaps.items())[:10])
+        warn(
+            f"Saved without {listed}{f' and {len(gaps) - 10} more' if len(gaps) > 10 else ''}. `restore` keeps "
+            "the live values, and `load` needs them in `provide=`. Use named functions, or pickle_fallback=True."
+        )
+
+
+def save_content(content: Content, where: Where, *, distributed: bool = False, **keywords: Any) -> None:
+    options = resolve(**keywords)
+    folder, outer = locate(where, options.storage_options), nested_calls.saving.get()
+    if outer and (local := folder.local_path) and local.resolve().is_relative_to(outer.folder):
+        pickles = options.pickle_fallback or (
+            keywords.get("pickle_fallback") is None and outer.context.options.pickle_fallback
+        )
+        _save_nested(content, local, dataclasses.replace(options, pickle_fallback=pickles), outer)
+        return
+    collective = collective_for(distributed)
+    pending = PendingSave(content, folder, options, collective)
+    pending.finish(collective)
+    warn_of_gaps(pending.context.gaps)
+
+
+def _save_nested(content: Content, folder: Path, options: Options, outer: nested_calls.OuterSave) -> None:
+    """Write plain files. The outer save checksums and commits them with the rest."""
+    if content.bare_name and (count := len(list(folder.glob(f"{BARE_MAPPING}*{layout.RECORD_SUFFIX}")))):
+        content = dataclasses.replace(content, bare_name=f"{BARE_MAPPING}-{count + 1}")
+    plan = pack(encode(content, dataclasses.replace(outer.context, options=options), nested_at=outer.place))
+    buffer = memoryview(bytearray(CHUNK))
+    for name in layout.folders_above(file.path for file in plan.files) | {"", *plan.manifest.empty_folders}:
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    for file in plan.files:
+        with (folder / file.path).open("wb") as output:
+            for chunk in file.chunks(buffer):
+                output.write(chunk)
+
+
+def save(
+    obj: object,
+    where: Where,
+    *,
+    metadata: Mapping[str, object] | None = None,
+    replace: bool | None = None,
+    pickle_fallback: bool | None = None,
+    distributed: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> None:
+    """Save an object as the checkpoint in a folder: atomically, durably and with checksums.
+
+    Args:
+        metadata: JSON values that `inspect` returns without loading anything.
+        replace: Allow overwriting a checkpoint whose root has another class.
+        pickle_fallback: Store with cloudpickle what cannot be stored otherwise.
+        distributed: Save as a collective of all `torch.distributed` ranks, each writing its own share.
+        storage_options: Passed to the fsspec file system of a URL.
+    """
+    check_switches(distributed=distributed)
+    keywords = {"metadata": metadata, "replace": replace, "pickle_fallback": pickle_fallback}
+    save_content(Content(obj), where, distributed=distributed, storage_options=storage_options, **keywords)
+
+
+def dump(
+    obj: object,
+    file: BinaryIO,
+    *,
+    metadata: Mapping[str, object] | None = None,
+    pickle_fallback: bool | None = None,
+) -> None:
+    """Write an object to an open binary file, with the encoding and the checksums of `save`."""
+    if not hasattr(file, "write") or isinstance(file, io.TextIOBase):
+        raise TypeError("`dump` writes to a file opened with 'wb'. To write to a path, use `save`.")
+    scratch = Scratch()
+    context = SaveContext(resolve(metadata=metadata, pickle_fallback=pickle_fallback), scratch.make)
+    try:
+        with storage_errors("write the stream"):
+            write_stream(pack(encode(Content(obj), context)), file)
+    finally:
+        scratch.clear()
+    warn_of_gaps(context.gaps)
+
+
+def dumps(
+    obj: object, *, metadata: Mapping[str, object] | None = None, pickle_fallback: bool | None = None
+) -> bytes:
+    """The bytes that `dump` would write."""
+    stream = io.BytesIO()
+    dump(obj, stream, metadata=metadata, pickle_fallback=pickle_fallback)
+    return stream.getvalue()

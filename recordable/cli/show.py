@@ -1,0 +1,84 @@
+"""`recordable show`."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from recordable.api.inspect import Overview, labelled, overview
+from recordable.api.open import read
+from recordable.cli import screen
+from recordable.cli.arguments import AsJson, CheckpointPath, StorageOptions, located
+from recordable.cli.screen import Piece
+from recordable.logs import human_size
+from recordable.outline import draw as drawing
+from recordable.outline.items import Item, dtype_name, tensors_in
+from recordable.outline.literals import printable
+from recordable.paths import show as show_path
+
+
+def show(
+    path: CheckpointPath,
+    tensors: Annotated[bool, typer.Option("--tensors", help="Also list every tensor.")] = False,
+    as_json: AsJson = False,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Print what a checkpoint holds, without loading it."""
+    (location,) = located(storage_options, path)
+    found = read(location, overview)
+    listed = list(tensors_in(found.root)) if tensors else []
+    if as_json:
+        report = {name: value for name, value in vars(found.description).items() if name[0] != "_"}
+        report |= {
+            "needs_trust": found.needs_trust,
+            "ranks": found.ranks,
+            "tree": drawing.as_json(found.root),
+        }
+        screen.write_json(report | ({"tensors": list(map(drawing.as_json, listed))} if tensors else {}))
+        return
+    screen.write((_styled(line.fitted(screen.width())) for line in found.tree), crop=True)
+    screen.write([[], *_notes(found)])
+    if listed:
+        screen.write([[], *_table(listed)])
+
+
+def _styled(line: drawing.Line) -> list[Piece]:
+    parts = [(text, style) for text, style in zip(line[1:], ("bold", "cyan", "none"), strict=True) if text]
+    return [
+        (line.branch, "dim"),
+        *(("  " * bool(at) + text, style) for at, (text, style) in enumerate(parts)),
+    ]
+
+
+def _notes(found: Overview) -> Iterator[list[Piece]]:
+    """A long name is not broken, so that it can be copied."""
+    room = max(screen.width() - len(labelled("")), 20)
+    for label, text in found.notes:
+        lines = (
+            [text]
+            if len(text) <= room
+            else textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
+        )
+        for at, line in enumerate(lines):
+            yield [(labelled("" if at else label), "dim"), line]
+
+
+def _table(tensors: list[Item]) -> Iterator[list[Piece]]:
+    """The path comes last, since it alone can be too long for a line."""
+    rows = [("dtype", "shape", "size", "tensor")]
+    for item in tensors:
+        tensor, size = item.resolved, drawing.size_of(item)
+        name = printable(show_path(item.path))
+        if item.target:
+            name += f" = {show_path(item.target.path)}"
+        rows.append(
+            (dtype_name(tensor), str(tensor.tensor["shape"]), human_size(size) if size else "-", name)
+        )
+    dtypes, shapes, sizes = (max(len(row[column]) for row in rows) for column in range(3))
+    for at, (dtype, shape, size_text, name) in enumerate(rows):
+        yield [
+            (f"{dtype:<{dtypes}}  {shape:<{shapes}}  {size_text:>{sizes}}  {name}", "none" if at else "bold")
+        ]

@@ -1,0 +1,110 @@
+"""Subclasses of `ndarray`: NumPy's own, and any other as a plain array and its attributes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from recordable.codecs.numpy.dtypes import describe
+from recordable.codecs.python.registered import Converter
+from recordable.codecs.python.state import attributes_of, encode_state, set_attributes
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer, Unstorable
+from recordable.engine.plan import Keep, Update, Value
+from recordable.engine.registry import codec
+from recordable.format.records import Node, Tagged, has_tag
+from recordable.paths import TreePath
+
+
+@codec
+class ArraySubclassCodec(Converter):
+    tag = "numpy.subclass"
+    types = (np.ma.MaskedArray, np.matrix, np.recarray)
+
+    def folder(self, obj: Any) -> Folder:
+        return Folder.NEVER
+
+    def to_data(self, obj: Any) -> Any:
+        data = {"kind": type(obj).__name__, "array": np.asarray(obj)}
+        if isinstance(obj, np.ma.MaskedArray):
+            data["masking"] = {"mask": obj.mask, "fill_value": obj.fill_value, "hard_mask": obj.hardmask}
+        return data
+
+    def from_data(self, data: Any, version: int) -> Any:
+        if "masking" in data:
+            return np.ma.MaskedArray(data["array"], **data["masking"])
+        return data["array"].view({"matrix": np.matrix, "recarray": np.recarray}[data["kind"]])
+
+    def can_refill(self, live: Any, node: Tagged) -> bool:
+        data = node["data"]
+        is_alike = data["kind"] == type(live).__name__ and data["array"].get("dtype") == describe(live.dtype)
+        return bool(is_alike and data["array"]["shape"] == list(live.shape) and live.flags.writeable)
+
+    def refill(self, live: Any, loaded: Any) -> None:
+        np.copyto(np.asarray(live), np.asarray(loaded))
+        if isinstance(live, np.ma.MaskedArray):
+            live.soften_mask()
+            live.mask, live.fill_value = loaded.mask, loaded.fill_value
+            if loaded.hardmask:
+                live.harden_mask()
+
+
+@codec
+class DerivedArrayCodec(Codec):
+    """No constructor runs: it is a view of the plain array, as NumPy itself makes them."""
+
+    tag = "numpy.derived"
+    types = (np.ndarray,)
+    takes_subclasses = True
+
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
+        if obj is np.ma.masked:
+            raise Unstorable("it is NumPy's one masked constant, not an array")
+        node["class"] = encoder.name(type(obj))
+        with encoder.ingredients_of(obj):
+            node["array"] = encoder.encode_here(self.live_part(obj, "array"))
+        encode_state(_state_of(obj), node, encoder)
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        cls = decoder.importer.resolve_class(node["class"], np.ndarray)
+        array = decoder.remember(node, np.ndarray.view(decoder.decode(node["array"]), cls))
+        if "attributes" in node or "state" in node:
+            _set_state(array, decoder.decode(node.get("state", node.get("attributes"))))
+        return array
+
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        if has_tag(node, "object"):  # Release 1.0 stored one so if its `__reduce__` called its class.
+            return restorer.replace(live, node, path)
+        plain = self.live_part(live, "array")
+        value = restorer.match(
+            plain, node["array"] if has_tag(node, self.tag) else node, path, is_fixed=restorer.is_fixed
+        )
+        if not isinstance(value, Keep):
+            restorer.supply(_state_of(live), deeply=True)
+            return restorer.replace(live, node, path)
+        restorer.pair(live, node, path)
+        if not (has_tag(node, self.tag) and restorer.means(node["class"], type(live))):
+            restorer.different(path)
+        elif (saved := node.get("state", node.get("attributes"))) is not None:
+            restorer.add(Update(path, live, _set_state, (restorer.match(_state_of(live), saved, path),)))
+        return Keep(live)
+
+    def live_part(self, live: Any, name: str) -> Any:
+        return np.ndarray.view(live, np.ndarray) if name == "array" else _state_of(live)
+
+
+def _defines_state(cls: Any) -> bool:
+    """A class that extends `__reduce__` has methods that deal in NumPy's own state, elements and all."""
+    return cls.__getstate__ is not object.__getstate__ and cls.__reduce__ is np.ndarray.__reduce__
+
+
+def _state_of(array: Any) -> Any:
+    return array.__getstate__() if _defines_state(type(array)) else attributes_of(array) or None
+
+
+def _set_state(array: Any, state: Any) -> None:
+    if _defines_state(type(array)) and type(array).__setstate__ is not np.ndarray.__setstate__:
+        array.__setstate__(state)
+    else:
+        set_attributes(array, state)

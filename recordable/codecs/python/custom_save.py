@@ -1,0 +1,163 @@
+"""Objects with their own `save` and `load`, which get a real local folder."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from pathlib import Path
+from typing import Any
+
+from recordable.checkpoint import folders
+from recordable.checkpoint.files import Files
+from recordable.codecs.python.stateful import can_load_state
+from recordable.engine import nested_calls
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer
+from recordable.engine.plan import Assemble, AsStored, LoadState, Value, load_state_dict
+from recordable.engine.registry import Priority, add, codec_by_type
+from recordable.errors import RebuildError, StorageError, UnsupportedError
+from recordable.format import layout
+from recordable.format.manifest import FileInfo
+from recordable.format.records import Node, Tagged, has_kind
+from recordable.format.tags import Kind
+from recordable.names import full_classname
+from recordable.paths import TreePath, show
+from recordable.trust.importer import Importer, trusting
+from stores import locate
+
+
+def saves_itself(cls: type) -> bool:
+    if nested_calls.inherits_recordable(cls):
+        methods = (nested_calls.written_method(cls, name) for name in ("save", "load"))
+        return not all(method and method.is_builtin for method in methods)
+    # Modules, and the models of other libraries, often have unrelated methods of these names.
+    return has_save_and_load(cls) and codec_by_type(cls).tag in ("object", "collection", "numpy.derived")
+
+
+def has_save_and_load(cls: type) -> bool:
+    """Whether a class meets the protocol, by inheritance or by its form."""
+    if nested_calls.inherits_recordable(cls):
+        return True
+    save, load = getattr(cls, "save", None), inspect.getattr_static(cls, "load", None)
+    return isinstance(load, classmethod) and can_take(save, 2) and can_take(load.__func__, 2)
+
+
+def can_take(function: Any, count: int) -> bool:
+    """Whether it can be called with just so many positional arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # It is written in C, and does not tell.
+        return True
+    return True
+
+
+class CustomSaveCodec(Codec):
+    tag = "own"
+
+    def folder(self, obj: Any) -> Folder:
+        return Folder.ALWAYS
+
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
+        name = node["class"] = encoder.name(type(obj))
+        given = encoder.context.scratch() / "output"
+        given.mkdir()
+        with nested_calls.holding(
+            nested_calls.saving, nested_calls.OuterSave(given, encoder.context, tuple(encoder.path))
+        ):
+            _save_into(obj, given, f"The `save` of {name}, at {show(encoder.path)},")
+        is_conventional = list(given.iterdir()) == [given / name] and (given / name).is_dir()
+        node["given"] = "parent" if is_conventional else "folder"
+        encoder.attach_folder(given / name if is_conventional else given)
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        cls = _class_to_call(node["class"], decoder.importer)
+        files, stored = decoder.context.checkpoint.files, layout.class_folder(node.record.path)
+        method = nested_calls.written_method(cls, "load")
+        appends_name = node.get("given") == "parent" and not (method and method.is_builtin)
+        name = full_classname(cls) if appends_name else stored.rpartition("/")[2]
+        folder = folders.local_folder(files, stored, name)
+        context = nested_calls.OuterLoad(
+            folder.parent, name, _as_handed(files, stored, folder), decoder.context
+        )
+        with trusting(cls), nested_calls.holding(nested_calls.loading, context):
+            return nested_calls.call(cls, "load", folder.parent if node.get("given") == "parent" else folder)
+
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        if not has_kind(node, Kind.CUSTOM_SAVE):  # It had no `save` of its own when it was stored.
+            return codec_by_type(type(live)).match(live, node, path, restorer)
+        if (inner := _saved_by_super(type(live), node)) is not None:
+            restorer.redirect(node, inner)
+            restorer.pair(live, node, path)
+            return codec_by_type(type(live)).match(live, inner, path, restorer)
+        restorer.supply(
+            live, deeply=True
+        )  # The records that its `load` will open have their classes in there.
+        if not can_load_state(live):
+            return restorer.replace(live, node, path)
+        restorer.pair(live, node, path)
+        if not can_load_state(*restorer.load(node)):
+            return restorer.wrong_kind(live, node, path)
+        state = Assemble(operator.methodcaller("state_dict"), (AsStored(node),))
+        return restorer.add(LoadState(path, live, load_state_dict, (state,)))
+
+    def live_part(self, live: Any, name: str) -> Any:
+        return codec_by_type(type(live)).live_part(live, name)
+
+
+def _save_into(obj: object, given: Path, subject: str) -> None:
+    """Call an object's `save`, and check that it kept to the protocol."""
+    try:
+        if nested_calls.call(obj, "save", given) is False:
+            raise StorageError(f"{subject} returned False, so nothing was saved.")
+    except IsADirectoryError as error:
+        if str(error.filename) != str(given):
+            raise
+        raise UnsupportedError(
+            f"{subject} takes its directory for a file. Write inside it, or store the class through "
+            "`recordable.register`, which leaves its `save` alone."
+        ) from error
+    if beside := [path.name for path in given.parent.iterdir() if path != given]:
+        raise UnsupportedError(f"{subject} wrote {beside[0]} beside its directory. Write inside it.")
+    if not given.is_dir():
+        raise UnsupportedError(f"{subject} removed its directory. Write inside it.")
+
+
+def _class_to_call(stored: str, importer: Importer) -> Any:
+    cls = importer.resolve_class(stored)
+    if not has_save_and_load(cls):
+        raise RebuildError(
+            f"{stored} saved itself, but has no `save` and classmethod `load` now. Bring them back, or pass "
+            f"aliases={{{stored!r}: AClassThatReadsItsFiles}}."
+        )
+    # The allowlist vouches for rebuilding a class from its state. Its `load` may well unpickle.
+    name = importer.renamed(stored)
+    if not (
+        nested_calls.inherits_recordable(cls) or importer.is_supplied(stored) or importer.is_trusted(name)
+    ):
+        raise importer.refusal([name])
+    return cls
+
+
+def _saved_by_super(cls: type, node: Tagged) -> Tagged | None:
+    """With no `load` of its own, a class is all in the record that `super().save` wrote, if there is one."""
+    method, records = nested_calls.written_method(cls, "load"), node.record.records
+    path = f"{layout.class_folder(node.record.path)}/{layout.RECORD}"
+    if not (node["given"] == "parent" and method and method.is_builtin and path in records):
+        return None
+    return root if isinstance(root := records[path].root, Tagged) else None
+
+
+def _as_handed(files: Files, stored: str, folder: Path) -> Files:
+    def renamed(path: str) -> str:
+        return folder.name + path.removeprefix(stored)
+
+    below = {path: info for path, info in files.listing.items() if path.startswith(f"{stored}/")}
+    listing = {renamed(path): FileInfo(info.size, None) for path, info in below.items()}
+    empty = [renamed(path) for path in files.empty_folders if f"{path}/".startswith(f"{stored}/")]
+    base = locate(folder.parent)
+    return Files(base.store, [base.path], listing, empty)
+
+
+add(CustomSaveCodec(), when=saves_itself, priority=Priority.CUSTOM_SAVE)

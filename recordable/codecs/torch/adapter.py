@@ -1,0 +1,174 @@
+"""`TensorAdapter`: how any kind of tensor is taken apart, put together, and copied into.
+
+A new kind of tensor is one subclass, given to `add_adapter`, with its tag declared in `format/tags.py`.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import nn
+
+from recordable.codecs.python.state import attributes_of
+from recordable.codecs.torch import private
+from recordable.codecs.torch.memory import PLAIN_TYPES, unseen_by_autograd
+from recordable.codecs.torch.metadata import (
+    NAMES,
+    apply_metadata,
+    describe,
+    encode_attributes,
+    match_attributes,
+    state_of,
+)
+from recordable.codecs.torch.values import constant, constant_name, device_for
+from recordable.engine.builder import Fields
+from recordable.engine.codec import TIED_BUT_DIFFERENT, ArrayCodec, Decoder, Encoder, Restorer
+from recordable.engine.live import are_equal
+from recordable.engine.plan import CopyInto, Keep, Value
+from recordable.engine.registry import add_variant
+from recordable.format.records import Node, Tagged, has_tag, is_tensor
+from recordable.paths import TreePath
+
+TENSOR = "torch.tensor"
+
+_TO_EMPTY = "the target is on the meta device: call `to_empty` first"
+
+
+class TensorAdapter(ArrayCodec):
+    checks_ties = True
+
+    # What a kind of tensor defines.
+
+    def accepts(self, tensor: torch.Tensor) -> bool:
+        raise NotImplementedError
+
+    def flatten(self, tensor: Any, node: Fields) -> dict[str, Any]:
+        """Return the ordinary tensors and values that it consists of. Plain facts go straight into the node."""
+        raise NotImplementedError
+
+    def unflatten(self, parts: dict[str, Any], node: Tagged, device: str) -> Any:
+        raise NotImplementedError
+
+    def copy_into(self, live: Any, loaded: Any) -> None:
+        with unseen_by_autograd(live):
+            live.copy_(loaded)
+
+    def shape_of(self, tensor: Any) -> list[Any]:
+        return list(tensor.shape)
+
+    def misfit(self, live: torch.Tensor, node: Tagged) -> str | None:
+        """Return why the stored tensor cannot be copied into the live one, if it cannot."""
+        if node.tag == "torch.lazy":
+            return "stored before it was initialised, but the target has been"
+        if (shape := self.shape_of(live)) != node["shape"]:
+            return f"stored with shape {node['shape']}, but the target has {shape}"
+        if (layout := node.get("layout", "strided")) != constant_name(live.layout):
+            return f"stored as {layout}, but the target is {constant_name(live.layout)}"
+        if node["dtype"] != NAMES[live.dtype] and not _can_cast(constant(node["dtype"]), live.dtype):
+            return f"stored as {constant(node['dtype'])}, but the target has {live.dtype}"
+        return meta_misfit(live, node)
+
+    # The same for every kind.
+
+    def encode(self, obj: torch.Tensor, node: Fields, encoder: Encoder) -> None:
+        describe(obj, node, encoder)
+        encode_attributes(obj, node, encoder)
+        node["parts"] = encoder.encode_fields(self.flatten(obj, node))
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        tensor = self.unflatten(decoder.decode_fields(node["parts"]), node, self.device(node, decoder))
+        return apply_metadata(tensor, node, decoder)
+
+    def device(self, node: Tagged, decoder: Decoder) -> str:
+        saved = node.get("device", "cpu")
+        return "cpu" if saved == "cpu" and decoder.device is None else device_for(saved, decoder)
+
+    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+        if not (is_tensor(node) or has_tag(node, "registered")):
+            return restorer.wrong_kind(live, node, path)
+        restorer.pair(live, node, path)
+        if node.tag in ("registered", "torch.wrapper") or (
+            private.has_own_dispatch(type(live)) and not live.is_nested
+        ):
+            return self._match_by_trial(live, node, path, restorer)
+        if problem := self.misfit(live, node):
+            return restorer.mismatch(live, path, problem)
+        if node["dtype"] != NAMES[live.dtype]:
+            restorer.different(path)
+        match_attributes(live, node, path, restorer)
+        return Keep(live) if live.is_meta else self.add_copy(live, node, path, restorer)
+
+    def add_copy(
+        self, live: Any, node: Tagged, path: TreePath, restorer: Restorer, memory: Hashable = None
+    ) -> Value:
+        """Two live entries that are one tensor, or the same `memory`, cannot take different values."""
+        if (other := restorer.first_source(memory or id(live), node)) is node:
+            return restorer.add(CopyInto(path, live, node))
+        is_same = are_equal(*restorer.load(other, node))
+        return Keep(live) if is_same else restorer.mismatch(live, path, TIED_BUT_DIFFERENT)
+
+    def _match_by_trial(self, live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> Value:
+        """Only a subclass knows which tensors it converts from and to, so a copy of the live one is asked."""
+        restorer.supply(attributes_of(live), deeply=True)
+        (loaded,) = restorer.load(node)
+        if not isinstance(loaded, torch.Tensor):
+            return restorer.wrong_kind(live, node, path)
+        if loaded.shape != live.shape:
+            return restorer.mismatch(
+                live, path, f"stored with shape {[*loaded.shape]}, but the target has {[*live.shape]}"
+            )
+        if live.is_meta and not loaded.is_meta:
+            return restorer.mismatch(live, path, _TO_EMPTY)
+        is_alike = loaded.dtype == live.dtype and (
+            type(loaded) is type(live) or {type(loaded), type(live)} <= {*PLAIN_TYPES}
+        )
+        if not is_alike:
+            try:
+                self.copy_into(copy.deepcopy(live.detach()), loaded)
+            except Exception:
+                return restorer.mismatch(
+                    live, path, f"stored as {_kind(loaded)}, but the target has {_kind(live)}"
+                )
+            restorer.different(path)
+        return self.add_copy(live, node, path, restorer)
+
+    def live_part(self, live: Any, name: str) -> Any:
+        return state_of(live) if name == "state" else super().live_part(live, name)
+
+    def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
+        return name in private.TENSOR_FLAGS or (name == "persistent" and isinstance(live, nn.Buffer))
+
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        if not (isinstance(loaded, torch.Tensor) and self.accepts(loaded)):
+            return False
+        ours: Fields = {}
+        theirs: Fields = {}
+        return are_equal([self.flatten(live, ours), ours], [self.flatten(loaded, theirs), theirs])
+
+
+def add_adapter(adapter: TensorAdapter) -> None:
+    add_variant(TENSOR, adapter, adapter.accepts)
+
+
+def meta_misfit(live: torch.Tensor, node: Tagged) -> str | None:
+    if live.is_meta == (node.get("device") == "meta"):
+        return None
+    return _TO_EMPTY if live.is_meta else "the stored tensor is on the meta device, and has no values"
+
+
+def _kind(tensor: torch.Tensor) -> str:
+    return f"a {type(tensor).__name__} of {tensor.dtype}"
+
+
+def _can_cast(stored: torch.dtype, live: torch.dtype) -> bool:
+    """Floating-point values may be rounded, but no number may replace_node another."""
+    if any(NAMES[each][0] == "q" for each in (stored, live)) or not torch.can_cast(stored, live):
+        return False
+    if live.is_floating_point or live.is_complex or stored is torch.bool:
+        return True
+    return (
+        torch.iinfo(live).min <= torch.iinfo(stored).min and torch.iinfo(stored).max <= torch.iinfo(live).max
+    )

@@ -1,0 +1,97 @@
+"""Find the `state_dict` that a node has for a module, wherever the checkpoint lists it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from recordable.codecs.torch import private
+from recordable.codecs.torch.values import constant_name
+from recordable.codecs.torch.wrappers import Weights
+from recordable.engine.codec import Restorer
+from recordable.format.records import Node, Tagged, entries, follow, has_kind, walk
+from recordable.format.tags import Kind
+
+_NOT_ATTRIBUTES = frozenset(vars(nn.Module()))
+
+
+@dataclass(frozen=True)
+class SavedWeights:
+    nodes: dict[str, Node]
+    versions: dict[str, Any]
+    attributes: Sequence[tuple[str, str, Any]] = ()
+    """Of a module that saved itself: the prefix, name and value of what its `load` set besides the weights."""
+
+
+def saved_weights(node: Node, restorer: Restorer) -> SavedWeights | None:
+    if not isinstance(node, Tagged):  # A plain `state_dict`.
+        return SavedWeights(restorer.entries(node), {}) if isinstance(node, dict) else None
+    if node.kind is Kind.CUSTOM_SAVE:
+        return _loaded(node, restorer)
+    if "state_dict" in node:
+        return _listed(node, "", restorer)
+    if node.get("base") == "dict":
+        if not all(type(name) is str for name, _ in entries(node)):
+            return None
+        (versions,) = restorer.load(node.get("attributes", {}).get("_metadata", {}))
+        return SavedWeights(
+            restorer.entries(node), {name and f"{name}.": each for name, each in versions.items()}
+        )
+    # A submodule's weights are listed by the outermost module around it.
+    for outer in walk(node.record.root):
+        if "state_dict" in outer and (prefix := _prefix_of(node, outer, set())):
+            return _listed(outer, prefix, restorer)
+    return None
+
+
+def _listed(node: Tagged, prefix: str, restorer: Restorer) -> SavedWeights:
+    def below(named: Mapping[str, Any]) -> dict[str, Any]:
+        return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}
+
+    return SavedWeights(
+        below(restorer.entries(node["state_dict"])), below(*restorer.load(node.get("versions", {})))
+    )
+
+
+def _prefix_of(wanted: Tagged, node: Node, visited: set[int]) -> str | None:
+    node = follow(node)
+    if node is wanted:
+        return ""
+    if has_kind(node, Kind.MODULE) and id(node) not in visited:
+        visited.add(id(node))
+        for name, child in node.get("modules", {}).items():
+            if (rest := _prefix_of(wanted, child, visited)) is not None:
+                return f"{name}.{rest}"
+    return None
+
+
+def _loaded(node: Tagged, restorer: Restorer) -> SavedWeights | None:
+    """Only its own `load` can read a module that saved itself, so load one and take its weights."""
+    (loaded,) = restorer.load(node)
+    if not isinstance(loaded, nn.Module):
+        return None
+    weights, nodes = Weights(loaded), dict[str, Node]()
+    for name, value in weights.values.items():
+        listed = node.get("members", {}).get(name)
+        nodes[name] = member = listed or Tagged("torch.member", {"of": node}, node.record, is_checked=True)
+        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
+            member.fields.update(dtype=constant_name(value.dtype), shape=list(value.shape))
+        restorer.stand_in(value, member, is_live=False)
+    attributes = [
+        (prefix, name, value)
+        for prefix, module in weights.modules.items()
+        for name, value in (
+            private.without_disposables(vars(module)) | private.non_persistent_buffers(module)
+        ).items()
+        if name not in _NOT_ATTRIBUTES and not is_derived(module, name)
+    ]
+    return SavedWeights(nodes, weights.versions, attributes)
+
+
+def is_derived(module: nn.Module, name: str) -> bool:
+    """Whether pruning, `spectral_norm` or `weight_norm` computes this attribute from a parameter at each call."""
+    return any(name + suffix in private.parameters(module) for suffix in ("_orig", "_v"))

@@ -1,0 +1,1 @@
+"""Data order and randomness that survive a restart."""

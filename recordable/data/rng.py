@@ -1,0 +1,101 @@
+"""The process's global random generators, as an entry of a checkpoint."""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
+
+from recordable.codecs.python.stateful import stored_as_state
+from recordable.errors import MismatchError
+from recordable.logs import warn
+
+_GENERATORS = ("python", "numpy", "torch", "cuda")
+
+
+@stored_as_state
+class RngState:
+    """Stands for the global Python, NumPy and torch (CPU and CUDA) generators.
+
+    Saving it stores their state at that moment, and restoring it sets them. The one that
+    `recordable.load` returns only holds what was stored: apply it with
+    `RngState().load_state_dict(loaded.state_dict())`.
+    """
+
+    _held: dict[str, Any] | None = None
+
+    @classmethod
+    def _holding(cls, state: Mapping[str, Any]) -> Self:
+        """An instance whose `state_dict` is `state`, made without touching the generators."""
+        holder = cls()
+        holder._held = dict(state)
+        return holder
+
+    def state_dict(self) -> dict[str, Any]:
+        """The generators' current state. Draws nothing from them, and doesn't start CUDA."""
+        if self._held is not None:
+            return copy.deepcopy(self._held)
+        version, words, gauss = random.getstate()
+        return {
+            "python": {"version": version, "words": np.array(words, dtype=np.uint32), "gauss": gauss},
+            "numpy": np.random.get_state(legacy=False),
+            "torch": torch.get_rng_state(),
+            "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Set the generators. From here on, a loaded instance follows them too."""
+        if differences := self._differences(state):
+            raise MismatchError(f"Cannot set the random generators: {'; '.join(differences)}.")
+        python = state["python"]
+        random.setstate((python["version"], tuple(python["words"].tolist()), python["gauss"]))
+        _set_numpy(state["numpy"])
+        torch.set_rng_state(state["torch"].cpu())
+        _set_cuda(state["cuda"])
+        self._held = None
+
+    def _differences(self, state: Mapping[str, Any]) -> list[str]:
+        """Why `load_state_dict` would refuse `state`; empty if it wouldn't."""
+        if missing := [name for name in _GENERATORS if name not in state]:
+            return [f"the state lacks {', '.join(missing)}, so it is not from RngState.state_dict()"]
+        name = state["numpy"]["bit_generator"]
+        if _bit_generator_class(name) is None:
+            return [
+                f"NumPy's global generator was a {name}, which NumPy doesn't ship, "
+                "so install one with numpy.random.set_bit_generator first"
+            ]
+        return []
+
+
+def _bit_generator_class(name: str) -> type[np.random.BitGenerator] | None:
+    live = type(get_bit_generator())
+    known = (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64, live)
+    return {cls.__name__: cls for cls in known}.get(name)
+
+
+def _set_numpy(state: dict[str, Any]) -> None:
+    cls = _bit_generator_class(state["bit_generator"])
+    if cls is not None and cls is not type(get_bit_generator()):
+        set_bit_generator(cls())
+    np.random.set_state(state)
+
+
+def _set_cuda(states: Sequence[torch.Tensor]) -> None:
+    if not states:
+        return
+    present = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if present < len(states):
+        warn(
+            f"The generators of {len(states)} CUDA device(s) were saved, but this process has {present}. "
+            "Random numbers that came from the missing devices will differ from the saved run's."
+        )
+    if present:
+        # Until CUDA starts, torch only queues a new state, and then runs any queued
+        # `torch.manual_seed` after it, even one that was called earlier.
+        torch.cuda.init()
+        torch.cuda.set_rng_state_all(state.cpu() for state in states[:present])

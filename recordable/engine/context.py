@@ -1,0 +1,68 @@
+"""What all the work of one call shares, the calls that a user's own `save` or `load` makes included."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from recordable.checkpoint.handle import Checkpoint
+from recordable.format import layout
+from recordable.format.manifest import Package
+from recordable.logs import warn
+from recordable.paths import TreePath
+from recordable.settings import Options
+from recordable.trust.importer import Importer
+from stores import Entry
+
+
+@dataclass
+class SaveContext:
+    options: Options
+    scratch: Callable[[], Path]
+    """Makes an empty local folder that lasts as long as the save."""
+    is_collective: bool = False
+    classes: dict[str, None] = field(default_factory=dict)
+    packages: set[str] = field(default_factory=set)
+    gaps: dict[str, str] = field(default_factory=dict)
+    pickled: list[str] = field(default_factory=list)
+    ties: dict[Hashable, tuple[int, object]] = field(default_factory=dict)
+    """Numbers for the objects that nested saves wrote a copy of, so that loading can unite them."""
+
+
+@dataclass
+class LoadContext:
+    checkpoint: Checkpoint
+    options: Options
+    packages: Mapping[str, Package]
+    at: TreePath = ()
+    outer: LoadContext | None = None
+    """The call whose user-written `load` made this one."""
+    ties: dict[int, tuple[object, set[str]]] = field(default_factory=dict)
+    """Objects that nested saves wrote several times, with the records that they were loaded from."""
+    devices: dict[str, str] = field(default_factory=dict)
+    """Where the tensors that were saved on each device go."""
+    warned: set[str] = field(default_factory=set)
+
+    def nested(self, checkpoint: Checkpoint, options: Options) -> LoadContext:
+        return dataclasses.replace(self, checkpoint=checkpoint, options=options, at=(), outer=self)
+
+    @functools.cached_property
+    def importer(self) -> Importer:
+        if self.outer:
+            return self.outer.importer.renewed(self.options)
+        folder = self.checkpoint.local_folder
+        # What came with a step of a run is as foreign as what lies in it.
+        if folder and layout.step_numbers([Entry(folder.name, True)]):
+            folder = folder.parent
+        importer = Importer(self.options, self.packages, folder)
+        if any(path.endswith(layout.RECORD_SUFFIX) for path in self.checkpoint.files.listing):
+            importer.expected = self.checkpoint.manifest.classes
+        return importer
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self.warned:
+            self.warned.add(topic)
+            warn(message)

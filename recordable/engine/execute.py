@@ -1,0 +1,170 @@
+"""The phases of a restore that follow the match: check, read, apply, and account for the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from recordable.checkpoint.handle import ReadRequest
+from recordable.engine.accounting import Consumption, unaccounted, view_of
+from recordable.engine.match import Matcher
+from recordable.engine.memory import uncollected
+from recordable.engine.plan import (
+    Assemble,
+    AsStored,
+    Build,
+    CopyInto,
+    Entries,
+    Keep,
+    LoadState,
+    Pending,
+    Replace,
+    RestorePlan,
+    RestoreReport,
+    Update,
+    Value,
+)
+from recordable.engine.registry import codec_for, codec_named
+from recordable.engine.unpack import Wanted, unpack
+from recordable.errors import CorruptError, MismatchError, RecordableError, problem_of
+from recordable.format.records import follow, is_plain
+from recordable.format.scan import scan
+from recordable.paths import show
+
+PARTLY_FILLED = "The target is partly filled: restore it again before use."
+
+
+@dataclass(frozen=True)
+class CheckedPlan:
+    """A plan for which all has been tried that can fail without a change to the target."""
+
+    matcher: Matcher
+    copies: list[CopyInto]
+    calls: list[tuple[Callable[..., object], list[Any]]]
+    """The updates in their order, with the objects that their values stand for."""
+    consumption: Consumption
+    checks_the_rest: bool
+    """Whether to check the files that nothing is read from, too."""
+
+
+def check(matcher: Matcher, *, strict: bool, checks_the_rest: bool) -> CheckedPlan:
+    """Raise for all mismatches at once. Then build the new values, and see that the tensor files are there."""
+    plan = matcher.plan
+    _raise_for_differences(plan, strict)
+    values = list(plan.values())
+    copies = [each for each in plan.operations if isinstance(each, CopyInto)]
+    updates = sorted(
+        (each for each in plan.operations if isinstance(each, Update)), key=lambda each: each.goes_last
+    )
+
+    built = matcher.bound.prepare(
+        [each.node for each in values if isinstance(each, Build) and not is_plain(each.node)]
+    )
+    as_stored = [each.node for each in values if isinstance(each, AsStored)]
+    as_stored += [each.node for each in copies if not each.node.array]
+    matcher.stored.load(as_stored)
+    matcher.context.checkpoint.files.find_all(
+        {chunk.file for each in copies if each.node.array for chunk in each.node.array.chunks if not each.box}
+    )
+    assembled: dict[Value, Any] = {}
+    calls = [
+        (each.action, [_resolve(value, matcher, assembled) for value in (each.live, *each.arguments)])
+        for each in updates
+    ]
+    consumption = Consumption(
+        nodes=built.nodes | scan(as_stored).nodes | {id(each.node) for each in copies},
+        views={view_of(each) for each in built.arrays} - {None},
+        replaced={each.path: follow(each.node) for each in values if isinstance(each, Replace)},
+        handed={id(each.live) for each in updates if isinstance(each, LoadState)},
+    )
+    return CheckedPlan(matcher, copies, calls, consumption, checks_the_rest)
+
+
+def execute(checked: CheckedPlan) -> RestoreReport:
+    """Change the target. All reading comes first, so that damage is found before any container has changed."""
+    matcher, plan = checked.matcher, checked.matcher.plan
+    try:
+        _read(checked.copies, matcher)
+        if checked.checks_the_rest:
+            matcher.context.checkpoint.check_the_rest()
+        for action, arguments in checked.calls:
+            action(*arguments)
+        different = dict.fromkeys(map(show, [*plan.different, *unaccounted(matcher, checked.consumption)]))
+    except CorruptError as error:
+        remedy = " ".join(filter(None, (error.remedy, PARTLY_FILLED)))
+        raise CorruptError(problem_of(error), file=error.file, remedy=remedy) from error
+    except (RecordableError, OSError) as error:
+        error.add_note(PARTLY_FILLED)
+        raise
+    except Exception as error:
+        raise MismatchError(
+            f"A live object refused its stored state: {error!r}.", remedy=PARTLY_FILLED
+        ) from error
+    return RestoreReport(list(map(show, plan.missing)), list(map(show, plan.unexpected)), list(different))
+
+
+def _raise_for_differences(plan: RestorePlan, strict: bool) -> None:
+    problems = list(plan.problems)
+    if strict:
+        problems += [(path, "missing from the checkpoint") for path in plan.missing]
+        problems += [(path, "stored, but not in the target") for path in plan.unexpected]
+    if problems:
+        lines = dict.fromkeys(f"  {show(path)}: {problem}\n" for path, problem in problems)
+        raise MismatchError(
+            "The checkpoint does not fit the target, which is unchanged:\n" + "".join(lines),
+            path=show(problems[0][0]),
+            remedy="Choose parts with `only` or `exclude`; strict=False allows missing and extra names.",
+        )
+
+
+def _resolve(value: Any, matcher: Matcher, assembled: dict[Value, Any]) -> Any:
+    match value:
+        case Keep():
+            return value.live
+        case Build():
+            return matcher.bound.decode(value.node)
+        case AsStored():
+            return matcher.stored.decode(value.node)
+        case Entries():
+            return {key: _resolve(each, matcher, assembled) for key, each in value.values.items()}
+        case Pending():
+            return _resolve(value.value, matcher, assembled)
+        case Assemble():
+            if value not in assembled:
+                assembled[value] = value.function(
+                    *(_resolve(each, matcher, assembled) for each in value.arguments)
+                )
+            return assembled[value]
+    return value
+
+
+def _read(copies: Iterable[CopyInto], matcher: Matcher) -> None:
+    """Fill tensors and arrays: straight into their memory where that is possible, else through a bounded buffer."""
+    checkpoint, staged, built = matcher.context.checkpoint, [], []
+    opened: list[tuple[int, memoryview, Wanted]] = []
+    with uncollected():
+        for copy in copies:
+            codec: Any = codec_for(type(copy.live))
+            if (stored := copy.node.array) is None:
+                built.append((copy, codec))
+                continue
+            wanted = Wanted((copy, codec), stored, codec_named(copy.node.tag), box=copy.box)  # type: ignore[arg-type]
+            if memory := codec.open_memory(copy.live, stored):
+                opened.append((memory[0], memory[1], wanted))
+            else:
+                staged.append(wanted)
+        requests, end = [], 0
+        for address, memory, wanted in sorted(opened, key=lambda each: each[0]):
+            # Of live arrays that overlap only one is read in place, or each would spoil the other's checksum.
+            if address < end:
+                staged.append(wanted)
+            else:
+                requests.append(ReadRequest(wanted.stored, memory, wanted.box))
+                end = address + len(memory)
+    checkpoint.read(requests)
+    for (copy, codec), array in unpack(staged, checkpoint, transient=True) if staged else ():
+        codec.copy_into(copy.live, array)
+    for copy, codec in built:
+        whole = matcher.stored.decode(copy.node)
+        codec.copy_into(copy.live, whole[copy.box.slices] if copy.box else whole)

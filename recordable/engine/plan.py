@@ -1,0 +1,162 @@
+"""A restore as data: the operations that change live objects, and the values that go into them.
+
+Only an operation changes anything. A value that no operation holds is never put anywhere, and so the
+accounting finds its node unconsumed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from recordable.format.arrays import Box
+from recordable.format.records import Node, Tagged
+from recordable.paths import TreePath
+
+
+@dataclass(frozen=True)
+class RestoreReport:
+    """Paths at which the live objects and the checkpoint disagreed."""
+
+    missing: list[str] = field(default_factory=list)
+    """Live, but not stored: left as they were."""
+    unexpected: list[str] = field(default_factory=list)
+    """Stored, but with no live counterpart: not read."""
+    different: list[str] = field(default_factory=list)
+    """Whatever else is not as it was saved: values that were kept or cast, and objects of another class."""
+
+
+class Value:
+    """What belongs in a place after the restore. All of them are worked out before anything changes."""
+
+    __slots__ = ()
+
+
+@dataclass(slots=True, eq=False)
+class Keep(Value):
+    live: Any
+
+
+@dataclass(slots=True, eq=False)
+class Build(Value):
+    """A new object. Where the saved one referred to something that the target has, it refers to the live one."""
+
+    node: Node
+
+
+@dataclass(slots=True, eq=False)
+class Replace(Build):
+    """The same, to take the place of whatever is at `path`."""
+
+    path: TreePath
+
+
+@dataclass(slots=True, eq=False)
+class AsStored(Value):
+    """A new object, just as it was saved, on the CPU."""
+
+    node: Node
+
+
+@dataclass(slots=True, eq=False)
+class Entries(Value):
+    """A dict of other values."""
+
+    values: Mapping[Any, Value]
+
+
+@dataclass(slots=True, eq=False)
+class Assemble(Value):
+    """The result of a function that changes nothing, such as a new tuple."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
+@dataclass(slots=True, eq=False)
+class Pending(Value):
+    """The value of a match that was still under way when a cycle came back to it."""
+
+    value: Value
+
+
+@dataclass(slots=True, eq=False)
+class CopyInto:
+    """Overwrite the elements of a live tensor or array with those of a node, or of a box of it."""
+
+    path: TreePath
+    live: Any
+    node: Tagged
+    box: Box | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Update:
+    """Call `action(live, *arguments)`. Each `Value` among those is replaced by what it stands for."""
+
+    path: TreePath
+    live: Any
+    action: Callable[..., object]
+    arguments: tuple[Any, ...] = ()
+    goes_last: bool = False
+    """For an action that may look at anything else that is restored."""
+
+
+@dataclass(slots=True, eq=False)
+class LoadState(Update):
+    """An update by the live object's own loading code, which alone knows where the values end up."""
+
+
+Operation: TypeAlias = CopyInto | Update
+
+
+@dataclass(slots=True, eq=False)
+class Match:
+    """A live object and the node that was found for it."""
+
+    path: TreePath
+    live: Any
+    node: Node
+    value: Value | None = None
+
+
+@dataclass
+class RestorePlan:
+    roots: list[Match] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
+    matches: dict[tuple[int, int], Match] = field(default_factory=dict)
+    """By the ids of the node and the live object."""
+    referred: dict[int, Match] = field(default_factory=dict)
+    """By the id of the node: objects that the target merely refers to, as an optimizer does to parameters."""
+    redirected: dict[int, Node] = field(default_factory=dict)
+    """By the id of the node of a class whose `save` only calls that of its base: what the base wrote."""
+    expected: list[tuple[TreePath, Any, Any]] = field(default_factory=list)
+    """Live values that are kept, each with the loaded one that it should equal."""
+    problems: list[tuple[TreePath, str]] = field(default_factory=list)
+    missing: list[TreePath] = field(default_factory=list)
+    unexpected: list[TreePath] = field(default_factory=list)
+    different: list[TreePath] = field(default_factory=list)
+
+    def values(self) -> Iterator[Value]:
+        """Yield every value that an operation holds."""
+        stack = [
+            each
+            for update in self.operations
+            if isinstance(update, Update)
+            for each in (update.live, *update.arguments)
+        ]
+        seen: set[Value] = set()
+        while stack:
+            if not isinstance(value := stack.pop(), Value) or value in seen:
+                continue
+            yield value
+            if isinstance(value, Entries):
+                stack += value.values.values()
+            elif isinstance(value, Assemble | Pending):
+                seen.add(value)
+                stack += value.arguments if isinstance(value, Assemble) else [value.value]
+
+
+def load_state_dict(live: Any, state: Any) -> None:
+    live.load_state_dict(state)

@@ -1,0 +1,78 @@
+"""Read stored arrays into new memory: their final one, where that is on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from recordable.checkpoint.handle import Checkpoint, ReadRequest
+from recordable.engine.codec import ArrayCodec, SharedMemory
+from recordable.format.arrays import Box, StoredArray, check_claims
+
+_STAGED_BYTES = 128 << 20
+"""How much is read before it is passed on, where it cannot be read straight into place."""
+
+
+class Wanted(NamedTuple):
+    key: Any
+    """Comes back with the array."""
+    stored: StoredArray
+    codec: ArrayCodec
+    device: str = "cpu"
+    box: Box | None = None
+
+
+def unpack(
+    wanted: Sequence[Wanted], checkpoint: Checkpoint, *, mapped: bool = False, transient: bool = False
+) -> Iterator[tuple[Any, Any]]:
+    """Yield each key with its array. If the caller drops `transient` ones, memory stays bounded."""
+    files = checkpoint.files
+    files.find_all(check_claims({id(each.stored): each.stored for each in wanted}.values(), files))
+    requests: list[ReadRequest] = []
+    filling: list[tuple[list[Wanted], Any]] = []
+    staged = 0
+    for group in _sharing_memory(wanted):
+        _, stored, codec, device, box = group[0]
+        stored = stored.storage() if stored.view and not box else stored
+        if mapped and stored.nbytes and (run := stored.run) and (whole := files.map(run.file)):
+            held: Any = SharedMemory(whole[run.offset : run.offset + stored.nbytes])
+        elif stored is not group[0].stored:
+            codec = next((each.codec for each in group if each.codec.allocates_shared), codec)
+            held = codec.allocate_shared(stored.nbytes)
+            requests.append(ReadRequest(stored, held.memory))
+        else:
+            held, memory = codec.allocate(stored.dtype, box.sizes if box else stored.shape)
+            requests.append(ReadRequest(stored, memory, box))
+        filling.append((group, held))
+        if transient or device != "cpu" or stored.strides:
+            staged += stored.nbytes
+        if staged >= _STAGED_BYTES:
+            checkpoint.read(requests)
+            yield from _finished(filling)
+            requests, filling, staged = [], [], 0
+    checkpoint.read(requests)
+    yield from _finished(filling)
+
+
+def _sharing_memory(wanted: Iterable[Wanted]) -> Iterable[list[Wanted]]:
+    groups: dict[Hashable, list[Wanted]] = {}
+    for position, each in enumerate(wanted):
+        groups.setdefault((not each.box and each.stored.view) or position, []).append(each)
+    return groups.values()
+
+
+def _finished(filled: Iterable[tuple[list[Wanted], Any]]) -> Iterator[tuple[Any, Any]]:
+    for group, held in filled:
+        for key, stored, codec, device, box in group:
+            strides = None if box else stored.strides
+            if stored.view and not box:
+                yield (
+                    key,
+                    codec.view(stored, held, stored.chunks[0].offset - stored.view.offset, strides, device),
+                )
+                continue
+            array = codec.view(stored, held, 0, None, "cpu") if isinstance(held, SharedMemory) else held
+            yield (
+                key,
+                array if strides is None and device == "cpu" else codec.arranged(array, strides, device),
+            )

@@ -1,0 +1,237 @@
+"""The manifest: what a checkpoint consists of. Publishing it is the commit."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from types import NoneType
+from typing import Any, NamedTuple
+
+import xxhash
+
+from recordable.errors import UnsupportedError, damaged
+from recordable.format import layout, strict_json
+from recordable.format.strict_json import Form
+from stores import Location
+
+FORMAT = 1
+BLOCK = 1 << 20
+"""Each block of a file has its own checksum, so that any part can be read and checked alone."""
+
+_DIGITS = 16
+_TEXT, _WHOLE = (str, NoneType), (int, NoneType)
+_FIELDS: dict[str, Form] = {
+    "created": str,
+    "class": str,
+    "root": str,
+    "generators": _TEXT,
+    "metadata": dict,
+    "run": (
+        NoneType,
+        {
+            "step": int,
+            "parent": _WHOLE,
+            "abandoned": [[int, int]],
+            "metrics": dict,
+            "metric": _TEXT,
+            "mode": _TEXT,
+        },
+    ),
+    "classes": [str],
+    "unvetted": [str],
+    "packages": {str: {"distribution": str, "version": str}},
+    "gaps": [str],
+    "pickled": [str],
+    "empty_folders": [str],
+    "files": {str: {"size": int, "xxh3": str}},
+}
+_ENVELOPE = re.compile(rb'\{"checksum": "([0-9a-f]{16})",')
+
+
+def checksum(pieces: Iterable[bytes | memoryview]) -> str:
+    hasher = xxhash.xxh3_64()
+    for piece in pieces:
+        hasher.update(piece)
+    return hasher.hexdigest()
+
+
+def block_count(size: int) -> int:
+    return -(-size // BLOCK)
+
+
+class FileInfo(NamedTuple):
+    size: int
+    checksums: str | None
+    """The blocks' checksums, end to end. None for a file that no manifest vouches for."""
+
+    def block(self, index: int) -> str:
+        return (self.checksums or "")[index * _DIGITS : (index + 1) * _DIGITS]
+
+    def accepts(self, index: int, pieces: Iterable[memoryview]) -> bool:
+        return self.checksums is None or self.block(index) == checksum(pieces)
+
+
+class Package(NamedTuple):
+    distribution: str
+    version: str
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    """What a `Run` adds to the manifest of a step."""
+
+    step: int
+    parent: int | None
+    abandoned: Sequence[tuple[int, int]]
+    """First and last sequence numbers of the stretches that the run went back over."""
+    metrics: Mapping[str, float]
+    metric: str | None = None
+    mode: str | None = None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    root: str
+    """The path of the root record's description."""
+    root_class: str
+    generators: str | None = None
+    """The same for the random generators, which a `Run` stores beside the state."""
+    files: Mapping[str, FileInfo] = field(default_factory=dict)
+    empty_folders: Sequence[str] = ()
+    classes: Sequence[str] = ()
+    """Every name that loading all of it would import."""
+    unvetted: Sequence[str] = ()
+    """Those of them that were not on the default allowlist. For display only."""
+    packages: Mapping[str, Package] = field(default_factory=dict)
+    gaps: Sequence[str] = ()
+    pickled: Sequence[str] = ()
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    run: StepInfo | None = None
+    created: datetime = field(default_factory=lambda: datetime.now(UTC))
+    stored: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The JSON that it was read from. Writing it again keeps the fields that a later release has added."""
+
+    @property
+    def size(self) -> int:
+        return sum(info.size for info in self.files.values())
+
+    def to_bytes(self) -> bytes:
+        if stray := _stray_path([*self.files, *self.empty_folders]):
+            raise UnsupportedError(f"{stray} is not a path that a checkpoint can hold. Rename or shorten it.")
+        document = {
+            "format": FORMAT,
+            "created": self.created.isoformat(),
+            "class": self.root_class,
+            "root": self.root,
+            "generators": self.generators,
+            "metadata": strict_json.from_plain(self.metadata, "metadata"),
+            "run": self.run and strict_json.from_plain(vars(self.run), "run"),
+            "classes": list(self.classes),
+            "unvetted": list(self.unvetted),
+            "packages": {name: package._asdict() for name, package in self.packages.items()},
+            "gaps": list(self.gaps),
+            "pickled": list(self.pickled),
+            "empty_folders": list(self.empty_folders),
+            "files": {path: {"size": size, "xxh3": sums} for path, (size, sums) in self.files.items()},
+        }
+        return seal(strict_json.dumps(_with_unknown_fields(document, self.stored), "The manifest"))
+
+    @classmethod
+    def from_bytes(cls, data: bytes | bytearray, name: str) -> Manifest:
+        envelope = _ENVELOPE.match(data)
+        if not envelope or envelope[1].decode() != checksum([memoryview(data)[envelope.end() :]]):
+            raise damaged(name, "does not match its own checksum")
+        try:
+            document = strict_json.loads(data)
+            check_format(document, "format", name)
+            return _parse(document)
+        except ValueError as error:
+            raise damaged(name, f"is malformed ({error})") from None
+
+    @classmethod
+    def read(cls, file: Location) -> Manifest:
+        size = file.store.stat(file.path).size
+        if size > strict_json.MAX_BYTES + 64:
+            raise damaged(file, "is too large to be a manifest")
+        return cls.from_bytes(file.read_bytes(size), str(file))
+
+
+def seal(document: bytes) -> bytes:
+    """Start a JSON object with the checksum of all that follows. Every format keeps this envelope."""
+    return b'{"checksum": "%s",%s' % (checksum([document[1:]]).encode(), document[1:])
+
+
+def check_format(document: Any, field: str, name: str) -> None:
+    """Before anything else is looked at, since a later format may have changed all of it."""
+    if not strict_json.conforms(document, {field: int}) or document[field] < 1:
+        raise damaged(name, "is malformed (it names no format)")
+    if document[field] > FORMAT:
+        raise UnsupportedError(
+            f"{name} has format {document[field]}, and this release reads up to {FORMAT}.",
+            file=name,
+            remedy="Upgrade recordable.",
+        )
+
+
+def _with_unknown_fields(document: dict[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """They may be at the top, in `run`, and in the entry of a file or a package."""
+    if not stored:
+        return document
+    merged = document | {name: value for name, value in stored.items() if name not in (*_FIELDS, "checksum")}
+    merged["run"] = document["run"] and (stored["run"] or {}) | document["run"]
+    for table in ("files", "packages"):
+        merged[table] = {key: stored[table].get(key, {}) | each for key, each in document[table].items()}
+    return merged
+
+
+def _stray_path(paths: Iterable[str]) -> str | None:
+    for path in paths:
+        if not layout.is_safe_path(path) or layout.belongs_to_a_save(path.partition("/")[0].lower()):
+            return repr(path[:200])
+    return None
+
+
+def _parse(document: dict[str, Any]) -> Manifest:
+    """Raises only `ValueError`."""
+    for name, form in _FIELDS.items():
+        if not strict_json.conforms(document, {name: form}):
+            raise ValueError(f"its {name!r} is missing or has another form")
+    files = {path: FileInfo(info["size"], info["xxh3"]) for path, info in document["files"].items()}
+    for path, (size, checksums) in files.items():
+        if size < 0 or len(checksums or "") != block_count(size) * _DIGITS:
+            raise ValueError(f"the size and the checksums of {path} disagree")
+    if stray := _stray_path([*files, *document["empty_folders"]]):
+        raise ValueError(f"the path {stray} is too long, or leads out of the checkpoint")
+    if document["root"] not in files or document["generators"] not in (None, *files):
+        raise ValueError("it does not list its root record")
+    if not isinstance(metadata := strict_json.to_plain(document["metadata"]), dict):
+        raise ValueError("its metadata is no object")
+    return Manifest(
+        root_class=document["class"],
+        files=files,
+        packages={
+            name: Package(each["distribution"], each["version"])
+            for name, each in document["packages"].items()
+        },
+        metadata=metadata,
+        run=document["run"] and _parse_step(document["run"]),
+        created=datetime.fromisoformat(document["created"]),
+        stored=document,
+        **{
+            name: document[name]
+            for name in ("root", "generators", "empty_folders", "classes", "unvetted", "gaps", "pickled")
+        },
+    )
+
+
+def _parse_step(run: dict[str, Any]) -> StepInfo:
+    metrics = strict_json.to_plain(run["metrics"])
+    if not strict_json.conforms(metrics, {str: (int, float)}) or any(
+        type(value) is int and abs(value) > sys.float_info.max for value in metrics.values()
+    ):
+        raise ValueError("a metric is no number that steps can be compared by")
+    abandoned = [(first, last) for first, last in run["abandoned"]]
+    return StepInfo(run["step"], run["parent"], abandoned, metrics, run["metric"], run["mode"])

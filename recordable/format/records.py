@@ -1,0 +1,328 @@
+"""Records as trees of typed nodes, which can be walked without importing what they describe.
+
+A record is parsed when it is first needed, and a node is held against its tag's declaration when it is first
+looked into. What fails here is damage. What passes and fails later is not, whoever is at fault.
+"""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeGuard
+
+from recordable.errors import CorruptError, UnsupportedError, damaged
+from recordable.format import strict_json
+from recordable.format.arrays import Readable, StoredArray, has_elements
+from recordable.format.manifest import check_format
+from recordable.format.strict_json import Form, conforms
+from recordable.format.tags import TAGS, UNKNOWN, Kind, Role, Tag
+
+Node: TypeAlias = "bool | int | float | str | list[Node] | dict[str, Node] | Tagged | None"
+
+_RECORD: Form = {"codecs": {str: int}, "value": object}
+_OPTIONAL: dict[str, Form] = {"script": str, "tensor_files": [str], "fields": {str: str}}
+
+
+class Tagged:
+    """A node whose tag says what its fields mean."""
+
+    __slots__ = ("_array", "_fields", "_is_checked", "declared", "record", "tag")
+
+    def __init__(
+        self,
+        tag: str,
+        fields: dict[str, Any],
+        record: Record,
+        *,
+        is_checked: bool = False,
+        declared: Tag | None = None,
+    ) -> None:
+        self.tag, self._fields, self.record, self._is_checked = tag, fields, record, is_checked
+        self.declared: Tag = declared or TAGS.get(tag, UNKNOWN)
+        self._array: StoredArray | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.tag} in {self.record.path}>"
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        if not self._is_checked:
+            self._check()
+        return self._fields
+
+    def __getitem__(self, name: str) -> Any:
+        return self.fields[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._fields
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.fields.get(name, default)
+
+    @property
+    def kind(self) -> Kind:
+        return self.declared.kind
+
+    @property
+    def version(self) -> int:
+        return self.record.versions.get(self.tag, 1)
+
+    @property
+    def class_name(self) -> str | None:
+        """The class of its object, whether or not loading imports that."""
+        name: str | None = self.get("class") or self.get("type")
+        return name
+
+    @property
+    def array(self) -> StoredArray | None:
+        """Its elements, if they lie in tensor files."""
+        if self._array is None and has_elements(self._fields) and self.kind in (Kind.TENSOR, Kind.ARRAY):
+            try:
+                self._array = StoredArray.parse(
+                    self.fields, self.record.tensor_files, self.record.records.files
+                )
+            except ValueError as error:
+                raise self.record.malformed(str(error)) from None
+        return self._array
+
+    def role(self, name: str) -> Role:
+        """A field that a later release has added is plain JSON."""
+        declared = self.declared.fields.get(name)
+        return declared.role if declared else Role.FACT
+
+    def content(self) -> list[tuple[str, Role, Node]]:
+        """The fields that hold nodes."""
+        found = ((name, self.role(name), value) for name, value in self.fields.items())
+        return [each for each in found if each[1] not in (Role.FACT, Role.IMPORT)]
+
+    def with_fields(self, **changes: Node) -> Tagged:
+        """Return a new node, which is another object than this one when both are loaded."""
+        return Tagged(self.tag, self.fields | changes, self.record, is_checked=True)
+
+    def become(self, other: Tagged) -> None:
+        """Put another node in this one's place, for everything that refers to it."""
+        for slot in Tagged.__slots__:
+            setattr(self, slot, getattr(other, slot))
+
+    def _check(self) -> None:
+        fields, declared = self._fields, self.declared
+        if (
+            self.record.is_newer
+        ):  # Only a reader that shows it as it is gets here, and takes nothing for granted.
+            declared = self.declared = declared if self.version <= declared.version else UNKNOWN
+        if not fields.keys() >= declared.required:
+            raise self.record.malformed(f"a {self.tag!r} has no {min(declared.required - fields.keys())!r}")
+        for name, value in fields.items():
+            expected = declared.fields.get(name)
+            if expected and type(value) is not expected.form and not conforms(value, expected.form):
+                if declared is UNKNOWN:
+                    raise self.record.too_new(self.tag)
+                raise self.record.malformed(f"the {name!r} of a {self.tag!r} has another form")
+        if declared.kind is Kind.CONTAINER and "base" in fields:
+            items, is_dict = fields.get("items"), fields["base"] == "dict"
+            fits = (type(items) is dict or has_tag(items, "dict")) if is_dict else type(items) is list
+            if not fits or (
+                "fields" in fields and (is_dict or len(fields["fields"]) != len(fields["items"]))
+            ):
+                raise self.record.malformed(f"the items of a {self.tag!r} do not fit its base")
+        self._is_checked = True
+
+
+class Link(Tagged):
+    """A node that stands for another: the root of a record that belongs here, or a further mention."""
+
+    __slots__ = ()
+
+    @property
+    def path(self) -> str:
+        """Of the record that it leads to."""
+        return self.record.resolve(self["record"]) if "record" in self else self.record.path
+
+
+@dataclass(eq=False)
+class Record:
+    records: Records = field(repr=False)
+    path: str
+    root: Node = None
+    versions: dict[str, int] = field(default_factory=dict)
+    script: str | None = None
+    """The module name under which classes of the saving script are stored."""
+    tensor_files: list[str] = field(default_factory=list)
+    shared: dict[int, Node] = field(default_factory=dict)
+    is_newer: bool = False
+    """Whether it has a tag in a version that a later release wrote."""
+
+    def __str__(self) -> str:
+        return self.records.files.describe(self.path)
+
+    def resolve(self, relative: str) -> str:
+        return posixpath.normpath(posixpath.join(posixpath.dirname(self.path), relative))
+
+    def read(self, name: str) -> bytearray:
+        """Return the checked content of a file that a node names."""
+        (data,) = self.records.files.read_whole([self.resolve(name)]).values()
+        return data
+
+    def adopt(self, fields: dict[str, Any]) -> Node:
+        """Turn a JSON object of this record into a node."""
+        node: Node = fields
+        if "$" in fields:
+            if type(tag := fields.pop("$")) is not str:
+                raise ValueError("a tag is not a string")
+            node = (Link if tag == "ref" or tag == "record" else Tagged)(tag, fields, self)
+        if "$id" in fields:
+            if type(number := fields.pop("$id")) is not int:
+                raise ValueError("an id is not a number")
+            self.shared[number] = node
+        return node
+
+    def malformed(self, fault: str) -> CorruptError:
+        return damaged(self, f"is malformed ({fault})")
+
+    def too_new(self, tag: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.path} holds a {tag!r} in a form that this release does not know.",
+            file=self,
+            remedy="Upgrade recordable.",
+        )
+
+
+class Records:
+    """The records of one checkpoint. Unless it `accepts_newer`, it refuses those that it could misread."""
+
+    def __init__(self, files: Readable, *, accepts_newer: bool = False) -> None:
+        self.files, self._accepts_newer = files, accepts_newer
+        self._parsed: dict[str, Record] = {}
+
+    def __getitem__(self, path: str) -> Record:
+        if path not in self._parsed:
+            self.fetch([path])
+        return self._parsed[path]
+
+    def __contains__(self, path: object) -> bool:
+        return path in self.files.listing
+
+    def fetch(self, paths: Iterable[str]) -> None:
+        """Read several records at once."""
+        for path, data in self._read({path for path in paths if path not in self._parsed}).items():
+            self._parsed[path] = self._parse(Record(self, path), data)
+
+    def _read(self, paths: Iterable[str]) -> dict[str, bytearray]:
+        for path in (paths := sorted(paths)):
+            if self.files.size(path) > strict_json.MAX_BYTES:
+                raise damaged(self.files.describe(path), "is too large to be a record")
+        return self.files.read_whole(paths) if paths else {}
+
+    def _parse(self, record: Record, data: bytearray) -> Record:
+        document = _nodes_of(data, record)
+        check_format(document, "recordable", str(record))
+        optional = {name: form for name, form in _OPTIONAL.items() if name in document}
+        if not conforms(document, _RECORD | optional):
+            raise record.malformed("it lacks a field of a record, or has one in another form")
+        record.root, record.versions, record.script = (
+            document["value"],
+            document["codecs"],
+            document.get("script"),
+        )
+        for tag, version in record.versions.items():
+            if version > TAGS.get(tag, UNKNOWN).version:
+                record.is_newer = True
+                if not self._accepts_newer:
+                    raise record.too_new(tag)
+        record.tensor_files = [record.resolve(name) for name in document.get("tensor_files", ())]
+        for name, file in document.get("fields", {}).items():
+            (content,) = self._read([record.resolve(file)]).values()
+            fields = record.root._fields if isinstance(record.root, Tagged) else record.root
+            if not isinstance(fields, dict):
+                raise record.malformed("its root has no fields")
+            fields[name] = _nodes_of(content, record)
+        return record
+
+
+def _nodes_of(data: bytearray, record: Record) -> Any:
+    try:
+        return strict_json.loads(data, record.adopt)
+    except ValueError as error:
+        raise record.malformed(str(error)) from None
+
+
+def follow(node: Node) -> Node:
+    """Return the node itself, or the one that it stands for."""
+    if type(node) is not Link:
+        return node
+    here = node.record
+    for _ in range(strict_json.MAX_DEPTH):
+        there = node.record.records[node.path] if "record" in node else node.record
+        if "id" in node and node["id"] not in there.shared:
+            raise node.record.malformed("a reference leads to nothing")
+        node = there.shared[node["id"]] if "id" in node else there.root
+        if type(node) is not Link:
+            return node
+    raise here.malformed("its references form a loop")
+
+
+def is_plain(node: Node) -> bool:
+    """Whether it is a number, a string or None, which is its own value and has no identity."""
+    return not isinstance(node, dict | list | Tagged)
+
+
+def has_tag(node: Node, *tags: str) -> TypeGuard[Tagged]:
+    return isinstance(node, Tagged) and node.tag in tags
+
+
+def has_kind(node: Node, *kinds: Kind) -> TypeGuard[Tagged]:
+    return isinstance(node, Tagged) and node.declared.kind in kinds
+
+
+def has_field(node: Node, name: str) -> TypeGuard[Tagged]:
+    return isinstance(node, Tagged) and name in node
+
+
+def is_tensor(node: Node) -> TypeGuard[Tagged]:
+    return has_kind(node, Kind.TENSOR, Kind.MEMBER) and "dtype" in node
+
+
+def container_base(node: Node) -> str | None:
+    """Return the name of the built-in class that holds a container's items; None for any other node."""
+    if isinstance(node, dict | list):
+        return type(node).__name__
+    return node.get("base", node.tag) if has_kind(node, Kind.CONTAINER) else None
+
+
+def entries(node: Node) -> list[tuple[Any, Node]]:
+    """Return the keys or positions of a container's items, each with its node. Keys are nodes too."""
+    node = follow(node)
+    if isinstance(node, list):
+        return list(enumerate(node))
+    if isinstance(node, dict):
+        return list(node.items())
+    if has_tag(node, "dict"):
+        return [(key, value) for key, value in node["pairs"]]
+    if not has_field(node, "items") or node.role("items") is not Role.ENTRIES:
+        return []
+    if node.kind is Kind.CONTAINER and "base" in node and "fields" in node:
+        return list(zip(node["fields"], node["items"], strict=True))
+    return entries(node["items"])
+
+
+def children(node: Node) -> list[tuple[Any, Node]]:
+    """Return all that a path can step to from a node: its entries, and its attributes or submodules."""
+    found = entries(node := follow(node))
+    if isinstance(node, Tagged):
+        found += [
+            item for name, role, _ in node.content() if role is Role.NAMED for item in node[name].items()
+        ]
+    return found
+
+
+def walk(node: Node) -> Iterator[Tagged]:
+    """Yield every tagged node at or below this one, without following links."""
+    stack = [node]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, Tagged):
+            yield node
+            stack += reversed(node.fields.values())
+        elif isinstance(node, dict | list):
+            stack += reversed(node.values() if isinstance(node, dict) else node)

@@ -1,0 +1,71 @@
+"""Find out all that loading some nodes will take, before any of it is imported or read."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+
+from recordable.format.records import Link, Node, Record, Tagged, follow
+from recordable.format.tags import Kind, Role
+
+
+@dataclass
+class Requirements:
+    nodes: set[int] = field(default_factory=set)
+    """The id of every node that gets built."""
+    tags: dict[str, Tagged] = field(default_factory=dict)
+    """The first node of each."""
+    names: set[str] = field(default_factory=set)
+    records: set[Record] = field(default_factory=set)
+    gaps: list[Tagged] = field(default_factory=list)
+    pickles: list[Tagged] = field(default_factory=list)
+    arrays: list[Tagged] = field(default_factory=list)
+    holds_state: bool = False
+    """Whether a module, an optimizer or the like is among the nodes."""
+
+
+def scan(nodes: Iterable[Node], known: Container[int] = ()) -> Requirements:
+    """Walk everything that the nodes lead to, except the nodes whose ids are `known`."""
+    found = Requirements()
+    stack, visited = list(nodes), found.nodes
+    links: list[Link] = []
+    while stack or links:
+        if not stack:  # The records behind the links are fetched together, to save round trips.
+            links[0].record.records.fetch(link.path for link in links if "record" in link)
+            stack, links = [follow(link) for link in links], []
+        node = stack.pop()
+        if not isinstance(node, dict | list | Tagged) or id(node) in visited or id(node) in known:
+            continue
+        visited.add(id(node))
+        if isinstance(node, Link):
+            links.append(node)
+        elif isinstance(node, Tagged):
+            stack += _note(node, found)
+        else:
+            stack += reversed(node.values() if isinstance(node, dict) else node)
+    return found
+
+
+def _note(node: Tagged, found: Requirements) -> list[Node]:
+    """Add what one node needs, and return the nodes inside it."""
+    declared = node.declared
+    if declared.kind is Kind.GAP:
+        found.gaps.append(node)
+        return []
+    found.tags.setdefault(node.tag, node)
+    found.records.add(node.record)
+    found.holds_state |= declared.holds_state or "state_dict" in node
+    if declared.kind is Kind.PICKLE:
+        found.pickles.append(node)
+    elif node.array:
+        found.arrays.append(node)
+    inside = []
+    for name, value in reversed(node.fields.items()):
+        if (meaning := declared.fields.get(name)) is None:
+            if declared.kind is Kind.OPAQUE:  # An integration's codec may have fields of its own.
+                inside.append(value)
+        elif meaning.role is Role.IMPORT:
+            found.names.add(value)
+        elif meaning.role is not Role.FACT and meaning.role is not Role.RESTATED:
+            inside.append(value)
+    return inside

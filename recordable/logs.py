@@ -1,0 +1,46 @@
+"""Warnings and log lines."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import warnings
+from typing import Any
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+def warn(message: str) -> None:
+    """Warn, blaming the nearest line of the user's code."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_globals.get("__name__") == "contextlib"
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def log(message: str) -> None:
+    """Importing loguru is slow, and a program that has not done so cannot have enabled the log."""
+    if "loguru" in sys.modules:
+        _logger().opt(depth=1).info("{}", message)
+
+
+@functools.cache
+def _logger() -> Any:
+    """Disabled, unless the user has already chosen. loguru has no public way to tell whether they have."""
+    from loguru import logger
+
+    choices = getattr(getattr(logger, "_core", None), "activation_list", ())
+    if ("recordable.", True) not in choices:
+        logger.disable("recordable")
+    return logger
+
+
+def human_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.95:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"

@@ -1,1 +1,0 @@
-"""What a training loop needs in order to stop and carry on exactly."""
