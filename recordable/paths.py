@@ -94,6 +94,8 @@ class Selection:
         ]
         if idle:
             raise NotFoundError(
-                f"{', '.join(repr(str(selector)) for selector in idle)} matches nothing that can be restored "
-                "by itself. Paths start below `at` and join keys with slashes, as in 'encoder/layers/0'."
+                f"{', '.join((repr(str(selector)) for selector in idle))} matches nothing that can be restored "
+                "by itself.",
+                path=str(idle[0]),
+                remedy="Paths start below `at` and join keys with slashes, as in 'encoder/layers/0'.",
             )

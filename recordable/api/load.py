@@ -70,8 +70,9 @@ class _Load:
         places = tuple("".join(f"{part}/" for part in path) for path in (parts, (*start, *parts)))
         if not any(f"{gap}/".startswith(places) for gap in gaps):
             raise NotFoundError(
-                f"provide={{{spec!r}: ...}} matches no gap. The checkpoint's gaps are: {', '.join(gaps) or 'none'}.",
+                f"provide={{{spec!r}: ...}} matches no gap.",
                 path=show(parts),
+                remedy=f"The checkpoint's gaps are: {', '.join(gaps) or 'none'}.",
             )
 
 

@@ -191,25 +191,29 @@ def _commit_above(location: Location) -> Commit | None:
 
 def _why_not(location: Location, listing: Sequence[Entry]) -> RecordableError:
     if layout.step_numbers(listing):
-        return NotFoundError(f"The run in {location} has no finished step yet.")
+        return NotFoundError(f"The run in {location} has no finished step yet.", file=location)
     if layout.all_saves(listing):
         return IncompleteError(
-            f"{location} holds no finished checkpoint: a save into it never finished, or a copy left "
-            "its manifest-*.json behind. Save again, or copy the whole folder."
+            f"{location} holds no finished checkpoint: a save into it never finished, or a copy left its "
+            "manifest-*.json behind.",
+            file=location,
+            remedy="Save again, or copy the whole folder.",
         )
     if has_records(location, listing):
         return damaged(location, "has records but no manifest-*.json, so it was only partly copied")
     if listing:
         return NoManifestError(
-            f"{location} holds no checkpoint: it has no manifest-*.json. Check the path, or, if an older "
-            "program wrote it, use `recordable convert`."
+            f"{location} holds no checkpoint: it has no manifest-*.json.",
+            file=location,
+            remedy="Check the path, or, if an older program wrote it, use `recordable convert`.",
         )
     if (local := location.local_path) and local.is_file():
         return NotFoundError(
-            f"{location} is a file, and a checkpoint is a folder. Use `loads` on what `dump` wrote, "
-            "and `recordable convert` on what `torch.save` wrote."
+            f"{location} is a file, and a checkpoint is a folder.",
+            file=location,
+            remedy="Use `loads` on what `dump` wrote, and `recordable convert` on what `torch.save` wrote.",
         )
-    return NotFoundError(f"There is no checkpoint at {location}. Check the path.")
+    return NotFoundError(f"There is no checkpoint at {location}.", file=location, remedy="Check the path.")
 
 
 def _handed_out(location: Location) -> Checkpoint | None:

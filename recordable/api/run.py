@@ -110,7 +110,9 @@ class Run:
                 if step == tried:
                     raise
         raise StorageError(
-            f"The steps in {self._history.folder} are pruned faster than they load. Keep more."
+            f"The steps in {self._history.folder} are pruned faster than they load.",
+            file=self._history.folder,
+            remedy="Keep more.",
         )
 
     def resume(self, state: object, step: int | None = None) -> int:

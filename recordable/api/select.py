@@ -60,5 +60,5 @@ def _grouped(only: Sequence[Selector], keys: Mapping[Any, Any], depth: int) -> d
 def _not_a_mapping(only: Sequence[Selector]) -> NotFoundError:
     listed = ", ".join(f"'{selector}'" for selector in only)
     return NotFoundError(
-        f"only=[{listed}] picks entries of mappings, and this is none. Use `at` for a part of it."
+        f"only=[{listed}] picks entries of mappings, and this is none.", remedy="Use `at` for a part of it."
     )

@@ -53,7 +53,11 @@ class Transaction:
             if root_class is not None:
                 _check_same_class(folder / committed.manifest, root_class)
         elif layout.step_numbers(entries):
-            raise MismatchError(f"{folder} holds the steps of a Run. Use `Run.save`, or another folder.")
+            raise MismatchError(
+                f"{folder} holds the steps of a Run.",
+                file=folder,
+                remedy="Use `Run.save`, or another folder.",
+            )
         numbers = [save_id.number + 1 for save_id in layout.all_saves(entries)]
         is_new = not entries and not (folder.local_path and os.path.lexists(folder.local_path))
         transaction = cls(folder, SaveId.new(max([lowest_number, *numbers])), is_new)
@@ -179,6 +183,7 @@ def _check_same_class(file: Location, root_class: str) -> None:
         return
     if stored != root_class:
         raise MismatchError(
-            f"{file.parent} holds a {stored}, and a folder holds one checkpoint. Save this {root_class} "
-            "elsewhere, or pass replace=True to overwrite it."
+            f"{file.parent} holds a {stored}, and a folder holds one checkpoint.",
+            file=file.parent,
+            remedy=f"Save this {root_class} elsewhere, or pass replace=True to overwrite it.",
         )

@@ -244,7 +244,11 @@ class Files:
 def check_is_inside(store: ReadableStore, path: str, folder: str) -> None:
     file, around = store.local_path(path), store.local_path(folder)
     if file and around and not Path(os.path.realpath(file)).is_relative_to(os.path.realpath(around)):
-        raise CorruptError(f"{store.describe(path)} is a link out of the checkpoint. Copy it with `cp -rL`.")
+        raise CorruptError(
+            f"{store.describe(path)} is a link out of the checkpoint.",
+            file=store.describe(path),
+            remedy="Copy it with `cp -rL`.",
+        )
 
 
 def _map(path: str, size: int) -> memoryview:

@@ -31,13 +31,19 @@ def collect(folder: Path, prefix: str) -> tuple[list[File], list[str]]:
         for name in sorted(names):
             path = Path(parent, name)
             if not path.is_file():
-                raise UnsupportedError(f"{here}/{name} is neither a file nor a link to one. Do not write it.")
+                raise UnsupportedError(
+                    f"{here}/{name} is neither a file nor a link to one.",
+                    file=f"{here}/{name}",
+                    remedy="Do not write it.",
+                )
             status = path.stat()
             is_shared = status.st_nlink > 1 or not path.resolve().is_relative_to(folder.resolve())
             files.append(File(f"{here}/{name}", [LocalFile(path, status.st_size)], status.st_size, is_shared))
     for stored in (*empty_folders, *(file.path for file in files)):
         if not layout.is_safe_path(stored):
-            raise UnsupportedError(f"{stored!r} is not a name that other systems can hold. Rename it.")
+            raise UnsupportedError(
+                f"{stored!r} is not a name that other systems can hold.", file=stored, remedy="Rename it."
+            )
     return files, empty_folders
 
 

@@ -55,7 +55,9 @@ def write_stream(plan: Plan, stream: BinaryIO) -> None:
 def open_stream(stream: BinaryIO) -> Iterator[Checkpoint]:
     """Afterwards the stream stands just past the checkpoint."""
     if not (first := _read(stream, 1)):
-        raise EndOfStreamError("The stream is at its end. To read what was just written, `seek(0)` first.")
+        raise EndOfStreamError(
+            "The stream is at its end.", remedy="To read what was just written, `seek(0)` first."
+        )
     if first + _take(stream, len(_SIGNATURE) - 1).getvalue() != _SIGNATURE:
         raise damaged(_NAME, "does not start like the output of `dump` or `dumps`")
     size = _take_length(stream)

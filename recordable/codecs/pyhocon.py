@@ -20,7 +20,9 @@ def encode_tree(tree: ConfigTree, node: Fields, encoder: Encoder) -> None:
     try:
         node["config"] = encoder.attach("config.conf", hocon.dump_tree(tree))
     except UnsupportedError as error:
-        raise UnsupportedError(f"Cannot store the config at {show(encoder.path)}: {error}") from None
+        raise UnsupportedError(
+            f"Cannot store the config at {show(encoder.path)}: {error}", path=show(encoder.path)
+        ) from None
 
 
 def decode_tree(node: Tagged) -> ConfigTree:

@@ -82,8 +82,8 @@ class ResumableLoader:
         """Go to the position in `state`. Iterators that are under way follow."""
         if differences := self._differences(state):
             raise MismatchError(
-                f"The loader cannot continue from this state: {'; '.join(differences)}. Build it as it was "
-                "when saved, or leave it out of the restore to start the data afresh."
+                f"The loader cannot continue from this state: {'; '.join(differences)}.",
+                remedy="Build it as it was when saved, or leave it out of the restore to start the data afresh.",
             )
         self._move_to(Position(**{key: state[key] for key in _POSITION_KEYS}))
 
@@ -160,7 +160,7 @@ class _NoSource:
 
     def read(self, start: Position) -> NoReturn:
         raise RebuildError(
-            "This ResumableLoader was loaded from a checkpoint, which holds its position but not its "
-            "dataset. Build one over the dataset, then fill it with recordable.restore or with "
-            "new.load_state_dict(loaded.state_dict())."
+            "This ResumableLoader was loaded from a checkpoint, which holds its position but not its dataset.",
+            remedy="Build one over the dataset, then fill it with recordable.restore or with "
+            "new.load_state_dict(loaded.state_dict()).",
         )

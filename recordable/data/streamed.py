@@ -31,7 +31,8 @@ class StreamedSource:
         if isinstance(dataset, IterDataPipe):
             raise UnsupportedError(
                 "ResumableLoader doesn't shard or seed an IterDataPipe, so workers would repeat each other's "
-                "samples. Use an IterableDataset that picks its own share."
+                "samples.",
+                remedy="Use an IterableDataset that picks its own share.",
             )
         try:
             from torchdata.stateful_dataloader import StatefulDataLoader

@@ -128,7 +128,8 @@ class ProcessGroup(Collective):
             self.close()
             raise StorageError(
                 f"Another rank has died, or did not get to this call within {self._timeout:g} s "
-                f"(RECORDABLE_TIMEOUT). Restart the job: its last finished checkpoint is whole. ({error})"
+                "(RECORDABLE_TIMEOUT).",
+                remedy=f"Restart the job: its last finished checkpoint is whole. ({error})",
             ) from None
         except BaseException:
             self.close()

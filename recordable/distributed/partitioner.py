@@ -70,7 +70,9 @@ def share_out(inventories: Sequence[Inventory], shapes: dict[Key, Sequence[int]]
                 holders.setdefault(shard, []).append(rank)
         if sum(math.prod(shard.sizes) for shard in holders) != math.prod(shapes[key]):
             raise MismatchError(
-                f"The ranks' shards of {key} do not add up to it. Shard it alike on all of them."
+                f"The ranks' shards of {key} do not add up to it.",
+                path=key,
+                remedy="Shard it alike on all of them.",
             )
         for shard, ranks in holders.items():
             if len(ranks) == 1:
@@ -91,8 +93,9 @@ def share_out(inventories: Sequence[Inventory], shapes: dict[Key, Sequence[int]]
         loads[0] += whole.nbytes
         if not is_replicated and whole.is_parameter:
             raise MismatchError(
-                f"The parameter {key} differs between ranks, and only one copy would be stored. Make it a "
-                "DTensor, or let each rank save its own with distributed=False."
+                f"The parameter {key} differs between ranks, and only one copy would be stored.",
+                path=key,
+                remedy="Make it a DTensor, or let each rank save its own with distributed=False.",
             )
         if not is_replicated and not whole.may_differ:
             differing.append(key)
@@ -116,6 +119,6 @@ def _check_same_structure(inventories: Sequence[Inventory]) -> None:
     for rank, inventory in enumerate(inventories):
         if odd := sorted(outline(inventory) ^ expected):
             raise MismatchError(
-                f"Ranks 0 and {rank} are saving different objects: only one of them has {', '.join(odd[:5])}. "
-                "Pass the same entries on every rank."
+                f"Ranks 0 and {rank} are saving different objects: only one of them has {', '.join(odd[:5])}.",
+                remedy="Pass the same entries on every rank.",
             )

@@ -420,7 +420,11 @@ class TreeEncoder:
 
     def _run_codec(self, value: object, codec: Codec, node: Any) -> None:
         if self._depth >= MAX_DEPTH:
-            raise UnsupportedError(f"{show(self.path)} nests over {MAX_DEPTH} levels deep. Flatten it.")
+            raise UnsupportedError(
+                f"{show(self.path)} nests over {MAX_DEPTH} levels deep.",
+                path=show(self.path),
+                remedy="Flatten it.",
+            )
         if codec.has_identity:
             self.seen[id(value)] = Seen(value, self._builder, node)
         if codec.tag not in self._builder.codecs:

@@ -120,7 +120,11 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         if stray := _stray_path([*self.files, *self.empty_folders]):
-            raise UnsupportedError(f"{stray} is not a path that a checkpoint can hold. Rename or shorten it.")
+            raise UnsupportedError(
+                f"{stray} is not a path that a checkpoint can hold.",
+                file=stray,
+                remedy="Rename or shorten it.",
+            )
         document = {
             "format": FORMAT,
             "created": self.created.isoformat(),

@@ -30,7 +30,9 @@ def dumps(value: object, name: str) -> bytes:
         text = _indent(value, "\n")
     data = text.encode(errors="backslashreplace") + b"\n"  # For a lone surrogate, that is JSON's own escape.
     if len(data) > MAX_BYTES:
-        raise UnsupportedError(f"{name} would pass 1 GiB of JSON. Keep bulk data in tensors or arrays.")
+        raise UnsupportedError(
+            f"{name} would pass 1 GiB of JSON.", file=name, remedy="Keep bulk data in tensors or arrays."
+        )
     return data
 
 
@@ -96,8 +98,10 @@ def from_plain(value: object, place: str, depth: int = 0) -> Any:
     if depth < MAX_DEPTH and isinstance(value, Mapping) and all(map(is_plain_key, value)):
         return {key: from_plain(item, f"{place}/{key}", depth + 1) for key, item in value.items()}
     raise UnsupportedError(
-        f"{place} is a {type(value).__name__} that JSON cannot hold. Use numbers, strings, lists and dicts "
-        "with string keys here, and save anything else as part of the state."
+        f"{place} is a {type(value).__name__} that JSON cannot hold.",
+        path=place,
+        remedy="Use numbers, strings, lists and dicts with string keys here, and save anything else as part of "
+        "the state.",
     )
 
 

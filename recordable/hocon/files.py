@@ -72,15 +72,18 @@ def parse_stored(data: bytes, name: str) -> ConfigTree:
 
 def _untrusted(source: object, target: object) -> NoReturn:
     raise UntrustedError(
-        f"{source} includes {str(target)!r}, which is not stored with it. "
-        "If you trust that, parse the file with pyhocon yourself."
+        f"{source} includes {str(target)!r}, which is not stored with it.",
+        file=source,
+        remedy="If you trust that, parse the file with pyhocon yourself.",
     )
 
 
 def _unsupported(source: object, target: object) -> NoReturn:
     raise UnsupportedError(
         f"Cannot store {source}: it includes {target!r}, and a stored config never follows a URL or package "
-        "include. Include a local copy by its path, or save the parsed config with HoconConfigRecordable."
+        "include.",
+        file=source,
+        remedy="Include a local copy by its path, or save the parsed config with HoconConfigRecordable.",
     )
 
 
@@ -105,9 +108,13 @@ class _Reader:
     def load(self, path: Path, *, chain: tuple[Path, ...] = (), resolve: bool = False) -> Any:
         if path in chain:
             cycle = " -> ".join(map(str, (*chain, path)))
-            raise CorruptError(f"The includes form a cycle: {cycle}. Remove one of them.")
+            raise CorruptError(f"The includes form a cycle: {cycle}.", remedy="Remove one of them.")
         if self.count > MAX_INCLUDES:
-            raise UnsupportedError(f"{chain[0]} includes more than {MAX_INCLUDES} files. Merge some of them.")
+            raise UnsupportedError(
+                f"{chain[0]} includes more than {MAX_INCLUDES} files.",
+                file=chain[0],
+                remedy="Merge some of them.",
+            )
         self.count += 1
         if path not in self.files:
             self.files[path] = self._read(path)
@@ -125,13 +132,17 @@ class _Reader:
 
     def _read(self, path: Path) -> bytes:
         if self._escapes(path):
-            raise UntrustedError(f"{path} leads outside {self.folder}. Replace it with the file itself.")
+            raise UntrustedError(
+                f"{path} leads outside {self.folder}.", file=path, remedy="Replace it with the file itself."
+            )
         try:
             return path.read_bytes()
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
-            raise NotFoundError(f"There is no config file at {path}. Check the path.") from error
+            raise NotFoundError(
+                f"There is no config file at {path}.", file=path, remedy="Check the path."
+            ) from error
         except OSError as error:
-            raise StorageError(f"Cannot read the config file {path}: {error.strerror}.") from error
+            raise StorageError(f"Cannot read the config file {path}: {error.strerror}.", file=path) from error
 
     def _find(self, source: Path, target: str) -> list[Path]:
         paths = self.recorded.get((source, target))
@@ -159,4 +170,6 @@ def _recorded(folder: Path, includes: Includes) -> dict[tuple[Path, str], list[P
             for target, names in targets.items()
         }
     except (AttributeError, TypeError) as error:
-        raise CorruptError(f"The list of includes for {folder} is malformed. Use another copy.") from error
+        raise CorruptError(
+            f"The list of includes for {folder} is malformed.", file=folder, remedy="Use another copy."
+        ) from error

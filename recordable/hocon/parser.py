@@ -36,7 +36,9 @@ def parse_bytes(
     def include(target: str | Path, required: bool, **_: object) -> Any:
         paths = [target] if isinstance(target, Path) else find(target)  # A Path is a match of a glob.
         if required and not paths:
-            raise NotFoundError(f"{name} requires {target!r}, which does not exist. Check that include.")
+            raise NotFoundError(
+                f"{name} requires {target!r}, which does not exist.", file=name, remedy="Check that include."
+            )
         return load(paths[0]) if paths else []
 
     class Parser(ConfigParser):  # type: ignore[misc]
@@ -63,14 +65,16 @@ def parse_bytes(
         except RecordableError:
             raise
         except Exception as error:  # Bad input makes pyhocon raise nearly any built-in error.
-            raise CorruptError(f"Cannot parse {name}: {_cause(error)}.") from error
+            raise CorruptError(f"Cannot parse {name}: {_cause(error)}.", file=name) from error
         finally:
             ParserElement.set_default_whitespace_chars(white_space)  # pyhocon skips this on an error.
 
 
 def require_tree(parsed: Any, name: str) -> ConfigTree:
     if not isinstance(parsed, ConfigTree):
-        raise CorruptError(f"Cannot use {name} as a config: it holds a list. Put the list under a key.")
+        raise CorruptError(
+            f"Cannot use {name} as a config: it holds a list.", file=name, remedy="Put the list under a key."
+        )
     return parsed
 
 

@@ -45,7 +45,9 @@ def _encode_relativedelta(value: Any) -> dict[str, Any]:
 
 def _decode_relativedelta(fields: dict[str, Any]) -> object:
     if _RELATIVEDELTA is None:
-        raise RebuildError("The config holds a relativedelta. Run `pip install python-dateutil` to load it.")
+        raise RebuildError(
+            "The config holds a relativedelta.", remedy="Run `pip install python-dateutil` to load it."
+        )
     if "weekday" in fields:
         fields = fields | {"weekday": weekday(*fields["weekday"])}
     value = relativedelta(**fields)

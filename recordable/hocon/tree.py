@@ -42,9 +42,11 @@ def load_tree(data: bytes) -> ConfigTree:
     try:
         tree = _decode(strict_json.loads(data.removeprefix(codecs.BOM_UTF8)), 0)
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
-        raise CorruptError(f"The stored config is malformed: {error}. Use another copy of it.") from error
+        raise CorruptError(
+            f"The stored config is malformed: {error}.", remedy="Use another copy of it."
+        ) from error
     if not isinstance(tree, ConfigTree):
-        raise CorruptError("The stored config is not a tree of keys. Use another copy of it.")
+        raise CorruptError("The stored config is not a tree of keys.", remedy="Use another copy of it.")
     return tree
 
 

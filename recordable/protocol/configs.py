@@ -81,7 +81,9 @@ class ConfigFileRecordable(Recordable):
 
     def _checked_origin(self) -> _Origin:
         if not isinstance(origin := vars(self).get("_origin"), _Origin):
-            raise RebuildError(f"This {type(self).__name__} was built without its file. Set `conf_file`.")
+            raise RebuildError(
+                f"This {type(self).__name__} was built without its file.", remedy="Set `conf_file`."
+            )
         return origin
 
     def _unpack(self, bundle: hocon.Bundle) -> None:

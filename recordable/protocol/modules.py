@@ -36,13 +36,15 @@ class RecordableTorchModule(nn.Module, Recordable):
             module = cls()
         except TypeError as error:
             raise RebuildError(
-                f"{file} holds weights alone, and {full_classname(cls)}() needs arguments. Build the module, "
-                "and give it `torch.load(file, weights_only=True)` through `load_state_dict`."
+                f"{file} holds weights alone, and {full_classname(cls)}() needs arguments.",
+                file=file,
+                remedy="Build the module, and give it `torch.load(file, weights_only=True)` through "
+                "`load_state_dict`.",
             ) from error
         try:
             module.load_state_dict(state)
         except RuntimeError as error:
-            raise MismatchError(f"{file} does not fit {full_classname(cls)}(): {error}") from error
+            raise MismatchError(f"{file} does not fit {full_classname(cls)}(): {error}", file=file) from error
         device = resolve().device
         return module if device is None else module.to(device)
 

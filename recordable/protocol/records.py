@@ -86,8 +86,9 @@ class MappingCodec(CollectionCodec):
         cls = decoder.importer.resolve_class(node["class"], RecordableMapping)
         if not can_take(cls.__init__, 2):
             raise RebuildError(
-                f"{node['class']} is rebuilt as cls(records), and its constructor takes other arguments. "
-                "Give them defaults, or `restore` into a live one."
+                f"{node['class']} is rebuilt as cls(records), and its constructor takes other arguments.",
+                file=node.record,
+                remedy="Give them defaults, or `restore` into a live one.",
             )
         mapping = decoder.remember(node, cls.__new__(cls))
         _construct(mapping, dict(decoder.decode_pairs(node["items"])))

@@ -71,7 +71,9 @@ class History:
         listing = self.folder.list()
         if layout.committed_save(listing):
             raise MismatchError(
-                f"{self.folder} holds a single checkpoint, not a run. Use `load`, or another folder."
+                f"{self.folder} holds a single checkpoint, not a run.",
+                file=self.folder,
+                remedy="Use `load`, or another folder.",
             )
         numbers = layout.step_numbers(listing)
         save_ids = (
@@ -153,7 +155,7 @@ class History:
         if later := [number for number in self.orphaned if newest is None or number > newest]:
             raise damaged(self.location(max(later)), "has lost its manifest")
         if newest is None:
-            raise NotFoundError(f"The run in {self.folder} has no finished step yet.")
+            raise NotFoundError(f"The run in {self.folder} has no finished step yet.", file=self.folder)
         return newest
 
     def _in_order(self) -> list[int]:

@@ -40,7 +40,8 @@ class Ledger:
             ranked = best(history.steps(with_metrics=True), rules.metric, rules.mode)
         if not ranked:
             raise NotFoundError(
-                f"No step in {history.folder} has a value for {rules.metric!r} in its `metrics`."
+                f"No step in {history.folder} has a value for {rules.metric!r} in its `metrics`.",
+                file=history.folder,
             )
         return ranked[0].number
 
@@ -49,7 +50,9 @@ class Ledger:
             if step in history.save_ids or step in history.orphaned:
                 return step
         nearest = sorted(sorted(history.save_ids, key=lambda other: abs(other - step))[:10])
-        raise NotFoundError(f"{history.folder} has no step {step}. The nearest are {nearest}.")
+        raise NotFoundError(
+            f"{history.folder} has no step {step}.", file=history.folder, remedy=f"The nearest are {nearest}."
+        )
 
     def resumable(self, step: int | None) -> list[int]:
         """The steps to try, newest first. One that lost its manifest is among them, so that it is reported."""
@@ -96,13 +99,16 @@ class Ledger:
             others = {*history.save_ids, *history.orphaned} - self._written
             if step <= max(others, default=-1):
                 raise MismatchError(
-                    f"{history.folder} already has step {max(others)}, so saving step {step} would spoil that "
-                    "run. Call `resume` first, or use another folder."
+                    f"{history.folder} already has step {max(others)}, so saving step {step} would spoil "
+                    "that run.",
+                    file=history.folder,
+                    remedy="Call `resume` first, or use another folder.",
                 )
         elif step < self._resumed_at:
             raise MismatchError(
-                f"This run resumed at step {self._resumed_at}, so it cannot save step {step}. Count on from what "
-                "`resume` returns, or go back with `resume(state, step=...)`."
+                f"This run resumed at step {self._resumed_at}, so it cannot save step {step}.",
+                file=history.folder,
+                remedy="Count on from what `resume` returns, or go back with `resume(state, step=...)`.",
             )
 
     @contextmanager

@@ -38,9 +38,15 @@ def history_of(folder: Location) -> History:
     """Of a run that has to exist."""
     entries = folder.list()
     if layout.committed_save(entries):
-        raise MismatchError(f"{folder} holds a single checkpoint, not a run. Use `recordable show` on it.")
+        raise MismatchError(
+            f"{folder} holds a single checkpoint, not a run.",
+            file=folder,
+            remedy="Use `recordable show` on it.",
+        )
     if not layout.step_numbers(entries):
-        raise NotFoundError(f"There is no run at {folder}: it has no step-* folders. Check the path.")
+        raise NotFoundError(
+            f"There is no run at {folder}: it has no step-* folders.", file=folder, remedy="Check the path."
+        )
     history = History(folder)
     history.refresh()
     return history
@@ -66,7 +72,11 @@ def list_run(folder: Location, metric: str | None = None, mode: str | None = Non
     present = [(step, each) for step, each in zip(steps, found, strict=True) if each]
     if metric is not None and not any(metric in each.metrics for _, each in present):
         names = ", ".join(sorted({name for _, each in present for name in each.metrics})) or "none"
-        raise NotFoundError(f"No step in {folder} has the metric {metric!r}. The run's metrics are: {names}.")
+        raise NotFoundError(
+            f"No step in {folder} has the metric {metric!r}.",
+            file=folder,
+            remedy=f"The run's metrics are: {names}.",
+        )
     rated = [replace(step, metrics=each.metrics) for step, each in present]
     ranked = best(rated, chosen, mode) if chosen and mode else []
     listed = [

@@ -29,8 +29,8 @@ class Preemption:
             except (OSError, TypeError, ValueError) as error:
                 self.close()
                 raise UnsupportedError(
-                    f"Cannot watch {number!r}: it is not a signal that a process can catch. "
-                    "Schedulers usually warn with signal.SIGTERM or signal.SIGUSR1."
+                    f"Cannot watch {number!r}: it is not a signal that a process can catch.",
+                    remedy="Schedulers usually warn with signal.SIGTERM or signal.SIGUSR1.",
                 ) from error
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
@@ -48,8 +48,8 @@ class Preemption:
 def _require_main_thread(action: str) -> None:
     if threading.current_thread() is not threading.main_thread():
         raise UnsupportedError(
-            f"{action} works only on the main thread, and this is {threading.current_thread().name!r}. "
-            "Do it on the main thread; any thread can read the flag."
+            f"{action} works only on the main thread, and this is {threading.current_thread().name!r}.",
+            remedy="Do it on the main thread; any thread can read the flag.",
         )
 
 

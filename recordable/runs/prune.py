@@ -57,7 +57,9 @@ def plan_pruning(history: History, rules: Retention) -> Pruning:
         steps = history.steps(with_metrics=bool(rules.keep_best))
         if rules.keep_best and not any(rules.metric in step.metrics for step in steps):
             raise NotFoundError(
-                f"No step in {history.folder} has the metric {rules.metric!r}. Check its name."
+                f"No step in {history.folder} has the metric {rules.metric!r}.",
+                file=history.folder,
+                remedy="Check its name.",
             )
         if expired := rules.expired(steps):
             _check_latest(history)

@@ -57,18 +57,26 @@ def _check_apart(source: Location, target: Location) -> None:
         for each in (source, target)
     )
     if theirs.is_relative_to(ours) or (ours.is_relative_to(theirs) and layout.all_saves(target.list())):
-        raise MismatchError(f"Saving to {target} could change {source}. Use a folder elsewhere.")
+        raise MismatchError(
+            f"Saving to {target} could change {source}.", file=target, remedy="Use a folder elsewhere."
+        )
 
 
 def _read_legacy(source: Location) -> Content:
     with suppress(NoManifestError):
         find(source)
-        raise MismatchError(f"{source} needs no converting. Use `recordable copy` to move it.")
+        raise MismatchError(
+            f"{source} needs no converting.", file=source, remedy="Use `recordable copy` to move it."
+        )
     with suppress(NoManifestError):
         return Content(load(source))  # type: ignore[arg-type]
     if records := runtime_load_recordable_mapping(source):  # type: ignore[arg-type]
         return Content(records, bare_name=BARE_MAPPING)
-    raise NotFoundError(f"{source} holds no records of an older program. To convert a file in it, name that.")
+    raise NotFoundError(
+        f"{source} holds no records of an older program.",
+        file=source,
+        remedy="To convert a file in it, name that.",
+    )
 
 
 def _local_file(source: Location) -> Path:
@@ -76,7 +84,9 @@ def _local_file(source: Location) -> Path:
     try:
         size = source.store.stat(source.path).size
     except FileNotFoundError:
-        raise NotFoundError(f"There is nothing to convert at {source}. Check the path.") from None
+        raise NotFoundError(
+            f"There is nothing to convert at {source}.", file=source, remedy="Check the path."
+        ) from None
     if source.local_path:
         return source.local_path
     files = Files(source.store, [source.path.rpartition("/")[0]], {source.name: FileInfo(size, None)})
@@ -92,7 +102,9 @@ def _read_file(file: Path, name: Location, metadata: dict[str, Any]) -> tuple[st
         return "safetensors", _read_safetensors(file, name, metadata)
     if start.startswith((_ZIP, _PICKLE)):
         return "torch.save", _read_torch(file, name, is_zip=start.startswith(_ZIP))
-    raise UnsupportedError(f"{name} is neither a safetensors file nor one that `torch.save` wrote.")
+    raise UnsupportedError(
+        f"{name} is neither a safetensors file nor one that `torch.save` wrote.", file=name
+    )
 
 
 def _read_safetensors(file: Path, name: Location, metadata: dict[str, Any]) -> dict[str, Any]:
@@ -110,7 +122,7 @@ def _read_safetensors(file: Path, name: Location, metadata: dict[str, Any]) -> d
     for tensor, offset in header.tensors:
         if (typed := safetensors.to_stored(tensor)) is None:
             raise UnsupportedError(
-                f"{tensor.name} in {name} has the dtype {tensor.dtype}, which is not supported."
+                f"{tensor.name} in {name} has the dtype {tensor.dtype}, which is not supported.", file=name
             )
         dtype, data = (
             getattr(torch, typed[0]),
@@ -131,7 +143,9 @@ def _read_torch(file: Path, name: Location, *, is_zip: bool) -> Any:
         return torch.load(file, map_location="cpu", weights_only=not allows_pickle, mmap=is_zip)
     except (ImportError, AttributeError) as error:
         raise UnsupportedError(
-            f"{name} needs a class that cannot be imported ({error}). Put its module on PYTHONPATH."
+            f"{name} needs a class that cannot be imported ({error}).",
+            file=name,
+            remedy="Put its module on PYTHONPATH.",
         ) from error
     except (MemoryError, PermissionError):
         raise

@@ -57,7 +57,11 @@ def copy(
 
 def check_is_free(target: Location) -> None:
     if layout.committed_save(target.list()):
-        raise MismatchError(f"{target} already holds a checkpoint. Use another folder, or pass --replace.")
+        raise MismatchError(
+            f"{target} already holds a checkpoint.",
+            file=target,
+            remedy="Use another folder, or pass --replace.",
+        )
 
 
 def _copy_single(
@@ -65,7 +69,9 @@ def _copy_single(
 ) -> Copied:
     if checkpoint.within:
         raise MismatchError(
-            f"{source} is only a part of a checkpoint. Copy the folder that has the manifest."
+            f"{source} is only a part of a checkpoint.",
+            file=source,
+            remedy="Copy the folder that has the manifest.",
         )
     twin = _twin(checkpoint, target)
     if twin and _is_sound(twin, recheck):
@@ -82,9 +88,12 @@ def _copy_run(source: History, target: History, replace: bool, recheck: bool) ->
     """Oldest first, so that a copy that stops halfway is the run as it once was."""
     source.refresh()
     if not (source.save_ids or source.orphaned):
-        raise NotFoundError(f"The run in {source.folder} has no finished step yet.")
+        raise NotFoundError(f"The run in {source.folder} has no finished step yet.", file=source.folder)
     if layout.committed_save(target.folder.list()):
-        raise MismatchError(f"{target.folder} holds a single checkpoint, so a run cannot be copied into it.")
+        raise MismatchError(
+            f"{target.folder} holds a single checkpoint, so a run cannot be copied into it.",
+            file=target.folder,
+        )
     target.refresh()
     _check_is_earlier_copy(source, target, replace)
 
@@ -99,7 +108,9 @@ def _copy_run(source: History, target: History, replace: bool, recheck: bool) ->
             if layout.committed_save(folder.list()) == save_id:
                 yield Copied(step.number, "damaged", fault=error)
             elif step is steps[-1]:
-                raise StorageError(f"{folder} was removed while it was being copied. Copy again.") from None
+                raise StorageError(
+                    f"{folder} was removed while it was being copied.", file=folder, remedy="Copy again."
+                ) from None
             else:
                 yield Copied(step.number, "gone")
         else:
@@ -129,7 +140,11 @@ def _save_id_for(folder: Location, sequence: int) -> SaveId:
     if highest is None or highest.number < sequence:
         return SaveId.new(sequence)
     if highest.number > sequence:
-        raise MismatchError(f"Something else is saving to {folder}, or was. Copy to a folder of its own.")
+        raise MismatchError(
+            f"Something else is saving to {folder}, or was.",
+            file=folder,
+            remedy="Copy to a folder of its own.",
+        )
     ahead = f"{int(highest.id, 16) + 1 + secrets.randbelow(1 << 20):0{len(highest.id)}x}"
     return SaveId(
         sequence, ahead if len(ahead) == len(highest.id) else highest.id[:28] + secrets.token_hex(2)
@@ -149,14 +164,17 @@ def _transfer(checkpoint: Checkpoint, transaction: Transaction, reuse: Reuse | N
             Files(staging.store, [staging.path], manifest.files).check_unread()
         except CorruptError as error:
             raise StorageError(
-                f"{transaction.folder} did not give back what was written to it: {error}"
+                f"{transaction.folder} did not give back what was written to it: {error}",
+                file=transaction.folder,
             ) from None
         transaction.commit(manifest, manifest.files)
     if layout.committed_save(transaction.folder.list()) != transaction.save_id and not _twin(
         checkpoint, transaction.folder
     ):
         raise MismatchError(
-            f"Another save to {transaction.folder} overtook the copy. Copy to a folder of its own."
+            f"Another save to {transaction.folder} overtook the copy.",
+            file=transaction.folder,
+            remedy="Copy to a folder of its own.",
         )
 
 
@@ -205,10 +223,13 @@ def _check_is_earlier_copy(source: History, target: History, replace: bool) -> N
         if sequence in taken or sequence > (limit.number if limit else source.last_sequence):
             raise MismatchError(
                 f"{target.location(step)} is not from {source.folder}, so the two runs have different "
-                "histories. Copy to a folder of its own."
+                "histories.",
+                file=target.location(step),
+                remedy="Copy to a folder of its own.",
             )
     if shared and not any(shared.values()) and not replace:
         raise MismatchError(
-            f"{target.folder} has no step in common with {source.folder}, so it may be another run. If it is an "
-            "earlier copy of this one, pass --replace."
+            f"{target.folder} has no step in common with {source.folder}, so it may be another run.",
+            file=target.folder,
+            remedy="If it is an earlier copy of this one, pass --replace.",
         )

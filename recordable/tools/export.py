@@ -45,16 +45,18 @@ def export(source: Location, target: Location, *, at: str = "", replace: bool = 
 
 def _check_target(target: Location, replace: bool) -> None:
     if target.list() or (target.local_path and target.local_path.is_dir()):
-        raise MismatchError(f"{target} is a folder. Name the file to write, such as model.safetensors.")
+        raise MismatchError(
+            f"{target} is a folder.", file=target, remedy="Name the file to write, such as model.safetensors."
+        )
     try:
         target.store.stat(target.path)
     except FileNotFoundError:
         return
     if not replace:
-        raise MismatchError(f"{target} exists. Use another name, or pass --replace.")
+        raise MismatchError(f"{target} exists.", file=target, remedy="Use another name, or pass --replace.")
     with suppress(NotFoundError):
         find(target)
-        raise MismatchError(f"{target} is part of a checkpoint. Use another name.")
+        raise MismatchError(f"{target} is part of a checkpoint.", file=target, remedy="Use another name.")
 
 
 def _export(checkpoint: Checkpoint, target: Location, at: str) -> Exported:
@@ -74,7 +76,11 @@ def _export_loaded(checkpoint: Checkpoint, target: Location, at: str) -> Exporte
     loaded = rebuild(sole_root(context_for(checkpoint, resolve())), Selector.parse(at))
     state = Weights(loaded).values if isinstance(loaded, nn.Module) else loaded
     if not isinstance(state, Mapping):
-        raise MismatchError(f"{at or 'The root'} is a {type(loaded).__name__}. Choose a module with --at.")
+        raise MismatchError(
+            f"{at or 'The root'} is a {type(loaded).__name__}.",
+            path=at and str(at),
+            remedy="Choose a module with --at.",
+        )
     with open_stream(io.BytesIO(dumps(dict(state)))) as stream:
         entries = outline(stream.files, stream.root_path).children
         return _write({str(name): each.resolved for name, each in entries.items()}, stream.files, target)
@@ -90,7 +96,9 @@ def _write(weights: Mapping[str, Item], files: Files, target: Location) -> Expor
         typed = stored and safetensors.from_stored(item.tensor.get("dtype"), stored.shape)
         if not (stored and typed) or name == "__metadata__":
             raise UnsupportedError(
-                f"The entry {name} ({summary(item)}) cannot go in a safetensors file. Share the checkpoint itself."
+                f"The entry {name} ({summary(item)}) cannot go in a safetensors file.",
+                path=name,
+                remedy="Share the checkpoint itself.",
             )
         parts[name] = elements_of(stored, files)
         tensors.append(safetensors.Tensor(name, *typed, parts[name].nbytes))

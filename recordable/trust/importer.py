@@ -154,7 +154,8 @@ class Importer:
         found = self.resolve(stored)
         if not (isinstance(found, type) and issubclass(found, base)):
             raise RebuildError(
-                f"{stored} is no longer a subclass of {base.__name__}. Pass aliases={{{stored!r}: TheClass}}."
+                f"{stored} is no longer a subclass of {base.__name__}.",
+                remedy=f"Pass aliases={{{stored!r}: TheClass}}.",
             )
         return found
 
@@ -238,9 +239,10 @@ class Importer:
                 spec = importlib.util.find_spec(module)
                 if spec and not origins.has_main_guard(spec.origin or ""):
                     raise RebuildError(
-                        f"{name} is defined in the script {spec.origin}, which importing would run. Put its "
-                        'work under `if __name__ == "__main__":`, move the class to a module, or pass '
-                        f"aliases={{{name!r}: TheClass}}."
+                        f"{name} is defined in the script {spec.origin}, which importing would run.",
+                        file=spec.origin,
+                        remedy='Put its work under `if __name__ == "__main__":`, move the class to a module, or '
+                        f"pass aliases={{{name!r}: TheClass}}.",
                     )
             return importlib.import_module(module)
         except RecordableError:

@@ -115,21 +115,24 @@ def _save_into(obj: object, given: Path, subject: str) -> None:
         if str(error.filename) != str(given):
             raise
         raise UnsupportedError(
-            f"{subject} takes its directory for a file. Write inside it, or store the class through "
-            "`recordable.register`, which leaves its `save` alone."
+            f"{subject} takes its directory for a file.",
+            remedy="Write inside it, or store the class through `recordable.register`, which leaves its `save` "
+            "alone.",
         ) from error
     if beside := [path.name for path in given.parent.iterdir() if path != given]:
-        raise UnsupportedError(f"{subject} wrote {beside[0]} beside its directory. Write inside it.")
+        raise UnsupportedError(
+            f"{subject} wrote {beside[0]} beside its directory.", remedy="Write inside it."
+        )
     if not given.is_dir():
-        raise UnsupportedError(f"{subject} removed its directory. Write inside it.")
+        raise UnsupportedError(f"{subject} removed its directory.", remedy="Write inside it.")
 
 
 def _class_to_call(stored: str, importer: Importer) -> Any:
     cls = importer.resolve_class(stored)
     if not has_save_and_load(cls):
         raise RebuildError(
-            f"{stored} saved itself, but has no `save` and classmethod `load` now. Bring them back, or pass "
-            f"aliases={{{stored!r}: AClassThatReadsItsFiles}}."
+            f"{stored} saved itself, but has no `save` and classmethod `load` now.",
+            remedy=f"Bring them back, or pass aliases={{{stored!r}: AClassThatReadsItsFiles}}.",
         )
     # The allowlist vouches for rebuilding a class from its state. Its `load` may well unpickle.
     name = importer.renamed(stored)

@@ -80,7 +80,8 @@ class ObjectCodec(StatefulCodec):
             "new" in node and not hasattr(cls, "__getnewargs__")
         ):
             raise UntrustedError(
-                f"{node.record.path} passes arguments to {node['class']}, which takes none here."
+                f"{node.record.path} passes arguments to {node['class']}, which takes none here.",
+                file=node.record,
             )
         arguments = [decoder.decode(each) for each in node.get("call") or node.get("new") or []]
         obj = decoder.remember(node, cls(*arguments) if "call" in node else cls.__new__(cls, *arguments))

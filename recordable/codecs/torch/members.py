@@ -32,8 +32,10 @@ class MemberCodec(Codec):
         tensor = decoder.cached(module, lambda: Weights(module).values).get(node["name"])
         if tensor is None or list(tensor.shape) != node["shape"]:
             raise RebuildError(
-                f"The loaded {type(module).__name__} has no {node['name']} of shape {node['shape']}, which other "
-                "entries refer to. Its `load` must bring back the parameters that it had, under their names."
+                f"The loaded {type(module).__name__} has no {node['name']} of shape {node['shape']}, which "
+                "other entries refer to.",
+                file=node.record,
+                remedy="Its `load` must bring back the parameters that it had, under their names.",
             )
         if (dtype := constant_name(tensor.dtype)) != node["dtype"]:
             decoder.context.warn_once(

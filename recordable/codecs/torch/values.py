@@ -25,7 +25,7 @@ def constant_name(constant: object) -> str:
 
 def constant(name: str) -> Any:
     if name not in _CONSTANTS:
-        raise RebuildError(f"torch {torch.__version__} has no {name!r}. Load with a newer torch.")
+        raise RebuildError(f"torch {torch.__version__} has no {name!r}.", remedy="Load with a newer torch.")
     return _CONSTANTS[name]
 
 
@@ -48,7 +48,9 @@ def _chosen_device(chosen: Device) -> str:
             return str(device)
     except (RuntimeError, TypeError):
         pass
-    raise RebuildError(f"There is no such device as device={chosen!r} here. Pass another, such as 'cpu'.")
+    raise RebuildError(
+        f"There is no such device as device={chosen!r} here.", remedy="Pass another, such as 'cpu'."
+    )
 
 
 def device_for(saved: str, decoder: Decoder) -> str:
@@ -82,7 +84,7 @@ class TorchGeneratorCodec(GeneratorCodec):
     def create(self, algorithm: str, decoder: Decoder) -> Any:
         if not exists(torch.device(algorithm)):
             raise RebuildError(
-                f"A {algorithm} generator cannot be rebuilt without one. Leave it out with `only`."
+                f"A {algorithm} generator cannot be rebuilt without one.", remedy="Leave it out with `only`."
             )
         return torch.Generator(algorithm)
 

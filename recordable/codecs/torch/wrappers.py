@@ -27,8 +27,8 @@ def refuse_older_fsdp(module: nn.Module) -> None:
     for name, each in module.named_modules():
         if private.is_older_fsdp(each):
             raise UnsupportedError(
-                f"{name or 'The module'} is wrapped in FullyShardedDataParallel, which is not supported. "
-                "Shard it with `torch.distributed.fsdp.fully_shard` instead."
+                f"{name or 'The module'} is wrapped in FullyShardedDataParallel, which is not supported.",
+                remedy="Shard it with `torch.distributed.fsdp.fully_shard` instead.",
             )
 
 

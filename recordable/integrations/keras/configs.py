@@ -103,6 +103,8 @@ def check(config: Any, custom: Mapping[str, Any], file: str) -> None:
     }
     if refused:
         raise UntrustedError(
-            f"The Keras config of {file} names {', '.join(sorted(refused))}, which its record does not declare. "
-            "If you trust the checkpoint's source, open that file with Keras itself."
+            f"The Keras config of {file} names {', '.join(sorted(refused))}, which its record does not "
+            "declare.",
+            file=file,
+            remedy="If you trust the checkpoint's source, open that file with Keras itself.",
         )

@@ -95,8 +95,9 @@ class LayerCodec(Codec):
             layer = files.read(state["file"], decoder.decode(node["custom"]), record, has_stepped=has_stepped)
         if problem := members.shape_problem(members.shapes(layer.variables), node["shapes"]):
             raise RebuildError(
-                f"The {node['type']} for {record} is not built as it was: {problem}. Give its class a `build` "
-                "method, or `restore` into a built model."
+                f"The {node['type']} for {record} is not built as it was: {problem}.",
+                file=record,
+                remedy="Give its class a `build` method, or `restore` into a built model.",
             )
         if has_tag(node.get("shell"), "gap"):
             _fill(layer, node, state)

@@ -61,7 +61,9 @@ class EstimatorCodec(Contents):
         if refused := [name for name in names if not _is_stock(name)]:
             raise UntrustedError(
                 f"The skops file of {node.record.path} names {', '.join(refused)}, which recordable never "
-                "writes there. If you trust the checkpoint's source, open that file with `skops.io.load`."
+                "writes there.",
+                file=node.record,
+                remedy="If you trust the checkpoint's source, open that file with `skops.io.load`.",
             )
         for name in filter(is_allowlisted, names):
             decoder.importer.resolve(name)  # It has to be defined there, not merely imported there.

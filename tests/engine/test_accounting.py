@@ -1,0 +1,158 @@
+"""Each stored value is consumed, equal to its live value, or in the report. No codec can opt out."""
+
+import collections
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import recordable
+from recordable.codecs.python.objects import ObjectCodec
+from recordable.codecs.torch.tensors import TensorCodec
+from recordable.engine.plan import Keep, Replace
+from recordable.engine.registry import codec_for
+from tests.codecs.likeness import NOTHING_TO_REPORT, restored
+
+
+class Holder:
+    def __init__(self, value):
+        self.value = value
+
+
+class Forgetful:
+    """Its `state_dict` leaves out half of what it has learned."""
+
+    def __init__(self, value):
+        self.steps, self.average = int(value), torch.full([2], value)
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+class Tolerant(Forgetful):
+    def load_state_dict(self, state):
+        pass
+
+
+def linear(value):
+    layer = nn.Linear(2, 2)
+    for parameter in layer.parameters():
+        nn.init.constant_(parameter, value)
+    return layer
+
+
+def stepped(optimizer):
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.grad = parameter.detach().clone()
+    optimizer.step()
+    return optimizer
+
+
+VALUES = {
+    "tensor": lambda value: torch.full([2], value),
+    "sparse": lambda value: torch.full([2], value).to_sparse(),
+    "array": lambda value: np.full(2, value),
+    "number": lambda value: value,
+    "list": lambda value: [1, torch.full([2], value)],
+    "tuple": lambda value: (1, value),
+    "set": lambda value: {value},
+    "deque": lambda value: collections.deque([value]),
+    "object": Holder,
+    "module": linear,
+    "optimizer": lambda value: stepped(torch.optim.Adam(linear(value).parameters(), lr=value)),
+    "generator": lambda value: torch.Generator().manual_seed(int(value)),
+    "state_dict": Forgetful,
+}
+
+
+def does_nothing(self, live, node, path, restorer):
+    return Keep(live)
+
+
+def only_pairs(self, live, node, path, restorer):
+    restorer.pair(live, node, path)
+    return Keep(live)
+
+
+@pytest.mark.parametrize("match", [does_nothing, only_pairs])
+@pytest.mark.parametrize("name", VALUES)
+def test_what_a_codec_passes_over_is_reported_unless_it_is_equal(name, match, monkeypatch, tmp_path):
+    make = VALUES[name]
+    monkeypatch.setattr(type(codec_for(type(make(1.0)))), "match", match)
+    assert restored({"x": make(1.0)}, {"x": make(1.0)}, tmp_path) == NOTHING_TO_REPORT
+    different = restored({"x": make(2.0)}, {"x": make(1.0)}, tmp_path).different
+    assert different and all(path.split("/")[0] == "x" for path in different)
+
+
+def test_a_value_that_a_caller_drops_is_reported(monkeypatch, tmp_path):
+    """A module fills its weights in place, so it has no use for a replacement."""
+    monkeypatch.setattr(TensorCodec, "match", lambda self, live, node, path, _: Replace(node, path))
+    assert restored(linear(2.0), linear(1.0), tmp_path).different == ["weight", "bias"]
+
+
+def test_a_live_tensor_that_a_codec_overlooks_is_reported(monkeypatch, tmp_path):
+    monkeypatch.setattr(ObjectCodec, "match", only_pairs)
+    target = Holder(1)
+    target.extra = torch.ones(2)
+    assert restored({"x": target}, {"x": Holder(1)}, tmp_path).different == ["x/extra"]
+
+
+def test_state_outside_a_state_dict_is_reported(tmp_path):
+    target = {"meter": Forgetful(2.0)}
+    assert restored(target, {"meter": Forgetful(1.0)}, tmp_path).different == ["meter/average"]
+    assert target["meter"].steps == 1
+
+
+def test_what_a_load_state_dict_ignores_is_reported(tmp_path):
+    report = restored({"meter": Tolerant(2.0)}, {"meter": Tolerant(1.0)}, tmp_path)
+    assert report.different == ["meter/steps", "meter/average"]
+
+
+def test_master_weights_that_only_an_optimizer_holds_are_never_passed_over_in_silence(tmp_path):
+    def job(value):
+        model = linear(value).bfloat16()
+        masters = [each.detach().float().requires_grad_() for each in model.parameters()]
+        return {"model": model, "optimizer": stepped(torch.optim.Adam(masters))}
+
+    recordable.Run(tmp_path).save(1, job(1.0))
+    with pytest.warns(
+        UserWarning, match="optimizer/param_groups/0/params/0, optimizer/param_groups/0/params/1"
+    ):
+        recordable.Run(tmp_path).resume(job(2.0))
+
+
+def test_an_optimizer_inside_a_module_is_reported(tmp_path):
+    def agent(value):
+        model = linear(1.0)
+        model.optimizer = torch.optim.SGD(model.parameters(), lr=value)
+        return model
+
+    assert restored(agent(0.5), agent(0.5), tmp_path) == NOTHING_TO_REPORT
+    assert restored(agent(0.25), agent(0.5), tmp_path).different == ["optimizer"]
+
+
+def test_what_the_selectors_leave_out_is_not_reported(tmp_path):
+    saved, target = ({"meter": Forgetful(value), "w": torch.full([2], value)} for value in (1.0, 2.0))
+    assert restored(target, saved, tmp_path, exclude=["meter"]) == NOTHING_TO_REPORT
+    assert restored(target, saved, tmp_path, only=["w"]) == NOTHING_TO_REPORT
+
+
+def test_an_ordinary_resume_has_nothing_to_report(tmp_path):
+    def job(steps):
+        model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+        optimizer = torch.optim.AdamW(model.parameters())
+        schedulers = [torch.optim.lr_scheduler.StepLR(optimizer, 1) for _ in range(2)]
+        scheduler = torch.optim.lr_scheduler.SequentialLR(optimizer, schedulers, [2])
+        average = torch.optim.swa_utils.AveragedModel(model)
+        for _ in range(steps):
+            model(torch.randn(3, 2)).sum().backward()
+            optimizer.step()
+            scheduler.step()
+            average.update_parameters(model)
+        return [model, optimizer, scheduler, average, torch.amp.GradScaler("cpu"), {"losses": [0.5] * steps}]
+
+    assert restored(job(0), job(3), tmp_path) == NOTHING_TO_REPORT
