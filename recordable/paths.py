@@ -58,8 +58,9 @@ class Selector:
                 return key
         offered = ", ".join(map(repr, keys[:20])) + (", ..." if len(keys) > 20 else "")
         raise NotFoundError(
-            f"'{self}' matches nothing: {show(self.parts[:depth])} has no {part!r}."
-            + (f" It has {offered}." if keys else "")
+            f"'{self}' matches nothing: {show(self.parts[:depth])} has no {part!r}.",
+            path=str(self),
+            remedy=f"It has {offered}." if keys else None,
         )
 
 
@@ -93,9 +94,9 @@ class Selection:
             and not any(other in self._matched and other.covers(selector.parts) for other in self._exclude)
         ]
         if idle:
+            listed = ", ".join(repr(str(selector)) for selector in idle)
             raise NotFoundError(
-                f"{', '.join((repr(str(selector)) for selector in idle))} matches nothing that can be restored "
-                "by itself.",
+                f"{listed} matches nothing that can be restored by itself.",
                 path=str(idle[0]),
                 remedy="Paths start below `at` and join keys with slashes, as in 'encoder/layers/0'.",
             )

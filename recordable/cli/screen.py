@@ -57,7 +57,7 @@ def _with_style(piece: Piece) -> tuple[str, str]:
 
 
 def _strict(value: object) -> object:
-    """JSON has no `nan` or `inf`, so they replace_node strings."""
+    """JSON has no `nan` or `inf`, so they become strings."""
     if isinstance(value, Mapping):
         return {key: _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

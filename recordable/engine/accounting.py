@@ -12,10 +12,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Container, Hashable, Mapping
 from typing import Any, NamedTuple
 
-from recordable.engine.codec import ABSENT, ArrayCodec, Codec
+from recordable.engine.codec import ABSENT, ArrayCodec
 from recordable.engine.decoder import TreeDecoder
 from recordable.engine.live import are_equal, entries_of, is_state, reachable
 from recordable.engine.match import Matcher
@@ -222,9 +222,10 @@ class _Audit:
             )
             is_spread = type(part) is dict and role is not Role.STEP and id(part) not in self._matched_nodes
             if role in (Role.ENTRIES, Role.NAMED) or (is_spread and id(part) not in self._consumed):
-                if not self._align(
-                    inner, codec, entries(node if role is Role.ENTRIES else part), counterpart, role, below
-                ):
+                if role is Role.ENTRIES and not inner.arrays_only and entries_of(counterpart) is None:
+                    return False
+                stored = entries(node if role is Role.ENTRIES else part)
+                if not self._align(inner, stored, entries_of(counterpart) or {}, name, role, below):
                     return False
             else:
                 below.append(
@@ -240,18 +241,16 @@ class _Audit:
     def _align(
         self,
         holder: _Visit,
-        codec: Codec,
         stored: list[tuple[Any, Node]],
-        counterpart: Any,
+        current: Mapping[Any, Any],
+        field: str,
         role: Role,
         below: list[_Visit],
     ) -> bool:
+        """Pair the stored entries of one field with the live ones by their keys."""
         live, _, path, subject, is_handed, arrays_only = holder
-        if (current := entries_of(counterpart)) is None:
-            if role is Role.ENTRIES and not arrays_only:
-                return False
-            current = {}
-        keys = []
+        codec, keys = codec_for(type(live)), []
+        has_attributes = role is not Role.ENTRIES and field != "state_dict"
         for key, child in stored:
             if not is_plain(key):
                 below.append(holder._replace(live=ABSENT, node=key, arrays_only=True))
@@ -259,7 +258,7 @@ class _Audit:
             keys.append(key)
             place = (*path, *codec.steps(key))
             if self._replaced.get(place, ABSENT) is not child:
-                is_quiet = arrays_only or (role is not Role.ENTRIES and codec.is_bookkeeping(live, key))
+                is_quiet = arrays_only or (has_attributes and codec.is_bookkeeping(live, key))
                 below.append(_Visit(current.get(key, ABSENT), child, place, subject, is_handed, is_quiet))
         for key in () if arrays_only else current.keys() - keys:
             place = (*path, *codec.steps(key))
@@ -318,7 +317,8 @@ class _Audit:
                 [Wanted(None, stored, reader, box=codec.box_of(live))], matcher.context.checkpoint
             )
             return are_equal(live, loaded)
-        if not self._is_same_class(live, node):
+        is_paired = (id(node), id(live)) in self._matches and node.tag == codec_for(type(live)).tag
+        if not ((is_paired and "class" not in node) or self._is_same_class(live, node)):
             return False
         matcher.supply(live, deeply=True)
         return are_equal(live, TreeDecoder(matcher.context, device="cpu").load([node])[0])

@@ -1,4 +1,4 @@
-"""Metrics are modules. Those that download or run a pretrained network are not vetted."""
+"""Metrics are modules. Those that download or run a pretrained network are not allowlisted."""
 
 from __future__ import annotations
 

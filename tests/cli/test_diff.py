@@ -8,6 +8,7 @@ from pyhocon import ConfigFactory
 from torch import nn
 
 import recordable
+from recordable.api.open import find
 from recordable.outline.diff import compare
 from stores import locate
 from tests.cli.commands import SavesItself, cli, experiment, files_in, flip_a_bit, make_run, save
@@ -145,7 +146,7 @@ def test_no_two_distinct_values_pass_for_equal(tmp_path):
     values, opened = distinct_values(), []
     for index, value in enumerate(values):
         recordable.save({"value": value}, tmp_path / str(index))
-        opened.append(reader.find(locate(tmp_path / str(index))).open())
+        opened.append(find(locate(tmp_path / str(index))).open())
     for first, second in itertools.product(range(len(values)), repeat=2):
         found = compare(opened[first], opened[second])
         assert bool(found) == (first != second), (values[first], values[second])

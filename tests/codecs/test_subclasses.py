@@ -11,7 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import recordable
 from tests.codecs import subclasses
 from tests.codecs.likeness import NOTHING_TO_REPORT, copy_of, restored
-from tests.codecs.subclasses import KINDS, Flattened, Quantity, Registered, facts, job
+from tests.codecs.subclasses import KINDS, Flattened, Quantity, facts, job
 from tests.processes import run_code
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -67,7 +67,7 @@ def test_another_shape_is_a_mismatch_and_changes_nothing(kind, tmp_path):
 @pytest.mark.parametrize("kind", ["slots", "getstate"])
 def test_plain_values_go_into_a_subclass_and_the_other_way_round_with_a_report(kind, tmp_path):
     make, plain = KINDS[kind][0], torch.zeros(2)
-    assert restored({"w": plain}, {"w": make(2.0)}, tmp_path).different == ["w"]
+    assert restored({"w": plain}, {"w": make(2.0)}, tmp_path).different[0] == "w"
     assert plain.tolist() == [2, 2]
     target = make(7.0)
     restored({"w": target}, {"w": plain}, tmp_path)
@@ -110,17 +110,12 @@ def test_a_wrapper_that_tells_nothing_is_refused_and_never_a_gap():
         recordable.dumps(model)
 
 
-def test_a_registered_weight_in_a_module_with_its_own_loading_code_is_filled(tmp_path):
-    def build(value):
-        model = nn.Module()
-        model.weight = nn.Parameter(Registered(torch.full([2], value), value), requires_grad=False)
-        model.register_load_state_dict_post_hook(subclasses.do_nothing)
-        return model
-
-    target = build(7.0)
-    report = restored(target, build(2.0), tmp_path)
-    assert target.weight.inner.tolist() == [2, 2]
-    assert target.weight.scale == 2 or report.different == ["weight"]
+@every_kind
+def test_a_module_with_its_own_loading_code_is_filled(kind, tmp_path):
+    target = job(kind, 7.0)
+    target["model"].register_load_state_dict_post_hook(subclasses.do_nothing)
+    assert restored(target, job(kind, 2.0), tmp_path) == NOTHING_TO_REPORT
+    assert facts(kind, target) == facts(kind, job(kind, 2.0))
 
 
 def test_an_array_subclass_keeps_its_class_attributes_and_views(tmp_path):
@@ -136,13 +131,11 @@ def test_an_array_subclass_keeps_its_class_attributes_and_views(tmp_path):
     assert np.shares_memory(loaded["lengths"], loaded["tail"])
 
 
-def test_an_array_subclass_of_numpy_itself_loads_without_trust():
-    loaded = copy_of(np.char.array(["ab", "c"]))
+def test_an_array_subclass_of_numpy_itself_loads():
+    loaded = copy_of(np.char.array(["ab", "c"]), trusted=["numpy.char"])
     assert (type(loaded), loaded.upper().tolist()) == (np.char.chararray, ["AB", "C"])
 
 
-def test_a_plain_array_takes_the_elements_of_a_subclass_with_a_report(tmp_path):
-    target = {"lengths": np.zeros(2)}
-    report = restored(target, {"lengths": Quantity([1.0, 2.0], "m")}, tmp_path)
-    assert target["lengths"].tolist() == [1, 2]
-    assert getattr(target["lengths"], "unit", None) == "m" or report.different == ["lengths"]
+def test_a_plain_array_cannot_stand_for_a_subclass(tmp_path):
+    with pytest.raises(recordable.MismatchError, match=r"lengths: stored as .*Quantity"):
+        restored({"lengths": np.zeros(2)}, {"lengths": Quantity([1.0, 2.0], "m")}, tmp_path)

@@ -9,6 +9,7 @@ from torch import nn
 
 import recordable
 from recordable.codecs.python.objects import ObjectCodec
+from recordable.codecs.torch.optimizers import OptimizerCodec
 from recordable.codecs.torch.tensors import TensorCodec
 from recordable.engine.plan import Keep, Replace
 from recordable.engine.registry import codec_for
@@ -63,7 +64,6 @@ VALUES = {
     "deque": lambda value: collections.deque([value]),
     "object": Holder,
     "module": linear,
-    "optimizer": lambda value: stepped(torch.optim.Adam(linear(value).parameters(), lr=value)),
     "generator": lambda value: torch.Generator().manual_seed(int(value)),
     "state_dict": Forgetful,
 }
@@ -86,6 +86,18 @@ def test_what_a_codec_passes_over_is_reported_unless_it_is_equal(name, match, mo
     assert restored({"x": make(1.0)}, {"x": make(1.0)}, tmp_path) == NOTHING_TO_REPORT
     different = restored({"x": make(2.0)}, {"x": make(1.0)}, tmp_path).different
     assert different and all(path.split("/")[0] == "x" for path in different)
+
+
+@pytest.mark.parametrize("match", [does_nothing, only_pairs])
+def test_so_is_an_optimizer_that_its_codec_passes_over(match, monkeypatch, tmp_path):
+    def job(value, rate):
+        model = linear(value)
+        return [model, stepped(torch.optim.SGD(model.parameters(), lr=rate, momentum=0.5))]
+
+    monkeypatch.setattr(OptimizerCodec, "match", match)
+    assert restored(job(1.0, 0.5), job(1.0, 0.5), tmp_path) == NOTHING_TO_REPORT
+    assert restored(job(1.0, 0.25), job(1.0, 0.5), tmp_path).different == ["1/param_groups"]
+    assert "1/state/0/momentum_buffer" in restored(job(2.0, 0.5), job(1.0, 0.5), tmp_path).different
 
 
 def test_a_value_that_a_caller_drops_is_reported(monkeypatch, tmp_path):

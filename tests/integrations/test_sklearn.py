@@ -126,7 +126,7 @@ def test_a_function_of_another_library_needs_trust():
     assert copied(saved, trusted=["numpy.loadtxt"]).func is np.loadtxt
 
 
-def test_a_skops_file_with_a_name_that_is_not_vetted_is_refused(monkeypatch):
+def test_a_skops_file_with_a_name_that_is_not_allowlisted_is_refused(monkeypatch):
     monkeypatch.setattr(estimators, "_exact_file", lambda obj, encoder: skops.io.dumps(obj))
     with pytest.raises(recordable.UntrustedError, match="attrgetter"):
         copied(FunctionTransformer(operator.attrgetter("T")))

@@ -221,11 +221,11 @@ def test_restore_needs_no_trust_for_the_parts_of_a_submodule_that_saved_itself(p
     assert torch.equal(live[0].right.layer.weight, saved[0].right.layer.weight)
 
 
-def test_being_vetted_does_not_let_a_classs_load_be_called(projects, exp):
+def test_being_allowlisted_does_not_let_a_classs_load_be_called(projects, exp):
     source = (
         "class Thing:\n    def save(self, path): ...\n    @classmethod\n    def load(cls, path): return 'ran'"
     )
-    allowlist.vet(package := projects.install(source), "Thing")
+    allowlist.allow(package := projects.install(source), "Thing")
     save(Note("a"), exp)
     rewrite(exp, "record.json", recordable.full_classname(Note), f"{package}.Thing")
     with pytest.raises(UntrustedError) as caught:

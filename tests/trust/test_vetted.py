@@ -1,4 +1,4 @@
-"""The vetted lists are narrow."""
+"""The default allowlist is narrow."""
 
 import pytest
 
@@ -27,13 +27,13 @@ ALLOWED = """
 
 
 @pytest.mark.parametrize("name", REFUSED.split())
-def test_nothing_that_reaches_files_code_or_attributes_is_vetted(exp, name):
+def test_nothing_that_reaches_files_code_or_attributes_is_allowlisted(exp, name):
     with pytest.raises(UntrustedError):
         load(naming(name, exp))
 
 
 @pytest.mark.parametrize("name", ALLOWED.split())
-def test_layers_optimizers_and_maths_load_unasked(exp, name):
+def test_layers_optimizers_and_maths_load_without_trust(exp, name):
     assert load(naming(name, exp))["named"].__name__ == name.rpartition(".")[2]
 
 

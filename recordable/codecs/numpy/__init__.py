@@ -15,7 +15,7 @@ allow(
     "numpy",
     "|".join(kind.__name__ for kind in np.sctypeDict.values()),
     "|".join(name for name, value in vars(np).items() if isinstance(value, np.ufunc)),
-    "ndarray|mean|median|sum|prod|min|max|std|var|clip|round",
+    "mean|median|sum|prod|min|max|std|var|clip|round",
 )
 # Its functions are not Python's kind.
 route(GlobalCodec(), when=lambda cls: cls in (np.ufunc, type(np.mean)), priority=Priority.RULE)

@@ -153,6 +153,13 @@ def add_adapter(adapter: TensorAdapter) -> None:
     add_variant(TENSOR, adapter, adapter.accepts)
 
 
+def is_wrapper_like(live: object, node: Node, restorer: Restorer) -> bool:
+    """Whether a node is of a live tensor's own class, and that class has told how to take it apart."""
+    if not (isinstance(live, torch.Tensor) and has_tag(node, "registered", "torch.wrapper")):
+        return False
+    return restorer.means(str(node.class_name), type(live)) and node.get("shape") in (None, list(live.shape))
+
+
 def meta_misfit(live: torch.Tensor, node: Tagged) -> str | None:
     if live.is_meta == (node.get("device") == "meta"):
         return None
@@ -164,7 +171,7 @@ def _kind(tensor: torch.Tensor) -> str:
 
 
 def _can_cast(stored: torch.dtype, live: torch.dtype) -> bool:
-    """Floating-point values may be rounded, but no number may replace_node another."""
+    """Floating-point values may be rounded, but no number may become another."""
     if any(NAMES[each][0] == "q" for each in (stored, live)) or not torch.can_cast(stored, live):
         return False
     if live.is_floating_point or live.is_complex or stored is torch.bool:

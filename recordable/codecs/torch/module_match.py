@@ -13,7 +13,7 @@ from torch import nn
 from recordable.codecs.python.state import attributes_of
 from recordable.codecs.python.stateful import compare_state
 from recordable.codecs.torch import private
-from recordable.codecs.torch.adapter import meta_misfit
+from recordable.codecs.torch.adapter import is_wrapper_like, meta_misfit
 from recordable.codecs.torch.metadata import match_attributes
 from recordable.codecs.torch.saved_weights import SavedWeights, is_derived, saved_weights
 from recordable.codecs.torch.values import constant_name
@@ -95,8 +95,7 @@ class _WeightMatch:
         else:
             self._handed[name] = node
             if self._weights.owns(name):
-                restorer.pair(live, node, place)
-                self._check_handed(live, node, place)
+                self._match_handed(live, node, place)
             if not (isinstance(live, torch.Tensor) and nn.parameter.is_lazy(live)):
                 yield from (
                     (name, problem)
@@ -104,8 +103,12 @@ class _WeightMatch:
                     if at is place
                 )
 
-    def _check_handed(self, live: Any, node: Node, path: TreePath) -> None:
-        """What `load_state_dict` would pass over in silence."""
+    def _match_handed(self, live: Any, node: Node, path: TreePath) -> None:
+        """See to what `load_state_dict` would pass over in silence, such as a scale that `copy_` forgets."""
+        if is_wrapper_like(live, node, self._restorer):
+            self._restorer.match(live, node, path, is_fixed=True)
+            return
+        self._restorer.pair(live, node, path)
         if private.has_own_dispatch(type(live)):
             self._restorer.supply(attributes_of(live), deeply=True)
         if has_tag(node, "registered"):
@@ -184,6 +187,10 @@ def _set_derived(module: nn.Module, name: str, stored: torch.Tensor) -> None:
     setattr(module, name, stored.detach().to(getattr(module, name)))
 
 
+def _has_shape_of(live: object, node: Node) -> bool:
+    return isinstance(live, torch.Tensor) and is_tensor(node) and node.get("shape") == list(live.shape)
+
+
 def _prefixes(name: str) -> list[str]:
     return ["", *(name[: index + 1] for index, letter in enumerate(name) if letter == ".")]
 
@@ -211,9 +218,8 @@ def _pair_submodules(module: nn.Module, node: Node, path: TreePath, restorer: Re
             continue
         if is_lazy and name in _INFERRED_SIZES and live.get(name) == 0 and type(child) is int:
             restorer.add(Update(place, module, setattr, (name, Replace(child, place))))
-        elif isinstance(live.get(name), torch.Tensor) and is_tensor(child := follow(child)):
-            if is_derived(module, name) and child.get("shape") == list(live[name].shape):
-                restorer.add(Update(place, module, _set_derived, (name, Replace(child, place))))
+        elif is_derived(module, name) and _has_shape_of(live.get(name), child := follow(child)):
+            restorer.add(Update(place, module, _set_derived, (name, Replace(child, place))))
     for name, child in node.get("modules", {}).items():
         if private.children(module).get(name) is not None and restorer.selects((*path, name)):
             _pair_submodules(unwrap(private.children(module)[name]), follow(child), (*path, name), restorer)

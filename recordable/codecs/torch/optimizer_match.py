@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from recordable.codecs.python.stateful import compare_state
+from recordable.codecs.torch.adapter import is_wrapper_like
 from recordable.codecs.torch.memory import PLAIN_TYPES, is_ordinary
 from recordable.codecs.torch.values import constant, constant_name
 from recordable.engine.codec import Restorer, shape_difference
@@ -67,11 +68,11 @@ def match_optimizer(
                 parameter, current, states.get(keys[at]), state_path, restorer, is_known=node is not None
             )
         for key, value in group.items():  # Captured graphs rely on the address of a tensor `lr`.
-            if isinstance(value, torch.Tensor) and is_tensor(setting := follow(stored.get(key))):
-                if (
-                    restorer.first_source(("setting", id(value)), setting) is setting
-                ):  # Groups that share one may have diverged.
-                    restorer.match(value, setting, (*place, key), always=True)
+            if not (isinstance(value, torch.Tensor) and is_tensor(setting := follow(stored.get(key)))):
+                continue
+            # Groups that share one may have diverged.
+            if restorer.first_source(("setting", id(value)), setting) is setting:
+                restorer.match(value, setting, (*place, key), always=True)
     # Only its filling of gaps is wanted: groups may differ in their keys.
     deque(compare_state({"param_groups": live.param_groups}, saved, path, restorer), maxlen=0)
     restorer.add(LoadState(path, live, _load, (Build(saved), orders, recast)))
@@ -117,13 +118,16 @@ def _match_state(
 ) -> None:
     """What gets no target here is built anew, with the rest of the `state_dict`."""
     for key, child in entries(state):
-        if not (
-            is_plain(key) and is_tensor(node := follow(child)) and "shape" in node and "layout" not in node
-        ):
+        if not is_plain(key):
             continue
-        if not is_known and not _could_belong(node["shape"], parameter):
-            restorer.mismatch(parameter, (*path, key), shape_difference(parameter, node))
-        if (target := _target(parameter, current.get(key), node, restorer)) is not None:
+        node, target = follow(child), current.get(key)
+        if is_tensor(node) and "shape" in node and "layout" not in node:
+            if not is_known and not _could_belong(node["shape"], parameter):
+                restorer.mismatch(parameter, (*path, key), shape_difference(parameter, node))
+            target = _target(parameter, target, node, restorer)
+        elif not is_wrapper_like(target, node, restorer):
+            continue
+        if target is not None:
             restorer.match(target, node, (*path, key), always=True)
 
 

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
 MODULE_CHILDREN = {"_parameters": "parameters", "_buffers": "buffers", "_modules": "modules"}
-"""The dicts in which a module keeps its content, with the fields of a node that they replace_node."""
+"""The dicts in which a module keeps its content, with the fields of a node that they become."""
 
 OPTIMIZER_TRANSIENTS = ("step", "_opt_called", "_zero_grad_profile_name")
 """What schedulers and the profiler patch onto an optimizer."""

@@ -25,7 +25,7 @@ _VETTED = (
 
 
 def install(pl: Any, connector: type, plugin: type) -> None:
-    """Add the codecs and vetted names for one of the packages, given the classes that were made for it."""
+    """Add the codecs and allowlisted names for one of the packages, given the classes that were made for it."""
     package, _, inner = pl.__name__.partition(".")
     add(LightningModuleCodec(f"{package}.module", pl.LightningModule))
     add(PartCodec(pl))

@@ -1,6 +1,6 @@
 """The classes and functions that a Keras config names. Keras is never left to find one on its own.
 
-Its own have to be on the vetted list. All others are stored beside the config as ordinary names, so that
+Its own have to be on the allowlist. All others are stored beside the config as ordinary names, so that
 trust and aliases apply to them, and are handed to Keras as `custom_objects`.
 """
 

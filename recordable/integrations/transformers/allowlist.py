@@ -10,7 +10,7 @@ REOPEN_THEIR_FILES = (
     "SiglipTokenizer",
     "Speech2TextTokenizer",
 )
-"""Their `__setstate__` reads a stored path, so they are not vetted, and have a codec that avoids it."""
+"""Their `__setstate__` reads a stored path, so they are not allowlisted, and have a codec that avoids it."""
 
 _NAME = r"_?[a-z]?[A-Z]\w*"
 _CLASS = rf"(?!({'|'.join(REOPEN_THEIR_FILES)}|BertJapaneseTokenizer)$){_NAME}"

@@ -186,7 +186,7 @@ def test_offloaded_weights_fail_the_save(wrap):
         "torchmetrics.image.fid.FrechetInceptionDistance",
     ],
 )
-def test_nothing_that_downloads_or_opens_a_file_is_vetted(name):
+def test_nothing_that_downloads_or_opens_a_file_is_allowlisted(name):
     assert not is_allowlisted(name)
 
 
