@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 _USERS = "_raised_by_the_users_code"
+
+
+class _Consent(NamedTuple):
+    remedy: str
+    keyword: str
+    value: object
 
 
 class RecordableError(Exception):
     """The base of every error below."""
 
     def __init__(
-        self,
-        *args: object,
-        path: str | None = None,
-        file: object = None,
-        remedy: str | None = None,
-        keywords: Mapping[str, Any] | None = None,
+        self, *args: object, path: str | None = None, file: object = None, remedy: str | None = None
     ) -> None:
-        self.path, self.file = path, None if file is None else str(file)
-        self._problem, self._remedy, self._keywords = " ".join(map(str, args)), remedy, keywords or {}
-        self.remedy = _spelled_remedy(self, _as_keyword)
-        super().__init__(*([message_of(self, _as_keyword)] if remedy else args))
+        self.path, self.file, self.remedy = path, None if file is None else str(file), remedy
+        self._problem = " ".join(map(str, args))
+        self._consent: _Consent | None = None
+        super().__init__(*([_joined(self._problem, remedy)] if remedy else args))
 
 
 class NotFoundError(RecordableError, FileNotFoundError):
@@ -60,19 +61,15 @@ def problem_of(error: RecordableError) -> str:
 
 
 def message_of(error: RecordableError, spell: Callable[[str, Any], str]) -> str:
-    """Return the whole message, with the remedy's `{keywords}` as the caller passes them: in Python, or as flags."""
-    gap = "" if error._problem.endswith("\n") else " "
-    return error._problem + (f"{gap}{_spelled_remedy(error, spell)}" if error._remedy else "")
+    """Return the whole message, with the keyword that would allow the call spelled another way, such as a flag."""
+    if error._consent is None:
+        return str(error)
+    remedy, keyword, value = error._consent
+    return _joined(error._problem, remedy.format(spell(keyword, value)))
 
 
-def _spelled_remedy(error: RecordableError, spell: Callable[[str, Any], str]) -> str | None:
-    if not (error._remedy and error._keywords):
-        return error._remedy
-    return error._remedy.replace("{keywords}", " ".join(spell(*each) for each in error._keywords.items()))
-
-
-def _as_keyword(name: str, value: object) -> str:
-    return f"{name}={value!r}"
+def _joined(problem: str, remedy: str) -> str:
+    return problem + ("" if problem.endswith("\n") else " ") + remedy
 
 
 def damaged(file: object, fault: str) -> CorruptError:
@@ -83,9 +80,15 @@ def damaged(file: object, fault: str) -> CorruptError:
     )
 
 
+def needs_consent(problem: str, remedy: str, keyword: str, value: object, **place: Any) -> UntrustedError:
+    """`remedy` has a `{}` for the keyword that would allow the call."""
+    error = UntrustedError(problem, remedy=remedy.format(f"{keyword}={value!r}"), **place)
+    error._consent = _Consent(remedy, keyword, value)
+    return error
+
+
 def needs_pickle(problem: str, **place: Any) -> UntrustedError:
-    remedy = "If you trust its source, pass {keywords}."
-    return UntrustedError(problem, remedy=remedy, keywords={"allow_pickle": True}, **place)
+    return needs_consent(problem, "If you trust its source, pass {}.", "allow_pickle", True, **place)
 
 
 def storage_error(action: str, cause: OSError | EOFError) -> StorageError:

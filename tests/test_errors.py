@@ -10,8 +10,8 @@ from torch import nn
 import recordable
 from recordable.codecs.torch import module_match, optimizer_match, tensors
 from recordable.engine import execute
-from tests.cli.commands import files_in, flip_a_bit
 from stores import locate
+from tests.cli.commands import files_in, flip_a_bit
 
 
 class Factored(torch.optim.Optimizer):

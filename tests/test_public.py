@@ -56,6 +56,7 @@ def describe(name, value, instance=None):
     bases = [base.__name__ for base in value.__bases__ if base is not object and base.__name__[0] != "_"]
     constructor = value.__init__
     has_own = inspect.isfunction(constructor) and constructor.__module__.startswith("recordable")
+    has_own &= not issubclass(value, Exception) or value is recordable.RecordableError
     return [
         f"class {name}({', '.join(bases)})".removesuffix("()"),
         *([f"    __init__{signature(constructor)}"] if has_own else []),
@@ -71,6 +72,7 @@ def instances():
         recordable.DictRecordable({}),
         recordable.HoconConfigRecordable(ConfigTree()),
         recordable.NoneRecordable(),
+        recordable.RecordableError(),
         recordable.RecordableMapping({}),
         recordable.RecordableTorchModule(),
         recordable.RecordableTorchModuleMapping({}),

@@ -66,9 +66,8 @@ def _open_once(location: Location) -> Checkpoint:
 
 
 def _check_unchanged(location: Location, checkpoint: Checkpoint) -> None:
-    if (
-        checkpoint.files.is_lent and checkpoint.has_manifest
-    ):  # A user's `load` read files that no checksum guarded.
+    # A user's `load` read files that no checksum guarded.
+    if checkpoint.files.is_lent and checkpoint.has_manifest:
         _check_same(location, [checkpoint.manifest.created, _open_once(location).manifest.created])
 
 

@@ -38,8 +38,8 @@ class StreamedSource:
             from torchdata.stateful_dataloader import StatefulDataLoader
         except ImportError as error:
             raise UnsupportedError(
-                f"{type(dataset).__name__} is an iterable dataset, and resuming one needs torchdata: "
-                "pip install torchdata"
+                f"{type(dataset).__name__} is an iterable dataset, and resuming one needs torchdata.",
+                remedy="Run `pip install torchdata`.",
             ) from error
         self._dataset = dataset
         self._split = split

@@ -128,8 +128,8 @@ class ProcessGroup(Collective):
             self.close()
             raise StorageError(
                 f"Another rank has died, or did not get to this call within {self._timeout:g} s "
-                "(RECORDABLE_TIMEOUT).",
-                remedy=f"Restart the job: its last finished checkpoint is whole. ({error})",
+                f"(RECORDABLE_TIMEOUT): {error}.",
+                remedy="Restart the job: its last finished checkpoint is whole.",
             ) from None
         except BaseException:
             self.close()

@@ -184,9 +184,8 @@ class _Audit:
         if node.kind is Kind.PICKLE and (
             arrays_only or inspect.isroutine(live) or isinstance(live, functools.partial)
         ):
-            return self._enter(
-                visit._replace(arrays_only=True), only=("outside",)
-            )  # Code is kept, as for a gap.
+            # Code is kept, as for a gap.
+            return self._enter(visit._replace(arrays_only=True), only=("outside",))
         if is_matched and node.kind is Kind.CONTAINER:
             return self._enter(visit)
         if is_matched and node.kind is Kind.MEMBER and id(follow(node["of"])) in self._matched_nodes:

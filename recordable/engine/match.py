@@ -163,9 +163,7 @@ class Matcher:
 
     def holds_state(self, node: Node) -> bool:
         """Whether building the node would make a module, an optimizer or the like that the target lacks."""
-        if is_plain(node) or has_tag(
-            node, "ref"
-        ):  # What is stored elsewhere can simply be referred to again.
+        if is_plain(node) or has_tag(node, "ref"):  # What is stored elsewhere can be referred to again.
             return False
         return scan([node], self.bound.built).holds_state
 

@@ -62,5 +62,9 @@ def _plain_weights(item: Item, root: Item) -> dict[str, Item] | None:
         return None if any(map(_is_member, entries.values())) else {str(k): v for k, v in entries.items()}
     problem = f"There is no module, and no mapping of names to tensors, at {show(item.path)}."
     if modules := [show(each.path) for each in root.walk() if each.is_module and each.file]:
-        raise MismatchError(f"{problem} Choose a module with --at: {', '.join(modules[:10])}.")
-    raise UnsupportedError(f"{problem} Choose one with --at; `recordable show` prints the paths.")
+        raise MismatchError(
+            problem, path=show(item.path), remedy=f"Choose a module with --at: {', '.join(modules[:10])}."
+        )
+    raise UnsupportedError(
+        problem, path=show(item.path), remedy="Choose one with --at; `recordable show` prints the paths."
+    )

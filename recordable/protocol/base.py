@@ -181,7 +181,8 @@ def _load_legacy(cls: Any, checkpoint: Checkpoint) -> Any:
     files, folder = checkpoint.files, layout.class_folder(checkpoint.root_path)
     if not hasattr(cls, "_load_legacy"):
         raise RebuildError(
-            f"{full_classname(cls)} wrote {files.describe(folder)} itself, so it needs a `load` of its own.",
+            f"{full_classname(cls)} wrote {files.describe(folder)} itself.",
             file=files.describe(folder),
+            remedy="It needs a `load` of its own.",
         )
     return cls._load_legacy(folders.local_folder(files, folder, posixpath.basename(folder)))

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from recordable.errors import RebuildError, RecordableError, UntrustedError
+from recordable.errors import RebuildError, RecordableError, UntrustedError, needs_consent
 from recordable.format.manifest import Package
 from recordable.names import (
     MAIN,
@@ -87,11 +87,11 @@ class Importer:
         names = sorted(names)
         is_inside = any(map(self._is_in_checkpoint, names))
         aside = f" Code inside {self._checkpoint} never counts as your own." if is_inside else ""
-        return UntrustedError(
+        return needs_consent(
             f"Loading would run code that you have not trusted: {', '.join(names)}.{aside}",
-            remedy="If you trust the checkpoint's source, pass {keywords}, or name whole packages there or in "
-            "RECORDABLE_TRUSTED.",
-            keywords={"trusted": names},
+            "If you trust the checkpoint's source, pass {}, or name whole packages there or in RECORDABLE_TRUSTED.",
+            "trusted",
+            names,
         )
 
     def _refused(self, names: Iterable[str]) -> set[str]:
@@ -195,11 +195,8 @@ class Importer:
         with suppress(RebuildError):
             if name in self._trusted or self.allows(home):
                 return
-        raise UntrustedError(
-            f"{name} is not defined there: it is {home}.",
-            remedy="If you trust the checkpoint's source, pass {keywords}.",
-            keywords={"trusted": [home]},
-        )
+        problem = f"{name} is not defined there: it is {home}."
+        raise needs_consent(problem, "If you trust the checkpoint's source, pass {}.", "trusted", [home])
 
     def _in_script(self, name: str) -> Any:
         """What the running script or notebook has under this name, or defines in another script's stead."""
@@ -257,7 +254,7 @@ class Importer:
             remedy = (
                 f"It was saved with {saved.distribution} {saved.version}: install that, or use `aliases`."
             )
-        return RebuildError(f"Cannot import {name}: {reason}. {remedy}")
+        return RebuildError(f"Cannot import {name}: {reason}.", remedy=remedy)
 
 
 def trusting(cls: type) -> AbstractContextManager[None]:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import mmap
 import os
 import random
 import signal
@@ -22,6 +23,8 @@ from tests.checkpoint.states import (
     state,
     stored_number,
 )
+
+MOST_SAVES = 200
 
 
 def fork(work):
@@ -75,22 +78,30 @@ def kills(folder, count):
 
 
 def race(folder, count):
-    """Three writers save `count` times each, while this process loads."""
+    """Three writers save at least `count` times each, and go on until this process has loaded twice meanwhile."""
+    has_loaded = mmap.mmap(-1, 1)  # Shared with the forks.
 
     def write(first):
         generator = random.Random(first)
-        for number in range(first, first + count):
+        for number in range(first, first + MOST_SAVES):
             started = time.monotonic()
             save(number, folder)
             time.sleep(generator.choice([0, 0, 2]) * (time.monotonic() - started))  # Lets a load finish.
+            if number - first + 2 >= count and has_loaded[0]:
+                break
+        save(first + MOST_SAVES, folder)
 
     running = {fork(functools.partial(write, first)) for first in (1000, 2000, 3000)}
     loads = outrun = 0
     try:
         while running:
             try:
-                assert stored_number(folder, mmap=loads % 2 == 1) is not None
-                loads += 1
+                number = stored_number(folder, mmap=loads % 2 == 1)
+                assert number is not None
+                loads += (
+                    number >= 1000 and number % 1000 < MOST_SAVES
+                )  # Neither before the race nor after it.
+                has_loaded[0] = loads >= 2
             except recordable.StorageError as error:  # Writers never wait for a reader.
                 assert "replaced faster than it can be read" in str(error)
                 outrun += 1
@@ -101,8 +112,8 @@ def race(folder, count):
     finally:
         for pid in running:
             os.kill(pid, signal.SIGKILL)
-    assert stored_number(folder) % 1000 == count - 1
-    return {"saves": 3 * count, "loads": loads, "outrun": outrun}
+    assert stored_number(folder) % 1000 == MOST_SAVES
+    return {"loads": loads, "outrun": outrun}
 
 
 def main(trial, count, url, options, locks):

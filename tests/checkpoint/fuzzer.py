@@ -32,6 +32,7 @@ import recordable
 from recordable.format import safetensors
 from tests.checkpoint.forging import Forgery
 from tests.checkpoint.states import Part
+from tests.codecs import subclasses
 
 SPARE_MEMORY = 1 << 30
 CPU_SECONDS = 5
@@ -76,6 +77,12 @@ def training():
         "model": model,
         "optimizer": optimizer,
         "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 2),
+    }
+
+
+def subclassed():
+    return {kind: subclasses.job(kind, 2.0) for kind in subclasses.KINDS} | {
+        "array": subclasses.Quantity([1], "m")
     }
 
 
@@ -209,7 +216,7 @@ def main(count, seed):
     warnings.simplefilter("ignore")
     faulthandler.enable()
     signal.signal(signal.SIGPROF, too_slow)
-    makers = [plain_values, arrays, training, records]
+    makers = [plain_values, arrays, training, subclassed, records]
     sound = {make: Forgery.of(make(), metadata={"a": [float("inf")]}) for make in makers}
     for forgery in sound.values():
         recordable.loads(forgery.stream())

@@ -24,10 +24,15 @@ def test_kills_lose_nothing_that_was_reported_saved(local_place):
 
 @pytest.mark.parametrize("locks", [True, False], ids=["locks", "no locks"])
 def test_racing_writers_all_succeed_and_a_reader_sees_only_whole_checkpoints(local_place, locks):
-    trial("race", 100 if THOROUGH else 15, local_place, locks)
+    assert trial("race", 100 if THOROUGH else 15, local_place, locks)["loads"] >= 2
 
 
-@pytest.mark.parametrize("name", ["kills", "race"])
 @pytest.mark.parametrize("cloud", ["gcs_place", "s3_place"])
-def test_kills_and_races_lose_nothing_in_a_bucket(request, cloud, name):
-    trial(name, 10 if THOROUGH else 2, request.getfixturevalue(cloud))
+def test_kills_lose_nothing_in_a_bucket(request, cloud):
+    count = 10 if THOROUGH else 2
+    assert trial("kills", count, request.getfixturevalue(cloud))["kills"] == count
+
+
+@pytest.mark.parametrize("cloud", ["gcs_place", "s3_place"])
+def test_nor_do_races(request, cloud):
+    assert trial("race", 10 if THOROUGH else 2, request.getfixturevalue(cloud))["loads"] >= 2

@@ -40,7 +40,7 @@ def cli(*arguments, code=0):
                 words += ["--storage-options", json.dumps(getattr(each, "options", {}))]
     outcome = CliRunner().invoke(build_app(), words, catch_exceptions=False)
     result = Result(outcome.exit_code, outcome.stdout, outcome.stderr)
-    assert result.code == code, f"{result.out}\n{result.err}"
+    assert code in (result.code, None), f"{result.out}\n{result.err}"
     assert "Traceback" not in result.err
     return result
 

@@ -1,4 +1,5 @@
 import itertools
+import json
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import recordable
 from recordable.format import layout
 from recordable.tools import copy as copying
 from stores.local import LocalStore
+from tests.checkpoint.forging import Forgery
 from tests.cli.commands import (
     SavesItself,
     cli,
@@ -229,3 +231,12 @@ def test_files_that_steps_share_take_no_more_room_in_the_copy(source, local_plac
         file.local_path for file in files_in(local_place.location, "Linear/tensors-000.safetensors")
     )
     assert first.samefile(second)
+
+
+def test_fields_of_a_later_release_are_kept_in_the_manifest(tmp_path):
+    sound = Forgery.of({"a": 1})
+    files = {path: info | {"parity": "00"} for path, info in sound.manifest["files"].items()}
+    later = sound.manifest | {"scheme": {"kind": "xor"}, "files": files}
+    cli("copy", sound.with_manifest(later).write(tmp_path / "source"), tmp_path / "copy")
+    copied = json.loads(next((tmp_path / "copy").glob("manifest-*")).read_text())
+    assert (copied["scheme"], copied["files"]) == ({"kind": "xor"}, files)

@@ -1,4 +1,7 @@
-"""Subclasses of tensors and arrays, each of which keeps its state in another way."""
+"""Subclasses of tensors and arrays, each of which keeps its state in another way.
+
+A golden checkpoint names these classes, so they can never move or be renamed.
+"""
 
 import numpy as np
 import torch

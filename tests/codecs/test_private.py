@@ -174,3 +174,25 @@ def test_empty_quantized_tensors_take_their_scales():
 def test_the_tensor_functions_are_maths_without_loaders():
     names = set(private.tensor_function_names())
     assert {"relu", "matmul"} <= names and not {"load", "save", "compile"} & names
+
+
+def test_a_zero_tensor_is_told_from_a_tensor_of_zeros():
+    leaf = torch.ones(2, requires_grad=True)
+    (gradient,) = torch.autograd.grad(leaf.sgn().sum(), leaf)
+    assert private.is_zero_tensor(gradient) and not private.is_zero_tensor(torch.zeros(2))
+
+
+def test_a_subclass_is_a_parameter_or_a_buffer_by_a_flag():
+    class Marked(torch.Tensor):
+        pass
+
+    marked, parameter, buffer = (torch.ones(1).as_subclass(Marked) for _ in range(3))
+    private.mark_as_parameter(marked)
+    assert isinstance(marked, nn.Parameter) and vars(marked) == vars(nn.Parameter(parameter))
+    assert {*vars(marked), *vars(nn.Buffer(buffer))} - {"persistent"} < {*private.TENSOR_FLAGS}
+
+
+def test_the_description_that_torchao_patches_onto_a_layer_is_dropped():
+    quantization = pytest.importorskip("torchao.quantization")
+    quantization.quantize_(layer := nn.Linear(32, 32), quantization.Int8WeightOnlyConfig())
+    assert vars(layer).keys() - private.without_disposables(vars(layer)).keys() == {"extra_repr"}

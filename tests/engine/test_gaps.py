@@ -1,5 +1,6 @@
 import functools
 import threading
+import types
 
 import pytest
 import torch
@@ -118,3 +119,11 @@ def test_pickle_fallback_stores_what_would_be_a_gap_and_loading_it_must_be_allow
     loaded = recordable.loads(data, allow_pickle=True)
     assert torch.equal(loaded["net"](inputs), net(inputs))
     assert loaded["net"].act.__closure__[0].cell_contents is loaded["scale"]
+
+
+def test_a_method_bound_from_a_partial_is_a_gap(tmp_path):
+    layer = nn.Linear(1, 1)
+    layer.forward = types.MethodType(functools.partial(lambda self, x, gain: gain * x, gain=2), layer)
+    recordable.save(layer, tmp_path)
+    assert [path.split("/")[0] for path in recordable.inspect(tmp_path).gaps] == ["forward"]
+    assert recordable.restore(layer, tmp_path) == NOTHING_TO_REPORT

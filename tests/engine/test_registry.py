@@ -81,3 +81,17 @@ def test_every_plugin_has_a_landmark_which_the_real_library_has():
     assert plugins._modules().keys() - plugins._CORE.keys() == {*LIBRARIES} - {"torchdata"}
     code = f"import json; from recordable.plugins import is_namesake; print(json.dumps([*filter(is_namesake, {LIBRARIES})]))"
     assert json.loads(run_code(code)) == []
+
+
+@pytest.mark.parametrize("plugin", ["python", "numpy", "torch"])
+def test_a_plugin_brings_all_of_its_codecs_whatever_else_is_imported(plugin):
+    code = """
+        import importlib, pkgutil, sys
+        from recordable.engine.registry import readers
+        package = importlib.import_module(f"recordable.codecs.{sys.argv[1]}")
+        before = {*readers()}
+        for module in pkgutil.iter_modules(package.__path__):
+            importlib.import_module(f"{package.__name__}.{module.name}")
+        print(*sorted(tag for tag in readers().keys() - before if tag.startswith(sys.argv[1]) or "." not in tag))
+    """
+    assert run_code(code, plugin).split() == []

@@ -23,6 +23,9 @@ from tests.format import reader
 GOLDEN = Path(__file__).parent / "golden"
 STORED = {path.stem: path for path in sorted(GOLDEN.glob("[a-z]*"))}
 
+IN_A_CHILD = ("keras", "tensorflow")
+"""A process has one Keras back end, and TensorFlow is heavy."""
+
 NEEDS = {
     "keras": ["keras"],
     "lightning": ["lightning"],
@@ -83,7 +86,7 @@ def check(name, scratch):
 
 
 def codec_versions():
-    """The library's own, of the families that this process has imported."""
+    """The library's own, of the plugins that this process has imported."""
     own = (each for each in registry.readers().values() if type(each).__module__.startswith("recordable."))
     return {each.tag: each.declared.version for each in own}
 

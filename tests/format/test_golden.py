@@ -49,9 +49,6 @@ DIGESTS = {
     "transformers": "ec89d8201da072abc4e5dfead15992ce",
 }
 
-IN_A_CHILD = ("keras", "tensorflow")
-"""A process has one Keras back end, and TensorFlow is heavy."""
-
 NEVER_A_NODE = {"tokenizers.object", "transformers.object", "transformers.trainer"}
 """The first two write `object` nodes, and the last only refuses."""
 
@@ -106,13 +103,13 @@ def test_no_golden_checkpoint_is_ever_changed():
     assert {name: goldens.digest(path) for name, path in goldens.STORED.items()} == DIGESTS
 
 
-@pytest.mark.parametrize("name", sorted(goldens.STORED.keys() - {*IN_A_CHILD, "run", "stream"}))
+@pytest.mark.parametrize("name", sorted(goldens.STORED.keys() - {*goldens.IN_A_CHILD, "run", "stream"}))
 def test_load_and_restore_give_the_saved_values(name, tmp_path):
     require(name)
     goldens.check(name, tmp_path)
 
 
-@pytest.mark.parametrize("name", IN_A_CHILD)
+@pytest.mark.parametrize("name", goldens.IN_A_CHILD)
 def test_so_do_those_of_keras_and_tensorflow_which_cover_their_codecs(name, stored_tags, tmp_path):
     require(name)
     versions = json.loads(run_code(CHILD, name, tmp_path, KERAS_HOME=str(tmp_path)).splitlines()[-1])
@@ -121,9 +118,9 @@ def test_so_do_those_of_keras_and_tensorflow_which_cover_their_codecs(name, stor
 
 
 def test_every_version_of_every_other_codec_is_documented_and_in_a_golden_checkpoint(stored_tags):
-    optional = {module.name for module in pkgutil.iter_modules(integrations.__path__)} - {*IN_A_CHILD}
-    for family in ("python", "numpy", "torch", "pyhocon", "protocol", "config", *filter(find_spec, optional)):
-        plugins.load_plugin(family)
+    optional = {module.name for module in pkgutil.iter_modules(integrations.__path__)} - {*goldens.IN_A_CHILD}
+    for plugin in ("python", "numpy", "torch", "pyhocon", "protocol", "config", *filter(find_spec, optional)):
+        plugins.load_plugin(plugin)
     assert_covered(goldens.codec_versions(), stored_tags)
 
 

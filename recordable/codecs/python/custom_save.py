@@ -91,9 +91,8 @@ class CustomSaveCodec(Codec):
             restorer.redirect(node, inner)
             restorer.pair(live, node, path)
             return codec_by_type(type(live)).match(live, inner, path, restorer)
-        restorer.supply(
-            live, deeply=True
-        )  # The records that its `load` will open have their classes in there.
+        # The records that its `load` will open have their classes in there.
+        restorer.supply(live, deeply=True)
         if not can_load_state(live):
             return restorer.replace(live, node, path)
         restorer.pair(live, node, path)

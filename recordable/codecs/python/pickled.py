@@ -24,7 +24,7 @@ class PickleCodec(Codec):
             import cloudpickle
         except ImportError as error:
             raise UnsupportedError(
-                "pickle_fallback=True needs cloudpickle: install the extra `pickle`."
+                "pickle_fallback=True needs cloudpickle.", remedy="Install the extra `pickle`."
             ) from error
         outside: list[object] = []
 

@@ -127,9 +127,8 @@ def without_disposables(state: dict[str, Any]) -> dict[str, Any]:
     """A module's state, less the hooks that need not be stored and the marks that sharding and compiling leave."""
     state = {name: value for name, value in state.items() if not name.startswith(_WRAPPING_MARKS)}
     if "extra_repr" in state and _home_of(state["extra_repr"]).startswith("torchao."):
-        del state[
-            "extra_repr"
-        ]  # It only describes a quantized weight, and as a gap would stand in the way of `load`.
+        # It only describes a quantized weight, and as a gap would stand in the way of `load`.
+        del state["extra_repr"]
     for name, hooks in list(state.items()):
         if is_hook_table(name) and isinstance(hooks, dict) and any(map(is_disposable_hook, hooks.values())):
             state[name] = kept = OrderedDict(
