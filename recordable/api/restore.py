@@ -110,8 +110,8 @@ def _prepare(checkpoint: Checkpoint, request: RestoreRequest, collective: Collec
     )
     if saved_ranks != collective.size and any(matcher.counterpart(node) is not None for node in generators):
         warn(
-            f"This was saved by {saved_ranks} processes and is restored by {collective.size}, so the random streams "
-            "will differ from those of an unbroken run."
+            f"This was saved by {saved_ranks} processes and is restored by {collective.size}, so the random "
+            "streams will differ from those of an unbroken run."
         )
     return checked
 

@@ -120,7 +120,7 @@ class Checkpoint:
         return sorted(name for parent, name in map(posixpath.split, every) if parent == self.within)
 
     def candidates(self) -> tuple[list[str], list[str]]:
-        """Return the records that this folder usually means, and those that it means to a caller who names a class."""
+        """Return the records that this folder usually means, and all that a caller may name by their class."""
         inside, itself = self.records_here(), layout.records_of(self.within, self.files.listing)
         # To a user's `load`, its own class folder is just a place where it put other records.
         if usual := (itself or inside) if self.has_manifest else (inside or itself):

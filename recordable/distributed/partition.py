@@ -1,4 +1,4 @@
-"""The partition stage of a save: turn what every rank has encoded into one plan for each, which together make one checkpoint."""
+"""The partition stage of a save: give each rank a plan for its share of one checkpoint."""
 
 from __future__ import annotations
 

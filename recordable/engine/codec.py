@@ -252,7 +252,7 @@ class ArrayCodec(Codec):
         return None
 
     def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:
-        """Return the address and bytes of a live array that is about to be overwritten, if it is laid out as stored."""
+        """Return the address and bytes of a live array to be overwritten, if it is laid out as stored."""
         return None
 
     def copy_into(self, live: Any, loaded: Any) -> None:

@@ -160,7 +160,8 @@ class TreeDecoder:
             raise RebuildError(
                 f"Cannot rebuild the {node.get('class', codec.tag)} in {node.record}: {error!r}.",
                 file=node.record,
-                remedy="If its class has changed, migrate the state in `__setstate__`, or `restore` into a live object.",
+                remedy="If its class has changed, migrate the state in `__setstate__`, or `restore` into "
+                "a live object.",
             ) from error
         if "tie" in node:
             self.context.ties.setdefault(node["tie"], (obj, {str(node.record)}))

@@ -396,7 +396,8 @@ class TreeEncoder:
             raise UnsupportedError(
                 f"Cannot store {show(failure.path or ())}: {failure}.",
                 path=show(failure.path or ()),
-                remedy="Leave it out, add support for its type with `recordable.register`, or pass pickle_fallback=True.",
+                remedy="Leave it out, add support for its type with `recordable.register`, or pass "
+                "pickle_fallback=True.",
             ) from failure.__cause__
 
     def _encode_inner_record(self, waiting: _Waiting) -> None:

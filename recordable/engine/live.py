@@ -55,7 +55,7 @@ def descend(value: Any, selector: Selector, depth: int = 0) -> Any:
 def reachable(value: object, *, enters_state: bool = False) -> Iterator[Any]:
     """Yield the value and all that it holds, but for numbers and strings.
 
-    That is within containers and plain objects, unless it `enters_state`: modules, and objects that save themselves.
+    It looks into containers and plain objects. With `enters_state`, also into modules and what saves itself.
     """
     stack = [value]
     seen: dict[int, object] = {}

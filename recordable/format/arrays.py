@@ -73,7 +73,7 @@ class StoredArray:
     view: Span | None
     """What it is a view of, if it shares memory with other arrays."""
     strides: Sequence[int] | None
-    """Its layout in memory, in bytes. Only a view has that layout in the file too; all others are row-major there."""
+    """Its layout in memory, in bytes. Only a view has it in the file too; all others are row-major there."""
     itemsize: int
     nbytes: int
 

@@ -103,7 +103,8 @@ def load_checked(where: Where, fits: Callable[[type], bool], kind: str, prefer: 
         given = nested_calls.arguments.get()
         if given and (given.positional or given.keywords) and not has_kind(checkpoint.root, Kind.CUSTOM_SAVE):
             raise MismatchError(
-                f"{record} was saved before its class had a `load` of its own, so nothing would get these arguments.",
+                f"{record} was saved before its class had a `load` of its own, so nothing would get "
+                "these arguments.",
                 file=record,
                 remedy="Load it without them, and save it anew.",
             )

@@ -196,3 +196,10 @@ def test_the_description_that_torchao_patches_onto_a_layer_is_dropped():
     quantization = pytest.importorskip("torchao.quantization")
     quantization.quantize_(layer := nn.Linear(32, 32), quantization.Int8WeightOnlyConfig())
     assert vars(layer).keys() - private.without_disposables(vars(layer)).keys() == {"extra_repr"}
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, torch.func.functionalize])
+def test_a_tensor_inside_a_transform_has_no_storage(transform):
+    found = []
+    transform(lambda tensor: found.append(private.has_storage(tensor)) or tensor.sum())(torch.ones(2))
+    assert found == [False] and private.has_storage(torch.ones(2))

@@ -1,5 +1,4 @@
 import gc
-import json
 import weakref
 
 import pytest
@@ -79,8 +78,8 @@ def test_a_module_of_the_user_that_is_named_like_a_library_is_the_users(file, tm
 
 def test_every_plugin_has_a_landmark_which_the_real_library_has():
     assert plugins._modules().keys() - plugins._CORE.keys() == {*LIBRARIES} - {"torchdata"}
-    code = f"import json; from recordable.plugins import is_namesake; print(json.dumps([*filter(is_namesake, {LIBRARIES})]))"
-    assert json.loads(run_code(code)) == []
+    code = f"from recordable.plugins import is_namesake; print(*filter(is_namesake, {LIBRARIES}))"
+    assert run_code(code).split() == []
 
 
 @pytest.mark.parametrize("plugin", ["python", "numpy", "torch"])

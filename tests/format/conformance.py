@@ -9,6 +9,18 @@ from tests.cli.commands import cli
 from tests.codecs.likeness import assert_same
 from tests.format import goldens, reader
 
+NEVER_THE_SAME = {
+    # Each group has its own rate, and torch's `load_state_dict` leaves the defaults too.
+    "experiment": ["optimizer/defaults"],
+    "modules": ["optimizer/defaults"],
+    # Hooks are numbered by the process.
+    "transformers": ["model/wte/_forward_hooks", "model/_require_grads_hooks"],
+    # These files hold the time, generated names or addresses. `facts` compares what is in them.
+    "keras": ["model/state/file", "optimizer/config/config/name"],
+    "sklearn": ["stock/data", "with_own_code/steps/1/1/data"],
+}
+"""What `diff` finds between a checkpoint and the saved result of restoring it, although no result depends on it."""
+
 
 def check(name, scratch):
     case = goldens.case(name)
@@ -40,10 +52,9 @@ def check(name, scratch):
 
         assert _differences(folder, folder) == [] != _differences(folder, other)
         # The accounting rule, seen from outside: what still differs after a restore is in its report.
-        unreported = [
-            path for path in _differences(folder, restored) if not f"{path}/".startswith(_prefixes(report))
-        ]
-        assert unreported == []
+        excused = tuple(f"{path}/" for path in (*report.different, *NEVER_THE_SAME.get(name, ())))
+        unreported = [path for path in _differences(folder, restored) if not f"{path}/".startswith(excused)]
+        assert not unreported, unreported
 
 
 def _tags(checkpoints):
@@ -54,11 +65,9 @@ def _tags(checkpoints):
 
 
 def _differences(first, second):
-    return [each["path"] for each in cli("diff", first, second, "--json", code=None).json["differences"]]
-
-
-def _prefixes(report):
-    return tuple(f"{path}/" for path in report.different)
+    return [
+        "/".join(each["path"]) for each in cli("diff", first, second, "--json", code=None).json["differences"]
+    ]
 
 
 if __name__ == "__main__":

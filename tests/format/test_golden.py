@@ -41,6 +41,7 @@ DIGESTS = {
     "sharded": "c9ccdea1cd71c116a7d9a676521d4fac",
     "sklearn": "4b20aa268bfc21f7044575ee503329fb",
     "stream": "ea69cfb05713e06a7d29ad2f4e8fa46e",
+    "subclasses": "4317e2c86d5fef7018794e67fda9f769",
     "tensorflow": "cc69f9fa42fc7bab2071492fedf4ec9e",
     "tensors": "4e815969c5949788cfd0286a3873b1e9",
     "tokenizers": "734f43e3330c5706f6be7f2d19d5b97d",

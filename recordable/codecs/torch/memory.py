@@ -38,7 +38,9 @@ def has_memory(tensor: torch.Tensor) -> bool:
     """Whether its storage holds all of its elements. torch itself reads past a freed one, and crashes."""
     if not tensor.numel():
         return True
-    if private.is_zero_tensor(tensor) or (tensor.is_cpu and not tensor.data_ptr()):
+    if not private.has_storage(tensor) or private.is_zero_tensor(tensor):
+        return False
+    if tensor.is_cpu and not tensor.data_ptr():
         return False
     count = tensor.numel() if tensor.is_contiguous() else reach(tensor.shape, tensor.stride(), 1)[1]
     per_byte = _PER_BYTE.get(tensor.dtype, 1)

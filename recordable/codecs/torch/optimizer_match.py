@@ -42,9 +42,7 @@ def match_optimizer(
     states, orders, recast = restorer.entries(saved["state"]), [], set()
     for number, (group, stored, listed) in enumerate(zip(live.param_groups, groups, parameters, strict=True)):
         place, nodes = (*path, "param_groups", number), list(map(follow, listed))
-        keys, names = (
-            [each for _, each in entries(stored.get(field))] for field in ("params", "param_names")
-        )
+        keys, names = _items(stored.get("params")), _items(stored.get("param_names"))
         _refuse_replaced(live, nodes, path, restorer)
         orders.append(_order(group, nodes, names, place, restorer))
         for position, (parameter, at) in enumerate(zip(group["params"], orders[-1], strict=True)):
@@ -76,6 +74,10 @@ def match_optimizer(
     # Only its filling of gaps is wanted: groups may differ in their keys.
     deque(compare_state({"param_groups": live.param_groups}, saved, path, restorer), maxlen=0)
     restorer.add(LoadState(path, live, _load, (Build(saved), orders, recast)))
+
+
+def _items(node: Node) -> list[Any]:
+    return [each for _, each in entries(node)]
 
 
 def _refuse_replaced(live: Optimizer, nodes: list[Node], path: TreePath, restorer: Restorer) -> None:

@@ -211,6 +211,11 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
         vars(tensor)["_is_param"] = True
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    """The tensors inside `vmap` and `torch.func.grad` have none."""
+    return torch._C._has_storage(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Whether it is one of autograd's tensors of zeros, which claim a storage but have no memory."""
     return bool(tensor._is_zerotensor())

@@ -32,7 +32,8 @@ def _require_collective(is_collective: bool, path: Iterable[Any]) -> None:
         raise UnsupportedError(
             f"{show(path)} is sharded over ranks.",
             path=show(path),
-            remedy="Call this on all of them with distributed=True, and keep it out of objects with their own `save`.",
+            remedy="Call this on all of them with distributed=True, and keep it out of objects with "
+            "their own `save`.",
         )
 
 

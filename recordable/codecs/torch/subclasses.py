@@ -1,4 +1,4 @@
-"""Tensor subclasses that keep their elements in other tensors: by torch's `__tensor_flatten__`, or by `register`."""
+"""Tensor subclasses that keep their elements in other tensors: by `__tensor_flatten__`, or by `register`."""
 
 from __future__ import annotations
 

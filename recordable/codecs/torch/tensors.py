@@ -197,7 +197,7 @@ def add_elements(tensor: torch.Tensor, shape: Sequence[int], node: Fields, encod
     """Store the elements of a plain tensor, and note which other arrays they could overlap."""
     if not has_memory(tensor):
         if not private.is_zero_tensor(tensor):
-            raise Unstorable("its storage has been freed or shrunk", is_essential=True)
+            raise Unstorable("it has no storage, or one that has been freed or shrunk", is_essential=True)
         tensor = torch.zeros(shape, dtype=tensor.dtype, device=tensor.device)
     elif tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()

@@ -31,6 +31,7 @@ _ATTRIBUTES = (
     "overfit_batches",
     "reload_dataloaders_every_n_epochs",
 )
+_MACHINE = {"default_root_dir", "accelerator", "devices", "num_nodes"}
 _NEVER_STORED = {"model_registry", "profiler"}
 """Arguments that reach a service or a file."""
 
@@ -44,6 +45,11 @@ def plain_arguments(trainer: Any, pl: Any) -> dict[str, Any]:
     for callback in trainer.callbacks:
         arguments |= private.arguments_before(callback, trainer, pl)
     return arguments | {"accelerator": next(kinds, "auto"), "devices": trainer.num_devices}
+
+
+def settings(trainer: Any, pl: Any) -> dict[str, Any]:
+    """The arguments that say how it trains, and not where. `restore` keeps them, and reports those that differ."""
+    return {name: value for name, value in plain_arguments(trainer, pl).items() if name not in _MACHINE}
 
 
 def for_this_machine(arguments: dict[str, Any], pl: Any) -> dict[str, Any]:

@@ -89,6 +89,10 @@ class TrainerCodec(Codec):
         module = follow(node["module"])
         if module is not None and live.lightning_module is not None and restorer.counterpart(module) is None:
             restorer.match(live.lightning_module, module, (*path, "module"), is_fixed=True)
+        (stored,) = restorer.load(node["arguments"])
+        for name, value in arguments.settings(live, self._pl).items():
+            if name in stored and restorer.selects(place := (*path, "arguments", name)):
+                restorer.expect(value, stored[name], place)
         held = Assemble(Held, (Build(node["checkpoint"]), restorer.counterpart(module), Build(node["logs"])))
         restorer.add(LoadState(path, live, self._load, (held,), goes_last=True))
 

@@ -113,9 +113,8 @@ def _use_module(module):
 def _metrics():
     kinds = {"f1": torchmetrics.F1Score("binary"), "auroc": torchmetrics.AUROC("binary")}
     metrics = torchmetrics.MetricCollection(kinds)
-    metrics.persistent(
-        True
-    )  # Otherwise their sums are not in the `state_dict`, which is what `restore` fills.
+    # Otherwise their sums are not in the `state_dict`, which is what `restore` fills.
+    metrics.persistent(True)
     return metrics
 
 

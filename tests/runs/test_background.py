@@ -13,7 +13,7 @@ from recordable import Run, StorageError
 from recordable.checkpoint import snapshot
 from stores.local import LocalStore
 from tests.processes import run, run_code
-from tests.training import job
+from tests.runs import job
 
 
 class Notes(recordable.Recordable):
@@ -157,7 +157,7 @@ def test_cuda_tensors_are_copied_before_the_call_returns(tmp_path, gate):
 @pytest.mark.parametrize("store", ["local", "gcs"])
 def test_twenty_kills_at_random_moments_change_no_bit_of_the_result(request, tmp_path, store):
     place, steps = request.getfixturevalue(f"{store}_place"), 120
-    kills = run("-m", "tests.training.soak", place.url, json.dumps(place.options), steps).stdout
+    kills = run("-m", "tests.runs.soak", place.url, json.dumps(place.options), steps).stdout
     job.train(tmp_path / "unbroken", steps, total=steps, keep_last=1)
     assert int(kills) == 20
     assert job.weights(place.url, storage_options=place.options) == job.weights(tmp_path / "unbroken")

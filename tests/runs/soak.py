@@ -14,7 +14,7 @@ import warnings
 
 import torch
 
-from tests.training import job
+from tests.runs import job
 
 where, storage_options, steps = sys.argv[1], json.loads(sys.argv[2]), int(sys.argv[3])
 keywords = {"background": True, "keep_last": 2, "keep_best": 1, "metric": "loss", "mode": "min"}

@@ -17,7 +17,7 @@ import recordable
 from recordable import CorruptError, MismatchError, NotFoundError, Run
 from recordable.format.manifest import Manifest
 from tests.processes import run_code
-from tests.training import job
+from tests.runs import job
 
 
 def fill(run, steps, losses=None):
@@ -59,7 +59,7 @@ def test_a_step_that_another_client_saved_is_seen(place):
 def test_five_steps_a_new_process_and_five_more_equal_ten_bit_for_bit(tmp_path):
     job.train(tmp_path / "whole", 10)
     job.train(tmp_path / "halves", 5)
-    run_code("import sys; from tests.training import job; job.train(sys.argv[1], 10)", tmp_path / "halves")
+    run_code("import sys; from tests.runs import job; job.train(sys.argv[1], 10)", tmp_path / "halves")
     assert job.weights(tmp_path / "halves") == job.weights(tmp_path / "whole")
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import (
 )
 
 from recordable.data.loader import ResumableLoader
-from tests.training.loader_parts import (
+from tests.data.loader_parts import (
     Noisy,
     NoisyInBulk,
     noisy_collate,

@@ -5,13 +5,13 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 
 from recordable.data.rng import RngState
 from recordable.errors import MismatchError, UnsupportedError
-from tests.training.loader_parts import (
+from tests.data.loader_parts import (
     StatefulStream,
     Stream,
     StreamWithStatefulIterator,
     noise,
 )
-from tests.training.loader_setups import assert_resumes_anywhere, make, resumed, saved, warning_rules
+from tests.data.loader_setups import assert_resumes_anywhere, make, resumed, saved, warning_rules
 
 pytestmark = warning_rules
 

@@ -16,12 +16,12 @@ from torch.utils.data import (
 from recordable.data.loader import ResumableLoader
 from recordable.data.rng import RngState
 from recordable.errors import MismatchError, RebuildError
-from tests.training.loader_parts import (
+from tests.data.loader_parts import (
     Noisy,
     indices,
     noise,
 )
-from tests.training.loader_setups import (
+from tests.data.loader_setups import (
     SETUPS,
     assert_resumes_anywhere,
     each_setup,

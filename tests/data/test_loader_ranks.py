@@ -13,11 +13,11 @@ from torch.utils.data import (
 
 from recordable.data.loader import ResumableLoader
 from recordable.errors import MismatchError
-from tests.training.loader_parts import (
+from tests.data.loader_parts import (
     Noisy,
     indices,
 )
-from tests.training.loader_setups import (
+from tests.data.loader_setups import (
     Wrapping,
     make,
     resumed,
