@@ -32,6 +32,7 @@ _ATTRIBUTES = (
     "reload_dataloaders_every_n_epochs",
 )
 _MACHINE = {"default_root_dir", "accelerator", "devices", "num_nodes"}
+_FILLED_IN_BY_FIT = {"min_epochs", "max_epochs"}
 _NEVER_STORED = {"model_registry", "profiler"}
 """Arguments that reach a service or a file."""
 
@@ -49,7 +50,11 @@ def plain_arguments(trainer: Any, pl: Any) -> dict[str, Any]:
 
 def settings(trainer: Any, pl: Any) -> dict[str, Any]:
     """The arguments that say how it trains, and not where. `restore` keeps them, and reports those that differ."""
-    return {name: value for name, value in plain_arguments(trainer, pl).items() if name not in _MACHINE}
+    return {
+        name: value
+        for name, value in plain_arguments(trainer, pl).items()
+        if name not in _MACHINE and not (value is None and name in _FILLED_IN_BY_FIT)
+    }
 
 
 def for_this_machine(arguments: dict[str, Any], pl: Any) -> dict[str, Any]:

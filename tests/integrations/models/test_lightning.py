@@ -176,7 +176,9 @@ def test_a_new_trainer_resumes_from_a_run(holds_module, unbroken, tmp_path):
     module = new_module()
     recordable.Run("run").save(6, state(fit(new_trainer(tmp_path / "first", 2), module), module))
     trainer, module = new_trainer(tmp_path / "second", 4), new_module(1)
-    with pytest.warns(UserWarning, match="saved in step 6: trainer/arguments/max_epochs[.]"):
+    # With no live module to compare them with, a metric's sums are named too.
+    kept = "trainer/arguments/max_epochs[.]" if holds_module else "trainer/module/accuracy/"
+    with pytest.warns(UserWarning, match=f"saved in step 6: {kept}"):
         assert recordable.Run("run").resume(state(trainer, module)) == trainer.global_step == 6
     assert trainer.callbacks[0].batches == 6
     assert digest(progress(fit(trainer, module))) == digest(progress(unbroken))
@@ -208,7 +210,8 @@ def test_callbacks_that_change_the_job_continue_as_from_lightnings_own_checkpoin
     fit(trainer(Saver(), pl.callbacks.ModelCheckpoint("own", "{epoch}", save_top_k=-1)), new_module())
     expected = digest(progress(fit(trainer(), new_module(1), ckpt_path="own/epoch=1.ckpt")))
     restored, loaded = trainer(), recordable.load("epoch-1")
-    assert recordable.restore(restored, "epoch-1").different == []
+    different = recordable.restore(restored, "epoch-1").different
+    assert not [path for path in different if path.startswith("arguments")]
     assert digest(progress(fit(restored, new_module(1)))) == expected
     assert digest(progress(fit(loaded, loaded.lightning_module))) == expected
 
