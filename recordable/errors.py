@@ -16,7 +16,21 @@ class _Consent(NamedTuple):
 
 
 class RecordableError(Exception):
-    """The base of every error below."""
+    """The base of all errors of this library. Each field is None where it does not apply.
+
+    Args:
+        *args: The problem, as for any exception.
+        path: The place in the saved state that the error is about, such as "model/head/weight".
+        file: The file, folder or URL that it is about.
+        remedy: What to do next. The message ends with it.
+
+    Example:
+        >>> try:
+        ...     recordable.load("memory://nowhere")
+        ... except recordable.RecordableError as error:
+        ...     error.file, error.remedy
+        ('memory://nowhere', 'Check the path.')
+    """
 
     def __init__(
         self, *args: object, path: str | None = None, file: object = None, remedy: str | None = None
@@ -28,31 +42,82 @@ class RecordableError(Exception):
 
 
 class NotFoundError(RecordableError, FileNotFoundError):
-    """There is no such checkpoint, step or entry."""
+    """There is no such checkpoint, step or entry. It is also a `FileNotFoundError`.
+
+    Example:
+        >>> recordable.load("nowhere")
+        Traceback (most recent call last):
+        recordable.errors.NotFoundError: There is no checkpoint at ...nowhere. Check the path.
+    """
 
 
 class CorruptError(RecordableError):
-    """A stored file is missing, damaged or malformed."""
+    """A stored file is missing, damaged or malformed. Only for this error does `Run.resume` take an earlier step.
+
+    Example:
+        >>> recordable.loads(recordable.dumps(torch.ones(2))[:-1])
+        Traceback (most recent call last):
+        recordable.errors.CorruptError: the stream is cut short. ...
+    """
 
 
 class UntrustedError(RecordableError):
-    """Loading would import or unpickle something that the caller has not allowed."""
+    """Loading would import or unpickle something that the caller has not allowed.
+
+    Example:
+        >>> import shutil
+        >>> recordable.loads(recordable.dumps(shutil.rmtree))
+        Traceback (most recent call last):
+        recordable.errors.UntrustedError: Loading would run code that you have not trusted: shutil.rmtree. ...
+    """
 
 
 class UnsupportedError(RecordableError):
-    """A value cannot be stored, or a checkpoint needs a newer release."""
+    """A value cannot be stored, or a checkpoint needs a newer release.
+
+    Example:
+        >>> recordable.dumps({"schedule": lambda step: 0.9**step})
+        Traceback (most recent call last):
+        recordable.errors.UnsupportedError: Cannot store schedule: ...
+    """
 
 
 class RebuildError(RecordableError):
-    """A sound checkpoint cannot be turned into objects in this program."""
+    """The checkpoint is sound, but this program cannot turn it into objects. It may lack a class or a package.
+
+    Example:
+        >>> class Net(torch.nn.Module):
+        ...     pass
+        >>> recordable.save(Net(), "exp")
+        >>> del Net
+        >>> recordable.load("exp")
+        Traceback (most recent call last):
+        recordable.errors.RebuildError: Cannot import ...Net: ...
+    """
 
 
 class MismatchError(RecordableError):
-    """What is stored does not fit the live objects, or the call."""
+    """What is stored does not fit the live objects, or the call.
+
+    Example:
+        >>> recordable.save({"weight": torch.ones(2)}, "exp")
+        >>> recordable.restore({"weight": torch.ones(3)}, "exp")
+        Traceback (most recent call last):
+        recordable.errors.MismatchError: The checkpoint does not fit the target, which is unchanged:
+          weight: stored with shape [2], but the target has [3]
+        ...
+    """
 
 
 class StorageError(RecordableError, OSError):
-    """The disk or the service failed."""
+    """The disk, the service or another rank failed. It is also an `OSError`.
+
+    Example:
+        >>> open("file", "w").close()
+        >>> recordable.save({}, "file/exp")
+        Traceback (most recent call last):
+        recordable.errors.StorageError: Could not save ...
+    """
 
 
 def problem_of(error: RecordableError) -> str:

@@ -32,12 +32,34 @@ def module_name(obj: Any) -> str:
 
 
 def full_classname(cls: type) -> str:
-    """`package.module.Class`: the name of the folder that an instance is stored in."""
+    """Give the dotted name of a class, which is also the name of the folder that an instance is stored in.
+
+    Args:
+        cls: Any class. One of the running script is named after that script's file, not `__main__`.
+
+    Returns:
+        "package.module.Class".
+
+    Example:
+        >>> recordable.full_classname(torch.nn.Linear)
+        'torch.nn.modules.linear.Linear'
+    """
     return f"{module_name(cls)}.{cls.__qualname__}"
 
 
 def instance_full_classname(obj: object) -> str:
-    """The `full_classname` of an object's class."""
+    """Give the `full_classname` of an object's class.
+
+    Args:
+        obj: Any object.
+
+    Returns:
+        "package.module.Class".
+
+    Example:
+        >>> recordable.instance_full_classname({})
+        'builtins.dict'
+    """
     return full_classname(type(obj))
 
 

@@ -61,10 +61,35 @@ def options(
     storage_options: Mapping[str, Any] | None = None,
     progress: bool | None = None,
 ) -> Iterator[None]:
-    """Set keywords for every call inside the block, `Class.load` and `obj.save` included.
+    """Set keywords for every call inside the block, `Class.load`, `obj.save` and those of a `Run` included.
 
-    `trusted`, `aliases` and `provide` add to those of enclosing blocks. For the rest the innermost
-    value wins, and a call's own keyword wins over all.
+    `trusted`, `aliases` and `provide` add to those of enclosing blocks. For the rest the innermost value wins,
+    and a call's own keyword wins over all. A thread that you start does not inherit them.
+
+    Args:
+        trusted: Packages or full names that may be imported, besides your own code and the default allowlist.
+        aliases: New names, or the classes themselves, for stored names.
+        provide: Values, by path, for the gaps: what was left out when saving, such as a lambda.
+        allow_pickle: Load pickled parts, which can run any code.
+        device: Put every tensor on this device, rather than where it was saved.
+        mmap: Map local tensors copy-on-write instead of reading them. This skips their checksums.
+        metadata: JSON values that `inspect` returns without loading anything.
+        replace: Allow overwriting a checkpoint whose root has another class.
+        pickle_fallback: Store with cloudpickle the values that cannot be stored otherwise.
+        storage_options: Passed to the fsspec file system of a URL.
+        progress: If false, hide the progress bar.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        TypeError: A value is of the wrong type, such as the string "false" for a switch.
+
+    Example:
+        >>> with recordable.options(metadata={"commit": "4f2a"}):
+        ...     recordable.Run("run").save(1, {"weight": torch.ones(2)})
+        >>> recordable.inspect("run").metadata
+        {'commit': '4f2a'}
     """
     resolved = resolve(
         trusted=trusted,

@@ -118,5 +118,25 @@ def _notes(
 
 
 def inspect(where: Where, *, storage_options: Mapping[str, Any] | None = None) -> Description:
-    """Describe a checkpoint, or the latest step of a run, without reading its tensors."""
+    """Describe a checkpoint, or the latest step of a run, without reading tensors or importing a stored class.
+
+    Args:
+        where: A local path or an fsspec URL, such as "gs://bucket/exp".
+        storage_options: Passed to the fsspec file system of a URL.
+
+    Returns:
+        A description with `created`, `size`, `files`, `metadata`, `step`, `metrics`, `classes`, `packages`,
+        `gaps` and `pickled`. It prints as the tree that `recordable show` prints.
+
+    Raises:
+        NotFoundError: The folder holds no checkpoint.
+        CorruptError: The manifest or a record is missing or damaged.
+        StorageError: The disk or the service failed.
+
+    Example:
+        >>> recordable.save(torch.nn.Linear(4, 2), "exp", metadata={"commit": "4f2a"})
+        >>> description = recordable.inspect("exp")
+        >>> description.metadata, description.classes
+        ({'commit': '4f2a'}, ['torch.nn.modules.linear.Linear'])
+    """
     return read(locate(where, resolve(storage_options=storage_options).storage_options), overview).description

@@ -92,15 +92,32 @@ def load(
     """Rebuild what is stored in a folder, or in the latest step of a run, with no model-building code.
 
     Args:
-        at: Return just this part, such as `"model/encoder"`.
+        where: A local path or an fsspec URL, such as "gs://bucket/exp".
+        at: Return just this part, such as "model/encoder".
         only: Return the mapping with just these entries.
-        device: Put every tensor here, rather than where it was saved.
+        device: Put every tensor on this device, rather than where it was saved.
         trusted: Packages or full names that may be imported, besides your own code and the default allowlist.
         aliases: New names, or the classes themselves, for stored names.
-        provide: Values for the gaps, by path.
-        allow_pickle: Allow pickled parts, which can run any code.
+        provide: Values, by path, for the gaps: what was left out when saving, such as a lambda.
+        allow_pickle: Load pickled parts, which can run any code.
         mmap: Map local tensors copy-on-write instead of reading them. This skips their checksums.
         storage_options: Passed to the fsspec file system of a URL.
+
+    Returns:
+        New objects, which share with each other what the saved ones shared.
+
+    Raises:
+        NotFoundError: The folder holds no checkpoint, or a path matches nothing.
+        CorruptError: A file is missing or damaged.
+        UntrustedError: Loading would run code that you have not allowed.
+        RebuildError: This program lacks a class, a package or a gap's value.
+        UnsupportedError: The checkpoint needs a newer release.
+        StorageError: The disk or the service failed.
+
+    Example:
+        >>> recordable.save({"model": torch.nn.Linear(4, 2), "step": 100}, "exp")
+        >>> recordable.load("exp", at="model")
+        Linear(in_features=4, out_features=2, bias=True)
     """
     call = _Load.of(
         at,
@@ -129,7 +146,32 @@ def loads(
     provide: Mapping[PathSpec, object] | None = None,
     allow_pickle: bool | None = None,
 ) -> Any:
-    """Rebuild what `dump` or `dumps` wrote. The keywords are those of `load`."""
+    """Rebuild what `dump` or `dumps` wrote.
+
+    Args:
+        data_or_file: The bytes, or a file opened with "rb", which is left just past the object that was read.
+        at: Return just this part, such as "model/encoder".
+        only: Return the mapping with just these entries.
+        device: Put every tensor on this device, rather than where it was saved.
+        trusted: Packages or full names that may be imported, besides your own code and the default allowlist.
+        aliases: New names, or the classes themselves, for stored names.
+        provide: Values, by path, for the gaps: what was left out when saving, such as a lambda.
+        allow_pickle: Load pickled parts, which can run any code.
+
+    Returns:
+        New objects, as from `load`.
+
+    Raises:
+        EOFError: The file is at its end.
+        NotFoundError: A path matches nothing.
+        CorruptError: The bytes are damaged or cut short.
+        UntrustedError: Loading would run code that you have not allowed.
+        RebuildError: This program lacks a class, a package or a gap's value.
+
+    Example:
+        >>> recordable.loads(recordable.dumps({"weight": torch.ones(2), "step": 100}), at="step")
+        100
+    """
     file = (
         io.BytesIO(data_or_file) if isinstance(data_or_file, bytes | bytearray | memoryview) else data_or_file
     )

@@ -130,16 +130,40 @@ def restore(
     allow_pickle: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> RestoreReport:
-    """Fill live objects in place. All names and shapes are checked before anything changes.
+    """Fill live objects in place from a checkpoint. All names and shapes are checked before anything changes.
 
     Args:
-        at: The part of the checkpoint that `target` corresponds to.
+        target: A module, an optimizer, a tensor, or a container of those. Numbers and strings are replaced in
+            their container, so read them from there afterwards.
+        where: A local path or an fsspec URL, such as "gs://bucket/exp".
+        at: The part of the checkpoint that `target` corresponds to, such as "model".
         only: Restore just these paths, counted from `target`.
         exclude: Leave these paths as they are.
         strict: If false, missing and unexpected names go in the report instead of raising.
-        distributed: Restore as a collective of all `torch.distributed` ranks, each reading its own share.
+        distributed: Restore on all `torch.distributed` ranks together, each reading its own share.
+        trusted: Packages or full names that may be imported, besides your own code and the default allowlist.
+        aliases: New names, or the classes themselves, for stored names.
+        allow_pickle: Load pickled parts, which can run any code.
+        storage_options: Passed to the fsspec file system of a URL.
 
-    The other keywords are those of `load`.
+    Returns:
+        A report with three lists of paths. `missing` is live but not stored, `unexpected` is stored but not
+        live, and `different` is whatever else is not as it was saved.
+
+    Raises:
+        MismatchError: The checkpoint does not fit the target. The message lists every difference.
+        NotFoundError: The folder holds no checkpoint, or a path matches nothing.
+        CorruptError: A file is missing or damaged. The message says if the target is partly filled.
+        UntrustedError: Loading would run code that you have not allowed.
+        StorageError: The disk or the service failed.
+
+    Example:
+        >>> recordable.save({"model": torch.nn.Linear(4, 2), "step": 100}, "exp")
+        >>> state = {"model": torch.nn.Linear(4, 2), "step": 0}
+        >>> recordable.restore(state, "exp")
+        RestoreReport(missing=[], unexpected=[], different=[])
+        >>> state["step"]
+        100
     """
     check_switches(strict=strict, distributed=distributed)
     options = resolve(

@@ -36,19 +36,33 @@ _MOST_RESTARTS = 10
 
 
 class Run:
-    """A folder of numbered checkpoints, with the global random generators stored beside each.
+    """A folder of numbered checkpoints, with the global RNG state stored beside each.
+
+    As a context manager, it calls `close` at the end.
 
     Args:
+        where: A local path or an fsspec URL, such as "gs://bucket/exp".
         keep_last: Keep this many of the latest steps.
         keep_best: Keep this many of the best steps by `metric`.
         keep_every: Keep the steps whose number is a multiple of this. With no `keep_*`, all are kept.
         metric: The key of `metrics` that decides which step is best.
         mode: Whether its "min" or its "max" is best.
-        background: Return from `save` once the state is copied, and write it on another thread.
-        reuse: Link or copy in the store the files that are the same as in the previous step.
-        distributed: Whether `save`, `resume` and `preempted` are collectives of all `torch.distributed`
-            ranks. A job of several ranks has to say.
+        background: Save asynchronously: return once the state is copied, and write it on another thread.
+        reuse: Link, or copy inside the bucket, the files that are the same as in the previous step.
+        distributed: Whether all `torch.distributed` ranks call `save`, `resume` and `preempted` together.
+            A job of several ranks has to say.
         storage_options: Passed to the fsspec file system of a URL.
+
+    Raises:
+        ValueError: The keywords do not go together, or a job of several ranks has left out `distributed`.
+
+    Example:
+        >>> state = {"model": torch.nn.Linear(4, 2)}
+        >>> with recordable.Run("run", keep_last=2) as run:
+        ...     for step in range(run.resume(state), 3):
+        ...         run.save(step + 1, state)
+        >>> run.steps()
+        [2, 3]
     """
 
     def __init__(
@@ -90,16 +104,62 @@ class Run:
         self.close()
 
     def path(self, step: int) -> str:
-        """Where a step's checkpoint is, or would be."""
+        """Give the place of a step's checkpoint, whether or not it has been saved.
+
+        Args:
+            step: The step's number.
+
+        Returns:
+            Its folder or URL, which `load`, `restore` and `inspect` take.
+
+        Raises:
+            ValueError: The number is negative.
+
+        Example:
+            >>> recordable.Run("memory://run").path(100)
+            'memory://run/step-000100'
+        """
         return str(self._history.location(_step_number(step)))
 
     def steps(self) -> list[int]:
-        """The finished steps in the order of saving, less those abandoned by going back."""
+        """List the finished steps, once any background save is done.
+
+        Returns:
+            Their numbers in the order of saving, less those that were abandoned by going back to an earlier step.
+
+        Raises:
+            StorageError: The disk or the service failed.
+
+        Example:
+            >>> run = recordable.Run("run")
+            >>> run.save(100, {"weight": torch.ones(2)})
+            >>> run.steps()
+            [100]
+        """
         self.wait()
         return self._ledger.steps()
 
     def load(self, which: int | Literal["latest", "best"] = "latest", **keywords: Any) -> Any:
-        """Rebuild a step's state, leaving the generators alone. The keywords are those of `recordable.load`."""
+        """Rebuild a step's state, leaving the global RNG state alone.
+
+        Args:
+            which: "latest", "best" or a step's number.
+            **keywords: Those of `recordable.load`.
+
+        Returns:
+            New objects, as from `recordable.load`.
+
+        Raises:
+            NotFoundError: There is no such step.
+            CorruptError: The step is damaged. Unlike `resume`, this never falls back on an earlier one.
+
+        Example:
+            >>> run = recordable.Run("run", metric="loss", mode="min")
+            >>> for step, loss in [(1, 0.5), (2, 0.9)]:
+            ...     run.save(step, {"epoch": step}, metrics={"loss": loss})
+            >>> run.load("best")
+            {'epoch': 1}
+        """
         self.wait()
         step = self._find(which)
         for _ in range(_MOST_RESTARTS):  # A running job may prune the step while it is being read.
@@ -116,7 +176,29 @@ class Run:
         )
 
     def resume(self, state: object, step: int | None = None) -> int:
-        """Restore `state` in place from the newest uncorrupted checkpoint, including global RNG state."""
+        """Restore `state` in place from the newest uncorrupted checkpoint, including global RNG state.
+
+        It warns if it passes over a damaged step, and if anything in the state is not as it was saved.
+
+        Args:
+            state: The objects that `save` was given, built anew.
+            step: Go back to this step instead. The later ones are abandoned once the next step is saved.
+
+        Returns:
+            The number of the step that was restored, or 0 on a new run, which leaves the state as it is.
+
+        Raises:
+            MismatchError: The step does not fit the state.
+            NotFoundError: The step that was named does not exist.
+            CorruptError: The step that was named is damaged, or all steps are.
+            StorageError: The disk or the service failed. An earlier step is never taken instead.
+
+        Example:
+            >>> recordable.Run("run").save(100, {"weight": torch.ones(2)})
+            >>> state = {"weight": torch.zeros(2)}
+            >>> recordable.Run("run").resume(state), state
+            (100, {'weight': tensor([1., 1.])})
+        """
         self.wait()
         collective, ledger, faults = self._collective(), self._ledger, list[str]()
         resumed = None
@@ -143,7 +225,24 @@ class Run:
         return resumed or 0
 
     def save(self, step: int, state: object, *, metrics: Mapping[str, Any] | None = None) -> None:
-        """Save the state and the generators as a step, then remove the steps that are no longer kept."""
+        """Save the state and the global RNG state as a step, then remove the steps that are no longer kept.
+
+        Args:
+            step: A whole number above the latest step's. Saving the latest step again replaces it.
+            state: Anything that `recordable.save` takes, usually a dict.
+            metrics: Numbers by name, as Python, NumPy or torch scalars. `keep_best` goes by one of them.
+
+        Raises:
+            MismatchError: The step is out of order, as when the script has not called `resume`.
+            UnsupportedError: A value cannot be stored.
+            StorageError: The disk or the service failed, now or in the previous background save.
+
+        Example:
+            >>> run = recordable.Run("run")
+            >>> run.save(100, {"model": torch.nn.Linear(4, 2)}, metrics={"loss": 0.25})
+            >>> recordable.inspect(run.path(100)).metrics
+            {'loss': 0.25}
+        """
         self.wait()
         collective = self._collective()
         given = collective.gather(collective.on_all(_checked, step, metrics or {}))
@@ -171,14 +270,33 @@ class Run:
         warn_of_gaps(gaps)
 
     def wait(self) -> None:
-        """Return once the background save, if any, is durable; raise its error if it failed."""
+        """Wait until the background save, if there is one, is durable.
+
+        Raises:
+            StorageError: That save failed.
+
+        Example:
+            >>> run = recordable.Run("run", background=True)
+            >>> run.save(100, {"weight": torch.ones(2)})
+            >>> run.wait()
+            >>> recordable.verify(run.path(100))
+        """
         if task := self._in_flight:
             task.join()
             self._in_flight = None
             task.raise_error()
 
     def close(self) -> None:
-        """Wait, free the background buffer, and put back the signal handlers."""
+        """Wait for the background save, free its buffer, and put back the signal handlers.
+
+        Raises:
+            StorageError: The background save failed.
+
+        Example:
+            >>> run = recordable.Run("run", background=True)
+            >>> run.save(100, {"weight": torch.ones(2)})
+            >>> run.close()
+        """
         try:
             self.wait()
         finally:
@@ -190,7 +308,22 @@ class Run:
                 self._preemption.close()
 
     def watch_signals(self, *signals: signal.Signals) -> None:
-        """Until `close`, let these signals set `preempted` and nothing else. By default SIGTERM and SIGUSR1."""
+        """Until `close`, let signals set `preempted` instead of ending the process.
+
+        Args:
+            *signals: The signals to watch. The default is SIGTERM and SIGUSR1.
+
+        Raises:
+            ValueError: This is not the main thread.
+
+        Example:
+            >>> import signal
+            >>> with recordable.Run("run") as run:
+            ...     run.watch_signals()
+            ...     signal.raise_signal(signal.SIGTERM)
+            ...     run.preempted
+            True
+        """
         defaults = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
         if self._preemption:
             self._preemption.close()

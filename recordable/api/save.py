@@ -184,12 +184,26 @@ def save(
 ) -> None:
     """Save an object as the checkpoint in a folder: atomically, durably and with checksums.
 
+    If the save fails or is killed, the checkpoint that was in the folder stays as it was.
+
     Args:
+        obj: A module, an optimizer, a tensor, a plain value, or any nesting of those.
+        where: A local path or an fsspec URL, such as "gs://bucket/exp".
         metadata: JSON values that `inspect` returns without loading anything.
         replace: Allow overwriting a checkpoint whose root has another class.
-        pickle_fallback: Store with cloudpickle what cannot be stored otherwise.
-        distributed: Save as a collective of all `torch.distributed` ranks, each writing its own share.
+        pickle_fallback: Store with cloudpickle the values that cannot be stored otherwise.
+        distributed: Save on all `torch.distributed` ranks together, each writing its own share.
         storage_options: Passed to the fsspec file system of a URL.
+
+    Raises:
+        UnsupportedError: A value cannot be stored.
+        MismatchError: The folder holds a run, or a checkpoint of another class and `replace` is not set.
+        StorageError: The disk or the service failed.
+
+    Example:
+        >>> recordable.save({"model": torch.nn.Linear(4, 2), "step": 100}, "exp")
+        >>> recordable.load("exp")["step"]
+        100
     """
     check_switches(distributed=distributed)
     keywords = {"metadata": metadata, "replace": replace, "pickle_fallback": pickle_fallback}
@@ -203,7 +217,25 @@ def dump(
     metadata: Mapping[str, object] | None = None,
     pickle_fallback: bool | None = None,
 ) -> None:
-    """Write an object to an open binary file, with the encoding and the checksums of `save`."""
+    """Write an object to an open binary file, with the encoding and the checksums of `save`.
+
+    Args:
+        obj: Anything that `save` takes.
+        file: A file opened with "wb". Several objects may be written to it in turn.
+        metadata: JSON values that `inspect` returns without loading anything.
+        pickle_fallback: Store with cloudpickle the values that cannot be stored otherwise.
+
+    Raises:
+        UnsupportedError: A value cannot be stored.
+        StorageError: The file could not be written.
+
+    Example:
+        >>> with open("state.bin", "wb") as file:
+        ...     recordable.dump({"weight": torch.ones(2)}, file)
+        >>> with open("state.bin", "rb") as file:
+        ...     recordable.loads(file)
+        {'weight': tensor([1., 1.])}
+    """
     if not hasattr(file, "write") or isinstance(file, io.TextIOBase):
         raise TypeError("`dump` writes to a file opened with 'wb'. To write to a path, use `save`.")
     scratch = Scratch()
@@ -219,7 +251,23 @@ def dump(
 def dumps(
     obj: object, *, metadata: Mapping[str, object] | None = None, pickle_fallback: bool | None = None
 ) -> bytes:
-    """The bytes that `dump` would write."""
+    """Encode an object as one run of bytes, with the checksums of `save`.
+
+    Args:
+        obj: Anything that `save` takes.
+        metadata: JSON values that `inspect` returns without loading anything.
+        pickle_fallback: Store with cloudpickle the values that cannot be stored otherwise.
+
+    Returns:
+        The bytes that `dump` would write. `loads` reads them.
+
+    Raises:
+        UnsupportedError: A value cannot be stored.
+
+    Example:
+        >>> recordable.loads(recordable.dumps({"weight": torch.ones(2)}))
+        {'weight': tensor([1., 1.])}
+    """
     stream = io.BytesIO()
     dump(obj, stream, metadata=metadata, pickle_fallback=pickle_fallback)
     return stream.getvalue()

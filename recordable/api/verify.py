@@ -27,7 +27,21 @@ class Verdict:
 
 
 def verify(where: Where, *, storage_options: Mapping[str, Any] | None = None) -> None:
-    """Check every byte of a checkpoint, or of all steps of a run. One `CorruptError` names all damaged files."""
+    """Check the integrity of every byte of a checkpoint, or of all steps of a run.
+
+    Args:
+        where: A local path or an fsspec URL, such as "gs://bucket/exp".
+        storage_options: Passed to the fsspec file system of a URL.
+
+    Raises:
+        CorruptError: Files are missing or damaged. The message names them all.
+        NotFoundError: The folder holds no checkpoint.
+        StorageError: The disk or the service failed.
+
+    Example:
+        >>> recordable.save({"weight": torch.ones(2)}, "exp")
+        >>> recordable.verify("exp")
+    """
     location = locate(where, resolve(storage_options=storage_options).storage_options)
     if faults := [fault for verdict in verdicts(location) for fault in verdict.faults]:
         raise CorruptError("\n".join(map(problem_of, faults)), file=faults[0].file, remedy=faults[0].remedy)

@@ -25,14 +25,28 @@ class ResumableLoader:
     """Like `DataLoader`, but iterating continues from a position that can be saved and restored.
 
     The order derives from (seed, epoch), and each sample's Python, NumPy and torch randomness from
-    (seed, epoch, index). The global generators are left as they were found.
+    (seed, epoch, index). The global RNG state is left as it was found.
 
     Args:
         dataset: A map-style dataset, or an iterable one if torchdata is installed.
         seed: The same on every rank. A restored state brings its own.
         split: `(rank, world_size)`, the share of each epoch to read. The default is this process's
-            place in the default process group, if there is one; `(0, 1)` reads everything.
+            rank in the default process group, if there is one; `(0, 1)` reads everything.
         **arguments: As for `DataLoader`.
+
+    Raises:
+        ValueError: `split` names no rank, or `in_order` is false.
+        UnsupportedError: The dataset is iterable and torchdata is not installed, or it is an `IterDataPipe`.
+
+    Example:
+        >>> loader = recordable.ResumableLoader(range(6), batch_size=2)
+        >>> next(iter(loader))
+        tensor([0, 1])
+        >>> recordable.save(loader, "exp")
+        >>> loader = recordable.ResumableLoader(range(6), batch_size=2)
+        >>> report = recordable.restore(loader, "exp")
+        >>> list(loader)
+        [tensor([2, 3]), tensor([4, 5])]
     """
 
     def __init__(
@@ -74,12 +88,36 @@ class ResumableLoader:
         return _Iteration(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out, and what is needed to check that it still applies."""
+        """Give the position after the last batch that was handed out.
+
+        Returns:
+            A dict of the position, and of what is needed to check that it still applies.
+
+        Example:
+            >>> loader = recordable.ResumableLoader(range(6), batch_size=2)
+            >>> batches = list(loader)
+            >>> loader.state_dict()["epoch"]
+            1
+        """
         source = self._source
         return {**asdict(self._position), "order": source.order, "dataset_length": source.dataset_length}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to the position in `state`. Iterators that are under way follow."""
+        """Go to a position. Iterators that are under way follow.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            MismatchError: The dataset has another length, or the position is within an epoch of another order.
+
+        Example:
+            >>> loader = recordable.ResumableLoader(range(6), batch_size=2)
+            >>> start, first = loader.state_dict(), next(iter(loader))
+            >>> loader.load_state_dict(start)
+            >>> next(iter(loader))
+            tensor([0, 1])
+        """
         if differences := self._differences(state):
             raise MismatchError(
                 f"The loader cannot continue from this state: {'; '.join(differences)}.",

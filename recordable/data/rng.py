@@ -20,11 +20,18 @@ _GENERATORS = ("python", "numpy", "torch", "cuda")
 
 @stored_as_state
 class RngState:
-    """Stands for the global Python, NumPy and torch (CPU and CUDA) generators.
+    """Stands for the global RNG state of Python, NumPy and torch (CPU and CUDA).
 
-    Saving it stores their state at that moment, and restoring it sets them. The one that
-    `recordable.load` returns only holds what was stored: apply it with
+    Saving it stores that state at that moment, and restoring it sets the generators. A `Run` does both by
+    itself. The one that `recordable.load` returns only holds what was stored: apply it with
     `RngState().load_state_dict(loaded.state_dict())`.
+
+    Example:
+        >>> recordable.save({"rng": recordable.RngState()}, "exp")
+        >>> first = torch.rand(1)
+        >>> report = recordable.restore({"rng": recordable.RngState()}, "exp")
+        >>> torch.equal(torch.rand(1), first)
+        True
     """
 
     _held: dict[str, Any] | None = None
@@ -37,7 +44,15 @@ class RngState:
         return holder
 
     def state_dict(self) -> dict[str, Any]:
-        """The generators' current state. Draws nothing from them, and doesn't start CUDA."""
+        """Read the generators. This draws nothing from them, and doesn't start CUDA.
+
+        Returns:
+            Their current state, or the stored one if this instance came from `recordable.load`.
+
+        Example:
+            >>> list(recordable.RngState().state_dict())
+            ['python', 'numpy', 'torch', 'cuda']
+        """
         if self._held is not None:
             return copy.deepcopy(self._held)
         version, words, gauss = random.getstate()
@@ -49,7 +64,20 @@ class RngState:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Set the generators. From here on, a loaded instance follows them too."""
+        """Set the generators. From here on, an instance that came from `recordable.load` follows them too.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            MismatchError: It is not such a state, or its NumPy bit generator is not installed.
+
+        Example:
+            >>> state, first = recordable.RngState().state_dict(), torch.rand(1)
+            >>> recordable.RngState().load_state_dict(state)
+            >>> torch.equal(torch.rand(1), first)
+            True
+        """
         if differences := self._differences(state):
             raise MismatchError(f"Cannot set the random generators: {'; '.join(differences)}.")
         python = state["python"]

@@ -11,10 +11,15 @@ __all__ = ["CheckpointIO"]
 
 
 class CheckpointIO(Plugin, pl.plugins.CheckpointIO):
-    """Makes each checkpoint that a trainer writes a recordable folder: `Trainer(plugins=[CheckpointIO()])`.
+    """A Lightning plugin that makes each checkpoint of a trainer a recordable folder.
 
     Args:
         storage_options: Passed to the fsspec file system of a URL.
+
+    Example:
+        >>> from pytorch_lightning import Trainer
+        >>> from recordable.integrations.pytorch_lightning import CheckpointIO
+        >>> trainer = Trainer(plugins=[CheckpointIO()], logger=False)
     """
 
 

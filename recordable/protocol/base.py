@@ -157,18 +157,68 @@ def _ignoring_class(static: Callable[..., Any]) -> Callable[..., Any]:
 class Recordable(_Base):
     """Something that can be saved to a folder, and rebuilt from it.
 
-    A subclass is stored by its attributes, unless it writes its own `save` and `load`. Those always
-    get a real local directory. By convention they use its subfolder `full_classname(cls)`.
+    A subclass is stored by its attributes, unless it writes its own `save` and `load`. Those always get a real
+    local directory, also for a cloud URL. By convention they use its subfolder `full_classname(cls)`.
+
+    Example:
+        >>> class Vocabulary(recordable.Recordable):
+        ...     def __init__(self, words):
+        ...         self.words = words
+        ...
+        ...     def save(self, output_dir):
+        ...         (output_dir / "words.txt").write_text(" ".join(self.words))
+        ...         return True
+        ...
+        ...     @classmethod
+        ...     def load(cls, restore_dir):
+        ...         return cls((restore_dir / "words.txt").read_text().split())
+        >>> Vocabulary(["the", "cat"]).save("exp")
+        True
+        >>> Vocabulary.load("exp").words
+        ['the', 'cat']
     """
 
     def save(self, output_dir: Path | str) -> bool:
-        """Save this object as the checkpoint in a folder, with the promises of `recordable.save`."""
+        """Save this object as the checkpoint in a folder, with the promises of `recordable.save`.
+
+        Args:
+            output_dir: A local path or an fsspec URL. `storage_options=` may follow it.
+
+        Returns:
+            True. A failure raises.
+
+        Raises:
+            UnsupportedError: A value cannot be stored.
+            MismatchError: The folder holds a checkpoint of another class.
+            StorageError: The disk or the service failed.
+
+        Example:
+            >>> recordable.DictRecordable({"epoch": 3}).save("exp")
+            True
+        """
         save_content(Content(self, ignores_custom_save=True), output_dir)
         return True
 
     @classmethod
     def load(cls, restore_dir: Path | str) -> Self:
-        """Rebuild an instance from a folder, as `recordable.load` does."""
+        """Rebuild an instance from a folder, as `recordable.load` does.
+
+        Args:
+            restore_dir: A local path or an fsspec URL. `storage_options=` may follow it.
+
+        Returns:
+            An instance of this class, or of the subclass that was saved.
+
+        Raises:
+            MismatchError: The folder holds an object of another class.
+            NotFoundError: The folder holds no checkpoint.
+            CorruptError: A file is missing or damaged.
+
+        Example:
+            >>> recordable.save(recordable.DictRecordable({"epoch": 3}), "exp")
+            >>> recordable.DictRecordable.load("exp")
+            {'epoch': 3}
+        """
 
         def use(context: LoadContext) -> Any:
             return _load_legacy(cls, context.checkpoint) if context.checkpoint.is_legacy else rebuild(context)

@@ -30,7 +30,21 @@ T = TypeVar("T")
 
 @public
 class HoconConfigRecordable(Recordable):
-    """A config tree, stored resolved as `config.conf`. That includes any secret substituted into it."""
+    """A config tree, stored resolved as `config.conf`. That includes any secret that was substituted into it.
+
+    Args:
+        config: A pyhocon `ConfigTree`, which is kept as the attribute `config`.
+
+    Raises:
+        TypeError: `config` is not a `ConfigTree`.
+
+    Example:
+        >>> from pyhocon import ConfigFactory
+        >>> recordable.HoconConfigRecordable(ConfigFactory.parse_string("model.width = 64")).save("exp")
+        True
+        >>> recordable.HoconConfigRecordable.load("exp").config["model.width"]
+        64
+    """
 
     def __init__(self, config: ConfigTree) -> None:
         if not isinstance(config, ConfigTree):
@@ -62,7 +76,19 @@ class _Origin:
 
 @public
 class ConfigFileRecordable(Recordable):
-    """A config file as it was written, with the local files that it includes. Nothing is substituted."""
+    """A config file as it was written, with the local files that it includes. Nothing is substituted.
+
+    Args:
+        conf_file: The path of a HOCON file. It is read at each save.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("train.conf").write_text("rate = 0.001  # from the sweep")
+        >>> recordable.ConfigFileRecordable("train.conf").save("exp")
+        True
+        >>> Path(recordable.ConfigFileRecordable.load("exp").conf_file).read_text()
+        'rate = 0.001  # from the sweep'
+    """
 
     def __init__(self, conf_file: str | os.PathLike[str]) -> None:
         super().__init__()
@@ -77,6 +103,21 @@ class ConfigFileRecordable(Recordable):
         self._origin = _Origin(file)
 
     def get_config(self) -> ConfigTree:
+        """Parse the file, with the substitutions that this process's environment gives.
+
+        Returns:
+            A pyhocon `ConfigTree`.
+
+        Raises:
+            NotFoundError: The file does not exist.
+            CorruptError: It does not parse.
+
+        Example:
+            >>> from pathlib import Path
+            >>> _ = Path("train.conf").write_text("width = 64, hidden = ${width}")
+            >>> recordable.ConfigFileRecordable("train.conf").get_config()["hidden"]
+            64
+        """
         return self._checked_origin().read(hocon.parse)
 
     def _checked_origin(self) -> _Origin:

@@ -30,7 +30,22 @@ _BARE_RECORD = re.compile(rf"{BARE_MAPPING}(-\d+)?{re.escape(layout.RECORD_SUFFI
 
 
 def runtime_import(name: str) -> Any:
-    """The class or function of a dotted name. Inside a `load`, the name is subject to the trust rules."""
+    """Import a class or function by its dotted name, following the `aliases` of any `options` block.
+
+    Args:
+        name: Such as "package.module.Class".
+
+    Returns:
+        The class or function.
+
+    Raises:
+        RebuildError: Nothing can be imported under this name.
+        UntrustedError: This is called inside a `load`, and the name is not trusted.
+
+    Example:
+        >>> recordable.runtime_import("torch.nn.Linear") is torch.nn.Linear
+        True
+    """
     if running := nested_calls.loading.get():
         return running.context.importer.renewed(resolve()).resolve(name)
     importer = Importer(resolve())
@@ -38,13 +53,51 @@ def runtime_import(name: str) -> Any:
 
 
 def runtime_load_recordable(dir: Where, *, storage_options: StorageOptions = None) -> Any:
-    """Load the Recordable in a folder, whatever its class."""
+    """Load the Recordable in a folder, whatever its class.
+
+    Args:
+        dir: A local path or an fsspec URL.
+        storage_options: Passed to the fsspec file system of a URL.
+
+    Returns:
+        A new instance of the class that was saved.
+
+    Raises:
+        MismatchError: The folder holds something that is not a Recordable.
+        NotFoundError: The folder holds no checkpoint.
+        CorruptError: A file is missing or damaged.
+        UntrustedError: Loading would run code that you have not allowed.
+
+    Example:
+        >>> recordable.save(recordable.NoneRecordable(), "exp")
+        >>> recordable.runtime_load_recordable("exp")
+        NoneRecordable()
+    """
     with options(storage_options=storage_options):
         return load_checked(dir, has_save_and_load, "Recordable")
 
 
 def runtime_load_recordable_module(dir: Where, *, storage_options: StorageOptions = None) -> Any:
-    """Load the `nn.Module` in a folder, whatever its class."""
+    """Load the `nn.Module` in a folder, whatever its class.
+
+    Args:
+        dir: A local path or an fsspec URL.
+        storage_options: Passed to the fsspec file system of a URL.
+
+    Returns:
+        A new module of the class that was saved.
+
+    Raises:
+        MismatchError: The folder holds something that is not a module.
+        NotFoundError: The folder holds no checkpoint.
+        CorruptError: A file is missing or damaged.
+        UntrustedError: Loading would run code that you have not allowed.
+
+    Example:
+        >>> recordable.save(torch.nn.Linear(4, 2), "exp")
+        >>> recordable.runtime_load_recordable_module("exp")
+        Linear(in_features=4, out_features=2, bias=True)
+    """
     from torch import nn
 
     with options(storage_options=storage_options):
@@ -54,7 +107,27 @@ def runtime_load_recordable_module(dir: Where, *, storage_options: StorageOption
 def save_recordable_mapping(
     output_dir: Where, records: Mapping[Any, Any], *, storage_options: StorageOptions = None
 ) -> bool:
-    """Save each record in a subfolder named after its key, all in one commit."""
+    """Save each record in a subfolder named after its key, all in one commit.
+
+    Args:
+        output_dir: A local path or an fsspec URL.
+        records: The objects to save, by key.
+        storage_options: Passed to the fsspec file system of a URL.
+
+    Returns:
+        True. A failure raises.
+
+    Raises:
+        UnsupportedError: A value cannot be stored.
+        MismatchError: The folder holds another kind of checkpoint.
+        StorageError: The disk or the service failed.
+
+    Example:
+        >>> recordable.save_recordable_mapping("exp", {"encoder": torch.nn.Linear(4, 2)})
+        True
+        >>> recordable.load("exp/encoder")
+        Linear(in_features=4, out_features=2, bias=True)
+    """
     save_content(Content(records, bare_name=BARE_MAPPING), output_dir, storage_options=storage_options)
     return True
 
@@ -62,7 +135,28 @@ def save_recordable_mapping(
 def runtime_load_recordable_mapping(
     restore_dir: Where, accepted_keys: Iterable[Any] = (), *, storage_options: StorageOptions = None
 ) -> dict[Any, Any]:
-    """Load the records in a folder's subfolders: all of them, or those among `accepted_keys`."""
+    """Load the records in a folder's subfolders, whether they were saved together or one by one.
+
+    Args:
+        restore_dir: A local path or an fsspec URL.
+        accepted_keys: Load just the records with these keys. If it is empty, load all.
+        storage_options: Passed to the fsspec file system of a URL.
+
+    Returns:
+        A dict of new objects, by key.
+
+    Raises:
+        MismatchError: The folder holds a checkpoint that is not a mapping.
+        NotFoundError: There is no such folder.
+        CorruptError: A file is missing or damaged.
+        UntrustedError: Loading would run code that you have not allowed.
+
+    Example:
+        >>> recordable.save_recordable_mapping("exp", {"encoder": torch.nn.ReLU(), "head": torch.nn.Tanh()})
+        True
+        >>> recordable.runtime_load_recordable_mapping("exp", ["head"])
+        {'head': Tanh()}
+    """
     accepted = [accepted_keys] if isinstance(accepted_keys, str) else list(accepted_keys)
 
     def is_wanted(key: Any) -> bool:

@@ -22,7 +22,18 @@ from recordable.settings import resolve
 
 @public
 class RecordableTorchModule(nn.Module, Recordable):
-    """An `nn.Module` that saves itself, whatever its constructor takes."""
+    """An `nn.Module` with `save` and `load`. Loading runs no constructor, so yours may take any arguments.
+
+    Example:
+        >>> class Tagger(recordable.RecordableTorchModule):
+        ...     def __init__(self, tags):
+        ...         super().__init__()
+        ...         self.head = torch.nn.Linear(4, tags)
+        >>> Tagger(tags=2).save("exp")
+        True
+        >>> Tagger.load("exp").head
+        Linear(in_features=4, out_features=2, bias=True)
+    """
 
     @classmethod
     def _load_legacy(cls, folder: Path) -> Self:
@@ -51,7 +62,20 @@ class RecordableTorchModule(nn.Module, Recordable):
 
 @public
 class RecordableTorchModuleMapping(nn.ModuleDict, RecordableTorchModule):
-    """An `nn.ModuleDict` of records, each in a subfolder."""
+    """An `nn.ModuleDict` with `save` and `load`, which stores each module in a subfolder.
+
+    Args:
+        records: The modules to start with, by name.
+
+    Raises:
+        TypeError: A value is not a module.
+
+    Example:
+        >>> recordable.RecordableTorchModuleMapping({"head": torch.nn.Linear(4, 2)}).save("exp")
+        True
+        >>> recordable.RecordableTorchModuleMapping.load("exp").records
+        {'head': Linear(in_features=4, out_features=2, bias=True)}
+    """
 
     def __init__(self, records: Mapping[str, nn.Module] | None = None) -> None:
         super().__init__(records)

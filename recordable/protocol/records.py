@@ -25,7 +25,14 @@ from recordable.protocol.legacy import read_legacy
 
 @public
 class NoneRecordable(Recordable):
-    """An entry with no state."""
+    """An entry with no state, for a place in a mapping that has to hold a Recordable.
+
+    Example:
+        >>> recordable.NoneRecordable().save("exp")
+        True
+        >>> recordable.load("exp")
+        NoneRecordable()
+    """
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -37,7 +44,17 @@ class NoneRecordable(Recordable):
 
 @public
 class DictRecordable(Recordable, dict[Any, Any]):
-    """A `dict`, stored as `state_dict.json`."""
+    """A `dict` with `save` and `load`, stored as `state_dict.json`.
+
+    Args:
+        state: The entries to start with.
+
+    Example:
+        >>> recordable.DictRecordable({"epoch": 3}).save("exp")
+        True
+        >>> recordable.DictRecordable.load("exp")
+        {'epoch': 3}
+    """
 
     def __init__(self, state: Mapping[Any, Any] | None = None) -> None:
         super().__init__({} if state is None else state)
@@ -52,7 +69,19 @@ class DictRecordable(Recordable, dict[Any, Any]):
 
 @public
 class RecordableMapping(Recordable, dict[Any, Any]):
-    """A `dict` of records, each in a subfolder. A subclass is rebuilt as `cls(records)`."""
+    """A `dict` of records, each in a subfolder.
+
+    A subclass is rebuilt as `cls(records)`, and its other attributes are not stored.
+
+    Args:
+        records: The entries to start with.
+
+    Example:
+        >>> recordable.RecordableMapping({"model": torch.nn.Linear(4, 2)}).save("exp")
+        True
+        >>> recordable.RecordableMapping.load("exp")
+        {'model': Linear(in_features=4, out_features=2, bias=True)}
+    """
 
     def __init__(self, records: Mapping[Any, Any] | None = None) -> None:
         super().__init__({} if records is None else records)

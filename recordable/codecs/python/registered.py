@@ -132,10 +132,23 @@ REGISTERED_AS: dict[type, type[RegisteredCodec]] = {object: RegisteredCodec}
 def register(
     cls: type[T], encode: Callable[[T], Any], decode: Callable[[Any, int], T], *, version: int = 1
 ) -> None:
-    """Support a type that you don't own. Its subclasses are not included.
+    """Support a type that you don't own. The loading program must register it too.
 
-    `encode(obj)` returns anything that can be stored, and `decode(data, version)` gets it back with the
-    `version` that it was saved in. The loading program must register the type too.
+    Args:
+        cls: The type. Its subclasses are not included.
+        encode: `encode(obj)` returns anything that can be stored, tensors included.
+        decode: `decode(data, version)` builds the object from that, given the version that it was saved in.
+        version: Raise it when the data changes. A program that registers a lower one refuses the checkpoint.
+
+    Raises:
+        TypeError: `cls` is not a class, or `encode` or `decode` is not callable.
+        ValueError: `version` is below 1, or `cls` is one of the types that the format is built of.
+
+    Example:
+        >>> from ipaddress import IPv4Network
+        >>> recordable.register(IPv4Network, str, lambda text, version: IPv4Network(text))
+        >>> recordable.loads(recordable.dumps(IPv4Network("10.0.0.0/8")))
+        IPv4Network('10.0.0.0/8')
     """
     if not (isinstance(cls, type) and callable(encode) and callable(decode)):
         raise TypeError("`register` takes a class, then the functions that encode and decode its instances.")

@@ -70,11 +70,8 @@ class ShardedCodec(TensorCodec):
         if not local.is_cpu:
             node["device"] = str(local.device)
         array = add_elements(local, list(local.shape), node, encoder)
-        array.starts, array.address, array.strides = (
-            box.starts,
-            0,
-            None,
-        )  # Shards are stored row-major, never as views.
+        # Shards are stored row-major, never as views.
+        array.starts, array.address, array.strides = box.starts, 0, None
         array.is_frozen = not obj.requires_grad if facts["parameter"] else None
 
     def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
