@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test check bench
+.PHONY: demo test test-quick check bench
 
 demo: $(VENV)/core-installed
 	$(BIN)/python examples/demo/demo.py
@@ -11,6 +11,9 @@ demo: $(VENV)/core-installed
 # One thread a worker: the tests' tensors are tiny, and more threads only fight over the cores.
 test: $(VENV)/all-installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -rfEs
+
+test-quick: $(VENV)/all-installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -rfE --quick
 
 check: $(VENV)/all-installed
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ from recordable.engine.context import LoadContext, SaveContext
 from recordable.engine.plan import Operation, Value
 from recordable.format.arrays import Box, StoredArray
 from recordable.format.records import Node, Tagged
-from recordable.format.tags import TAGS, UNKNOWN, Tag
+from recordable.format.tags import Tag, declaration
 from recordable.paths import TreePath
 from recordable.settings import Device
 from recordable.trust.importer import Importer
@@ -157,7 +157,7 @@ class Codec:
 
     @functools.cached_property
     def declared(self) -> Tag:
-        return TAGS.get(self.tag, UNKNOWN)
+        return declaration(self.tag)
 
     # Saving and loading.
 

@@ -29,7 +29,7 @@ from recordable.errors import UnsupportedError, is_unexpected
 from recordable.format import layout, strict_json
 from recordable.format.manifest import Manifest, StepInfo
 from recordable.format.strict_json import MAX_DEPTH, is_plain_key
-from recordable.format.tags import TAGS, UNKNOWN, Kind
+from recordable.format.tags import Kind, declaration
 from recordable.names import MAIN, full_classname, script_name
 from recordable.paths import TreePath, show
 
@@ -254,7 +254,7 @@ class TreeEncoder:
     def retag(self, node: Fields, tag: str) -> Fields:
         """Give a node another tag than its codec's, and list that tag's version in the record."""
         node["$"] = tag
-        self._builder.codecs[tag] = TAGS.get(tag, UNKNOWN).version
+        self._builder.codecs[tag] = declaration(tag).version
         return node
 
     def delegate(self, codec: Codec, value: object, node: Fields) -> None:

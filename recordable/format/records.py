@@ -16,7 +16,7 @@ from recordable.format import strict_json
 from recordable.format.arrays import Readable, StoredArray, has_elements
 from recordable.format.manifest import check_format
 from recordable.format.strict_json import Form, conforms
-from recordable.format.tags import TAGS, UNKNOWN, Kind, Role, Tag
+from recordable.format.tags import UNKNOWN, Kind, Role, Tag, declaration
 
 Node: TypeAlias = "bool | int | float | str | list[Node] | dict[str, Node] | Tagged | None"
 
@@ -39,7 +39,7 @@ class Tagged:
         declared: Tag | None = None,
     ) -> None:
         self.tag, self._fields, self.record, self._is_checked = tag, fields, record, is_checked
-        self.declared: Tag = declared or TAGS.get(tag, UNKNOWN)
+        self.declared: Tag = declared or declaration(tag)
         self._array: StoredArray | None = None
 
     def __repr__(self) -> str:
@@ -226,7 +226,7 @@ class Records:
             document.get("script"),
         )
         for tag, version in record.versions.items():
-            if version > TAGS.get(tag, UNKNOWN).version:
+            if version > declaration(tag).version:
                 record.is_newer = True
                 if not self._accepts_newer:
                     raise record.too_new(tag)

@@ -108,6 +108,14 @@ UNKNOWN = Tag(Kind.OPAQUE, _ANY | _optional(**_CLASS, data=_PART))
 """For a tag of a later release, and for a codec that needs no more than `data`."""
 
 
+_PLUGIN_TENSOR = Tag(Kind.TENSOR, _ANY | _ASSEMBLED)
+
+
+def declaration(tag: str) -> Tag:
+    """A plugin's own kind of tensor needs no entry here if its tag ends in `_tensor`."""
+    return TAGS.get(tag) or (_PLUGIN_TENSOR if tag.endswith("_tensor") else UNKNOWN)
+
+
 def _declare(
     names: str, kind: Kind, *fields: Mapping[str, Field], holds_state: bool = False, **more: Field
 ) -> None:

@@ -1,6 +1,6 @@
 """`TensorAdapter`: how any kind of tensor is taken apart, put together, and copied into.
 
-A new kind of tensor is one subclass, given to `add_adapter`, with its tag declared in `format/tags.py`.
+A new kind of tensor is one subclass, given to `add_adapter`, with a tag that ends in `_tensor`.
 """
 
 from __future__ import annotations
