@@ -31,6 +31,8 @@ class Options:
     metadata: Mapping[str, object] | None = None
     replace: bool = False
     pickle_fallback: bool = False
+    nested_pickle_fallback: bool = False
+    """For a save into the folder that a user's own `save` was given, which is part of the save around it."""
     storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     progress: bool = True
 
@@ -120,6 +122,8 @@ def resolve(*, trusted: Iterable[str] = (), **keywords: Any) -> Options:
     check_switches(**{name: given.get(name) for name in _SWITCHES})
     for spec in provide:
         Selector.parse(spec)
+    if "pickle_fallback" in given:
+        given["nested_pickle_fallback"] = given["pickle_fallback"]
     added: dict[str, Any] = {
         "trusted": (*outer.trusted, *names),
         "aliases": {**outer.aliases, **aliases},

@@ -1,7 +1,9 @@
 """Which error is raised for what, and the fields that it carries."""
 
 import copy
+import inspect
 import pickle
+import sys
 
 import pytest
 import torch
@@ -123,3 +125,21 @@ def test_the_errors_take_the_arguments_of_their_built_in_bases():
     error = recordable.NotFoundError(2, "No such file", "exp")
     assert (error.errno, error.filename, error.path, error.remedy) == (2, "exp", None, None)
     assert recordable.MismatchError("text", 1).args == ("text", 1)
+
+
+def test_a_deep_call_stack_is_not_taken_for_damage(tmp_path):
+    nested = []
+    for _ in range(90):
+        nested = [nested]
+    recordable.save(nested, tmp_path)
+
+    def load_with(frames_left):
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(len(inspect.stack(0)) + frames_left)
+        try:
+            recordable.load(tmp_path)
+        finally:
+            sys.setrecursionlimit(limit)
+
+    with pytest.raises(recordable.RebuildError, match="setrecursionlimit"):
+        load_with(80)

@@ -1,5 +1,7 @@
 """A keyword holds for its own call. Only an `options` block reaches further."""
 
+import contextlib
+
 import pytest
 
 import recordable
@@ -47,3 +49,34 @@ def test_an_options_block_does(tmp_path):
         recordable.save(Exporter([1], tmp_path / "other"), tmp_path / "exp")
     assert recordable.load(tmp_path / "other") == [1]
     assert recordable.inspect(tmp_path / "other").metadata == {"note": 1}
+
+
+class Nesting(recordable.Recordable):
+    """Its `save` stores a lambda inside its own folder, under an `options` block or none."""
+
+    def __init__(self, **block):
+        self.block = block
+
+    def save(self, output_dir):
+        with recordable.options(**self.block):
+            recordable.save([lambda: 0], output_dir / "inner")
+
+    @classmethod
+    def load(cls, restore_dir):
+        return cls()
+
+
+@pytest.mark.parametrize(
+    ("around", "call", "inside", "pickles"),
+    [
+        (None, True, None, True),
+        (True, False, None, False),
+        (None, True, False, False),
+        (None, False, True, True),
+    ],
+)
+def test_the_innermost_pickle_fallback_holds_for_a_nested_save(around, call, inside, pickles, tmp_path):
+    refused = pytest.raises(recordable.UnsupportedError)
+    with recordable.options(pickle_fallback=around), contextlib.nullcontext() if pickles else refused:
+        recordable.save(Nesting(pickle_fallback=inside), tmp_path / "exp", pickle_fallback=call)
+    assert (tmp_path / "exp").exists() == pickles

@@ -61,7 +61,7 @@ class Overview:
 
 def overview(checkpoint: Checkpoint) -> Overview:
     manifest, files = checkpoint.manifest, checkpoint.files
-    root = outline(files, checkpoint.root_path)
+    root = outline(checkpoint)
     tree = draw(root)
     untrusted = needing_trust(manifest, checkpoint.local_folder)
     ranks = len(layout.rank_records(files.listing)) or 1

@@ -119,7 +119,7 @@ def sole_root(context: LoadContext, prefer: type | None = None) -> LoadContext:
     usual, every = context.checkpoint.candidates()
     preferred = []
     if prefer is not None:
-        name = layout.folder_name(full_classname(prefer), longest=200)
+        name = layout.folder_for_class(full_classname(prefer))
         preferred += [path for path in every if layout.class_name(path) == name]
         preferred += [path for path in every if context.importer.means(layout.class_name(path), prefer)]
     if not preferred and len(names := sorted(set(map(layout.class_name, usual)))) > 1:

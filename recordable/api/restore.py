@@ -17,7 +17,7 @@ from recordable.distributed import collective_for, per_rank
 from recordable.distributed.collective import Collective
 from recordable.engine.decoder import TreeDecoder
 from recordable.engine.execute import CheckedPlan, check, execute
-from recordable.engine.match import Matcher
+from recordable.engine.match import TreeMatcher
 from recordable.engine.plan import RestoreReport
 from recordable.errors import MismatchError, StorageError
 from recordable.format import layout
@@ -101,7 +101,7 @@ def _prepare(checkpoint: Checkpoint, request: RestoreRequest, collective: Collec
         generators = per_rank.select_rank(
             checkpoint.records, collective.rank, [node for _, node in targets[1:]]
         )
-    matcher = Matcher(context, request.selection, is_collective=collective.is_collective)
+    matcher = TreeMatcher(context, request.selection, is_collective=collective.is_collective)
     plan = matcher.match_all(targets)
     is_everything = at is None and request.selection.is_everything and not plan.unexpected
     # A rank reads only its share.

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 from recordable.checkpoint.commit import Transaction
 from recordable.checkpoint.files import Files
-from recordable.checkpoint.plan import CHUNK, Plan
+from recordable.checkpoint.plan import CHUNK, WritePlan
 from recordable.checkpoint.snapshot import Snapshots
 from recordable.checkpoint.stream import write_stream
 from recordable.checkpoint.writer import Reuse
@@ -68,15 +68,15 @@ class PendingSave:
     ) -> None:
         self._started = time.perf_counter()
         self._folder, self._is_rank0 = folder, collective.rank == 0
-        self._as_ours = storage_errors(f"save {folder}")
+        self._reported = storage_errors(f"save {folder}")
         """Decorates a stage, so that another rank hears of its failure as a `StorageError` too."""
         root_class = None if options.replace else content.class_name
         self.transaction = Transaction(
-            folder, *collective.on_rank0(self._as_ours(_begin), folder, root_class, lowest_number)
+            folder, *collective.on_rank0(self._reported(_begin), folder, root_class, lowest_number)
         )
         self._scratch = Scratch(self.transaction.staging.local_path)
         self.context = SaveContext(options, self._scratch.make, collective.is_collective)
-        self._plan: Plan | None = None  # It stays so if a later save overtakes this one meanwhile.
+        self._plan: WritePlan | None = None  # It stays so if a later save overtakes this one meanwhile.
         with self._guarded():
             encoded = collective.on_all(encode, content, self.context)
             plan = partition(encoded, collective) if collective.is_collective else pack(encoded)
@@ -87,13 +87,13 @@ class PendingSave:
         plan, self._plan = self._plan, None
         with self._guarded():
             if plan:
-                files = collective.on_all(self._as_ours(self._write), plan, find_reuse)
+                files = collective.on_all(self._reported(self._write), plan, find_reuse)
                 return collective.on_rank0(
-                    self._as_ours(self._commit), plan.manifest, collective.gather(files)
+                    self._reported(self._commit), plan.manifest, collective.gather(files)
                 )
         return False
 
-    def _write(self, plan: Plan, find_reuse: Callable[[], Reuse | None] | None) -> dict[str, FileInfo]:
+    def _write(self, plan: WritePlan, find_reuse: Callable[[], Reuse | None] | None) -> dict[str, FileInfo]:
         files = self.transaction.write(plan, find_reuse() if find_reuse else None)
         self._scratch.clear()
         return files
@@ -147,10 +147,8 @@ def save_content(content: Content, where: Where, *, distributed: bool = False, *
     options = resolve(**keywords)
     folder, outer = locate(where, options.storage_options), nested_calls.saving.get()
     if outer and (local := folder.local_path) and local.resolve().is_relative_to(outer.folder):
-        pickles = options.pickle_fallback or (
-            keywords.get("pickle_fallback") is None and outer.context.options.pickle_fallback
-        )
-        _save_nested(content, local, dataclasses.replace(options, pickle_fallback=pickles), outer)
+        options = dataclasses.replace(options, pickle_fallback=options.nested_pickle_fallback)
+        _save_nested(content, local, options, outer)
         return
     collective = collective_for(distributed)
     pending = PendingSave(content, folder, options, collective)

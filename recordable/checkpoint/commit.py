@@ -26,7 +26,7 @@ from dataclasses import dataclass
 
 from recordable.checkpoint.cleanup import delete_below, move_up
 from recordable.checkpoint.parallel import in_parallel
-from recordable.checkpoint.plan import Plan
+from recordable.checkpoint.plan import WritePlan
 from recordable.checkpoint.writer import Reuse, sync_folders, write_files
 from recordable.errors import CorruptError, MismatchError
 from recordable.format import layout
@@ -68,7 +68,7 @@ class Transaction:
     def staging(self) -> Location:
         return self.folder / self.save_id.staging
 
-    def write(self, plan: Plan, reuse: Reuse | None = None) -> dict[str, FileInfo]:
+    def write(self, plan: WritePlan, reuse: Reuse | None = None) -> dict[str, FileInfo]:
         """Step 2: write everything, durably, where no reader looks."""
         files = write_files(plan.files, self.staging, reuse)
         for name in plan.manifest.empty_folders:

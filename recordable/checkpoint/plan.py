@@ -89,7 +89,7 @@ class File:
 
 
 @dataclass(frozen=True)
-class Plan:
+class WritePlan:
     files: Sequence[File]
     manifest: Manifest
     """Complete but for its `files`, whose checksums come from writing them."""

@@ -6,7 +6,7 @@ import os
 from collections import deque
 
 from recordable.checkpoint.parallel import in_parallel
-from recordable.checkpoint.plan import File, Plan
+from recordable.checkpoint.plan import File, WritePlan
 from stores.pages import aligned_buffer
 
 _THREADS = min(os.cpu_count() or 1, 8)
@@ -19,7 +19,7 @@ class Snapshots:
     def __init__(self) -> None:
         self._buffer = memoryview(b"")
 
-    def take(self, plan: Plan) -> Plan:
+    def take(self, plan: WritePlan) -> WritePlan:
         """A plan of the same files, valid until the next is taken."""
         live = [file for file in plan.files if file.is_live and file.size]
         needed = sum(file.size + _ALIGNMENT for file in live)
@@ -32,4 +32,4 @@ class Snapshots:
         largest_first = sorted(live, key=lambda file: -file.size)
         in_parallel(lambda file: deque(file.chunks(copies[file.path]), maxlen=0), largest_first, _THREADS)
         files = [File(f.path, [copies[f.path]], f.size) if f.path in copies else f for f in plan.files]
-        return Plan(files, plan.manifest)
+        return WritePlan(files, plan.manifest)

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.handle import Checkpoint
-from recordable.checkpoint.plan import CHUNK, HashedChunks, Plan
+from recordable.checkpoint.plan import CHUNK, HashedChunks, WritePlan
 from recordable.errors import CorruptError, damaged
 from recordable.format import strict_json
 from recordable.format.manifest import BLOCK, Manifest
@@ -32,7 +32,7 @@ class EndOfStreamError(CorruptError, EOFError):
     """Nothing is left. As with `pickle.load`, a loop over several checkpoints can catch `EOFError`."""
 
 
-def write_stream(plan: Plan, stream: BinaryIO) -> None:
+def write_stream(plan: WritePlan, stream: BinaryIO) -> None:
     def put(data: bytes | memoryview) -> None:
         while data:  # An unbuffered file may take only a part.
             written = stream.write(data)

@@ -8,7 +8,7 @@ from pyhocon import ConfigTree
 
 from recordable import hocon
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher
 from recordable.engine.plan import Keep, Update, Value
 from recordable.engine.registry import codec
 from recordable.errors import CorruptError, UnsupportedError, damaged
@@ -35,12 +35,12 @@ def decode_tree(node: Tagged) -> ConfigTree:
         ) from None
 
 
-def match_tree(live: Any, tree: ConfigTree, node: Node, path: TreePath, restorer: Restorer) -> Value:
+def match_tree(live: Any, tree: ConfigTree, node: Node, path: TreePath, matcher: Matcher) -> Value:
     """Fill `tree`, which is `live` or part of it."""
     if not has_tag(node, "pyhocon.tree", "config.tree"):
-        return restorer.wrong_kind(live, node, path)
-    restorer.pair(live, node, path)
-    restorer.add(Update(path, tree, hocon.fill_tree, (decode_tree(node),)))
+        return matcher.wrong_kind(live, node, path)
+    matcher.pair(live, node, path)
+    matcher.add(Update(path, tree, hocon.fill_tree, (decode_tree(node),)))
     return Keep(live)
 
 
@@ -58,8 +58,8 @@ class TreeCodec(Codec):
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return decode_tree(node)
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
-        return match_tree(live, live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        return match_tree(live, live, node, path, matcher)
 
     def are_equal(self, live: Any, loaded: Any) -> bool:
         return hocon.dump_tree(live) == hocon.dump_tree(loaded)

@@ -1,4 +1,4 @@
-"""The processes that take part in a call. One process alone is a collective too, so each path exists once."""
+"""The processes that take part in a call. One process alone is a collective too, so most code serves both."""
 
 from __future__ import annotations
 

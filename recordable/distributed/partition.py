@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from recordable.checkpoint.plan import Plan, copy_part
+from recordable.checkpoint.plan import WritePlan, copy_part
 from recordable.distributed import per_rank
 from recordable.distributed.collective import Collective
 from recordable.distributed.partitioner import Inventory, Key, Shard, Whole, share_out
@@ -28,7 +28,7 @@ _SAMPLE = 2048
 _SMALLEST_MOVED = 16 << 10
 
 
-def partition(encoded: TreeEncoder, collective: Collective) -> Plan:
+def partition(encoded: TreeEncoder, collective: Collective) -> WritePlan:
     """Return this rank's files. Only rank 0's plan has the records and the real manifest."""
     part = RankPlan(encoded, collective.rank)
     inventories = collective.gather(collective.on_all(part.take_inventory))
@@ -47,7 +47,7 @@ class RankPlan:
 
     def __init__(self, encoded: TreeEncoder, rank: int) -> None:
         self._encoder, self._rank = encoded, rank
-        self.plan = Plan([], Manifest("", ""))
+        self.plan = WritePlan([], Manifest("", ""))
         self.differing: list[Key] = []
 
     def take_inventory(self) -> Inventory:
@@ -117,7 +117,7 @@ class RankPlan:
                     array, node=node, builder=stand_ins[home], home=None, address=0, strides=None
                 )
             )
-        self.plan = Plan([*self.plan.files, *lay_out(arrays)], self.plan.manifest)
+        self.plan = WritePlan([*self.plan.files, *lay_out(arrays)], self.plan.manifest)
         return [array.placed for array in arrays]
 
     def describe(self, everyone: list[Places]) -> None:
@@ -140,7 +140,7 @@ class RankPlan:
         plan = pack(
             self._encoder, lay_out(each for each in self._encoder.arrays.values() if each not in elsewhere)
         )
-        self.plan = Plan([*plan.files, *self.plan.files], plan.manifest)
+        self.plan = WritePlan([*plan.files, *self.plan.files], plan.manifest)
 
 
 def _keys(arrays: Iterable[Array]) -> Iterator[Key]:

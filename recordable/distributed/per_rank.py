@@ -35,10 +35,10 @@ def select_rank(records: Records, rank: int, known_generators: Iterable[Node]) -
     ]
     if 0 < rank < len(lists):
         for node, own in zip(in_tree, _nodes(records, lists[rank]), strict=True):
-            node.become(own)
+            node.replace_with(own)
     elif rank > 0:
         for node in generators:
-            node.become(Tagged("gap", {"path": [], "reason": "this rank is new"}, node.record))
+            node.replace_with(Tagged("gap", {"path": [], "reason": "this rank is new"}, node.record))
     return generators
 
 

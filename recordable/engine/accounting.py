@@ -18,16 +18,17 @@ from typing import Any, NamedTuple
 from recordable.engine.codec import ABSENT, ArrayCodec
 from recordable.engine.decoder import TreeDecoder
 from recordable.engine.live import are_equal, entries_of, is_state, reachable
-from recordable.engine.match import Matcher
+from recordable.engine.match import TreeMatcher
 from recordable.engine.memory import uncollected
+from recordable.engine.nested_calls import generators_preserved
 from recordable.engine.plan import Replace
 from recordable.engine.registry import codec_for, reader_of
 from recordable.engine.unpack import Wanted, unpack
-from recordable.errors import CorruptError, StorageError
+from recordable.errors import CorruptError, StorageError, problem_of
 from recordable.format.records import Node, Tagged, entries, follow, has_kind, has_tag, is_plain
 from recordable.format.tags import Kind, Role
 from recordable.names import importable_name
-from recordable.paths import TreePath
+from recordable.paths import TreePath, show
 
 _BY_PARTS = (Kind.CONTAINER, Kind.OBJECT, Kind.MODULE)
 _AUXILIARY = ("shell", "versions", "params", "members")
@@ -56,6 +57,11 @@ class _Visit(NamedTuple):
     """Whether it is inside an object that loads its own state, where a consumed value may have been copied."""
     arrays_only: bool = False
     """Whether it is inside bookkeeping."""
+    is_matched: bool = False
+
+    @property
+    def reported_as(self) -> TreePath:
+        return self.path if self.subject is None else self.subject
 
 
 def view_of(node: Tagged) -> Hashable:
@@ -65,14 +71,38 @@ def view_of(node: Tagged) -> Hashable:
     )
 
 
-def unaccounted(matcher: Matcher, consumption: Consumption) -> list[TreePath]:
+def unaccounted(matcher: TreeMatcher, consumption: Consumption) -> list[TreePath]:
     """Return the paths that break the rule, and so have to be added to the report."""
-    with uncollected():
+    with (
+        uncollected(),
+        generators_preserved(),
+    ):  # Comparing runs the user's code, after a resume has set them.
         return _Audit(matcher, consumption).run()
 
 
+def _goes_by_parts(node: Node) -> bool:
+    """Whether each of its parts has a live counterpart to be compared with. The items of a set have none."""
+    return not isinstance(node, Tagged) or (
+        node.kind in _BY_PARTS and node.get("base") not in ("set", "frozenset")
+    )
+
+
+def _fields_of(node: Node) -> list[tuple[str, Role, Node]]:
+    """Return the fields that hold nodes. An object that had no attributes, say, may have live ones now."""
+    if not isinstance(node, Tagged):
+        return [("items", Role.ENTRIES, node)]
+    named = (
+        () if "state" in node else (name for name in node.declared.fields if node.role(name) is Role.NAMED)
+    )
+    return [*node.content(), *((name, Role.NAMED, {}) for name in named if name not in node)]
+
+
+def _has_attribute(owner: object, name: str, loaded: object) -> bool:
+    return are_equal(getattr(owner, name), loaded)
+
+
 class _Audit:
-    def __init__(self, matcher: Matcher, consumption: Consumption) -> None:
+    def __init__(self, matcher: TreeMatcher, consumption: Consumption) -> None:
         plan = matcher.plan
         self._matcher, self._plan, self._selects = matcher, plan, matcher.selection.includes
         self._consumed, self._views, self._replaced, self._handed = consumption
@@ -96,145 +126,153 @@ class _Audit:
             while self._stack:
                 visit = self._stack.pop()
                 if visit.subject not in self._found and self._selects(visit.path):
-                    self._require(
-                        self._is_accounted, visit, path=visit.path if visit.subject is None else visit.subject
-                    )
-        for path, live, loaded in self._plan.expected:
-            self._require(are_equal, live, loaded, path=path)
+                    self._require(visit.reported_as, self._visit, visit)
+        for path, owner, loaded in self._plan.expected:
+            self._require(path, _has_attribute, owner, path[-1], loaded)
         return list(self._found)
 
-    def _require(self, test: Callable[..., bool], *arguments: object, path: TreePath) -> None:
+    def _require(self, path: TreePath, test: Callable[..., bool], *arguments: object) -> None:
+        """Report the path unless the test passes. What cannot be loaded or looked into is not known to be equal."""
         try:
             if test(*arguments):
                 return
-        except (CorruptError, StorageError, MemoryError):
+        except (StorageError, MemoryError):
             raise
-        except Exception:  # What cannot be loaded or looked into is not known to be equal.
+        except CorruptError as error:  # The restore has no use for these bytes, and is complete by now.
+            self._matcher.context.warn_once(
+                "damage", f"{show(path)} could not be compared: {problem_of(error)}"
+            )
+        except Exception:
             pass
         self._found[path] = None
 
-    def _is_accounted(self, visit: _Visit) -> bool:
-        """Judge the value itself, and queue what is inside it."""
-        live, mention, path, subject, is_handed, arrays_only = visit
-        node = follow(mention)
+    def _visit(self, visit: _Visit) -> bool:
+        """Account for one value, and queue what is inside it. Only a plain one is judged right here."""
+        node = follow(visit.node)
         node = self._plan.redirected.get(id(node), node)
-        if self._replaced.get(path, ABSENT) is node or has_kind(node, Kind.GAP):
+        if self._replaced.get(visit.path, ABSENT) is node or has_kind(node, Kind.GAP):
             return True
         if is_plain(node):
-            return (
-                arrays_only
-                or path in self._reported
-                or (isinstance(live, str | int | float | None) and live == node)
-            )
-        if arrays_only and has_tag(mention, "ref") and id(node) in self._matched_nodes:
-            return True  # It is visited where it was matched.
+            is_equal = isinstance(visit.live, str | int | float | None) and visit.live == node
+            return is_equal or visit.arrays_only or visit.path in self._reported
+        if (placed := self._place(visit, node)) and not self._is_consumed(placed):
+            self._require(placed.reported_as, self._judge, placed)
+        return True
+
+    def _place(self, visit: _Visit, node: Node) -> _Visit | None:
+        """Return the visit with all that the plan knows of the node; None if it is accounted for elsewhere."""
+        live, path, subject, arrays_only = visit.live, visit.path, visit.subject, visit.arrays_only
+        is_mention = has_tag(visit.node, "ref")
+        if arrays_only and is_mention and id(node) in self._matched_nodes:
+            return None
         if (referred := self._plan.referred.get(id(node))) and (arrays_only or referred.live is live):
-            if has_tag(mention, "ref"):
-                return True
+            if is_mention:
+                return None
             live, path = referred.live, referred.path if arrays_only else path
 
-        codec = codec_for(type(live))
-        live = codec.unwrap(live)
+        live = codec_for(type(live)).unwrap(live)
         match = self._matches.get((id(node), id(live)))
         is_matched = match is not None or (id(node), path) in self._matched_at
-        if path in self._reported and not is_matched:
-            return True
         if (key := (id(node), id(live), arrays_only)) in self._visited:
-            return True
+            return None
+        if path in self._reported and not is_matched:
+            return None
         self._visited[key] = live
         if is_matched and not arrays_only:
             self._judged.add(id(node))
-        is_handed = is_handed or id(live) in self._handed
+
+        is_handed = visit.is_handed or id(live) in self._handed
         if live is ABSENT and (path in self._above_reported or (is_handed and has_kind(node, Kind.MODULE))):
             arrays_only = True  # Its weights are in the report, or its owner has put them elsewhere.
         if is_matched:
             subject, path = None, match.path if match else path
         elif subject is None and not arrays_only:
             subject = path
-        visit = _Visit(live, node, path, subject, is_handed, arrays_only)
+        return _Visit(live, node, path, subject, is_handed, arrays_only, is_matched)
 
-        is_by_parts = not isinstance(node, Tagged) or (
-            node.kind in _BY_PARTS and "set" not in node.get("base", "")
-        )
-        if id(node) in self._consumed and not (is_matched and has_kind(node, Kind.TENSOR)):
-            is_new = not is_matched and self._matcher.bound.built.get(id(node), ABSENT) is live
-            if (
-                is_new
-                or (is_matched and not is_by_parts)
-                or ((is_handed or arrays_only) and not has_kind(node, Kind.MODULE))
-            ):
-                return True
-        self._require(self._judge, visit, is_matched, is_by_parts, path=path if subject is None else subject)
-        return True
+    def _is_consumed(self, visit: _Visit) -> bool:
+        """Whether an operation has taken the value with all that is inside it."""
+        node = visit.node
+        if id(node) not in self._consumed:
+            return False
+        if visit.is_matched and has_kind(node, Kind.TENSOR):  # That was its elements. It may have attributes.
+            return False
+        if (visit.is_handed or visit.arrays_only) and not has_kind(node, Kind.MODULE):
+            return True
+        if visit.is_matched:
+            return not _goes_by_parts(node)
+        return self._matcher.bound.built.get(id(node), ABSENT) is visit.live
 
-    def _judge(self, visit: _Visit, is_matched: bool, is_by_parts: bool) -> bool:
-        live, node, arrays_only = visit.live, visit.node, visit.arrays_only
-        if not isinstance(node, Tagged) or is_by_parts:
-            if not (arrays_only or is_matched or self._is_same_class(live, node)):
-                return False
-            return self._enter(visit)
-        is_copied = is_matched and id(node) in self._consumed
-        if node.kind is Kind.TENSOR and is_matched and not is_copied and self._feeds_an_operation(node):
-            return self._enter(visit)
+    def _judge(self, visit: _Visit) -> bool:
+        """Whether a value that was not consumed whole is as it was saved. Its parts are judged in their turn."""
+        live, node, is_matched = visit.live, visit.node, visit.is_matched
+        if not isinstance(node, Tagged) or _goes_by_parts(node):
+            return (visit.arrays_only or is_matched or self._is_same_class(live, node)) and self._enter(visit)
         if node.array or node.kind is Kind.TENSOR:
-            is_copied = is_copied or (visit.is_handed and view_of(node) in self._views)
-            if not (is_copied or self._is_equal(live, node)):
-                return False
-            return node.kind is not Kind.TENSOR or self._enter(visit, only=("attributes", "state"))
-        if node.kind is Kind.PICKLE and (
-            arrays_only or inspect.isroutine(live) or isinstance(live, functools.partial)
-        ):
-            # Code is kept, as for a gap.
+            return self._judge_array(visit, node)
+        is_code = inspect.isroutine(live) or isinstance(live, functools.partial)
+        if node.kind is Kind.PICKLE and (visit.arrays_only or is_code):  # Code is kept, as for a gap.
             return self._enter(visit._replace(arrays_only=True), only=("outside",))
         if is_matched and node.kind is Kind.CONTAINER:
             return self._enter(visit)
         if is_matched and node.kind is Kind.MEMBER and id(follow(node["of"])) in self._matched_nodes:
             return True
-        if arrays_only or (is_matched and self._feeds_an_operation(node)):
+        if visit.arrays_only or (is_matched and self._feeds_an_operation(node)):
             return self._enter(visit._replace(arrays_only=True))
         return self._is_equal(live, node)
 
+    def _judge_array(self, visit: _Visit, node: Tagged) -> bool:
+        is_copied = visit.is_matched and id(node) in self._consumed
+        if node.kind is Kind.TENSOR and visit.is_matched and not is_copied and self._feeds_an_operation(node):
+            return self._enter(visit)  # A wrapper, which is filled through the tensors inside it.
+        is_copied = is_copied or (visit.is_handed and view_of(node) in self._views)
+        if not (is_copied or self._is_equal(visit.live, node)):
+            return False
+        return node.kind is not Kind.TENSOR or self._enter(visit, only=("attributes", "state"))
+
     def _enter(self, visit: _Visit, only: Container[str] | None = None) -> bool:
-        """Queue each field's nodes with their live counterparts, and look for live state that has no node."""
-        live, node = visit.live, visit.node
-        codec = codec_for(type(live))
-        fields: list[tuple[str, Role, Node]] = [("items", Role.ENTRIES, node)]
-        if isinstance(node, Tagged):
-            absent = (
-                name
-                for name, each in node.declared.fields.items()
-                if each.role is Role.NAMED and name not in node
-            )
-            fields = [*node.content(), *((name, Role.NAMED, {}) for name in absent if "state" not in node)]
+        """Queue the nodes of each field with their live counterparts."""
+        live, codec = visit.live, codec_for(type(visit.live))
         below: list[_Visit] = []
-        for name, role, part in fields:
+        for name, role, part in _fields_of(visit.node):
             if only is not None and name not in only:
                 continue
             is_quiet = name in _AUXILIARY or (name == "state" and codec.is_bookkeeping(live, name))
             inner = visit._replace(arrays_only=True) if is_quiet else visit
             if inner.arrays_only and (is_plain(part) or id(follow(part)) in self._consumed):
                 continue
-            if role is Role.RESTATED and self._adds_nothing(part, visit):
+            if (role is Role.RESTATED or name == "state_dict") and self._adds_nothing(part, visit):
                 continue
-            counterpart = (
-                ABSENT if live is ABSENT else codec.live_part(live, "items" if role is Role.ENTRIES else name)
-            )
-            is_spread = type(part) is dict and role is not Role.STEP and id(part) not in self._matched_nodes
-            if role in (Role.ENTRIES, Role.NAMED) or (is_spread and id(part) not in self._consumed):
-                if role is Role.ENTRIES and not inner.arrays_only and entries_of(counterpart) is None:
+            field = "items" if role is Role.ENTRIES else name
+            counterpart = ABSENT if live is ABSENT else codec.live_part(live, field)
+            if role is Role.ENTRIES:
+                if not self._align_items(inner, entries_of(counterpart), below):
                     return False
-                stored = entries(node if role is Role.ENTRIES else part)
-                if not self._align(inner, stored, entries_of(counterpart) or {}, name, role, below):
-                    return False
-            else:
-                below.append(
-                    inner._replace(
-                        live=counterpart,
-                        node=part,
-                        path=(*visit.path, name) if role is Role.STEP else visit.path,
-                    )
+            elif role is Role.NAMED or self._is_spread(part, role):
+                current = entries_of(counterpart) or {}
+                surplus = self._align(
+                    inner, entries(part), current, below, are_attributes=name != "state_dict"
                 )
+                self._report_state_among(surplus, inner)
+            else:
+                path = (*visit.path, name) if role is Role.STEP else visit.path
+                below.append(inner._replace(live=counterpart, node=part, path=path))
         self._stack += reversed(below)
+        return True
+
+    def _is_spread(self, part: Node, role: Role) -> bool:
+        """Whether it is a dict that a codec made to hold several values, rather than one of the user's."""
+        is_known = id(part) in self._matched_nodes or id(part) in self._consumed
+        return type(part) is dict and role is not Role.STEP and not is_known
+
+    def _align_items(self, holder: _Visit, current: Mapping[Any, Any] | None, below: list[_Visit]) -> bool:
+        """A container that was never matched is equal only if it has no further items."""
+        if current is None and not holder.arrays_only:
+            return False
+        surplus = self._align(holder, entries(holder.node), current or {}, below, are_attributes=False)
+        if surplus and holder.subject is not None:
+            return False
+        self._report_state_among(surplus, holder)
         return True
 
     def _align(
@@ -242,32 +280,38 @@ class _Audit:
         holder: _Visit,
         stored: list[tuple[Any, Node]],
         current: Mapping[Any, Any],
-        field: str,
-        role: Role,
         below: list[_Visit],
-    ) -> bool:
-        """Pair the stored entries of one field with the live ones by their keys."""
-        live, _, path, subject, is_handed, arrays_only = holder
+        *,
+        are_attributes: bool,
+    ) -> list[tuple[Any, TreePath, Any]]:
+        """Pair stored entries with live ones by their keys. Return the live ones that nothing accounts for."""
+        live, _, path, subject, is_handed, arrays_only, _ = holder
         codec, keys = codec_for(type(live)), []
-        has_attributes = role is not Role.ENTRIES and field != "state_dict"
-        for key, child in stored:
+        for position, (key, child) in enumerate(stored):
+            step = key
             if not is_plain(key):
                 below.append(holder._replace(live=ABSENT, node=key, arrays_only=True))
                 (key,) = self._matcher.bound.load([key])
+                step = position if is_state(key) else key  # A parameter would print all its elements.
             keys.append(key)
-            place = (*path, *codec.steps(key))
+            place = (*path, *codec.steps(step))
             if self._replaced.get(place, ABSENT) is not child:
-                is_quiet = arrays_only or (has_attributes and codec.is_bookkeeping(live, key))
+                is_quiet = arrays_only or (are_attributes and codec.is_bookkeeping(live, key))
                 below.append(_Visit(current.get(key, ABSENT), child, place, subject, is_handed, is_quiet))
-        for key in () if arrays_only else current.keys() - keys:
-            place = (*path, *codec.steps(key))
-            if not self._selects(place) or place in self._reported or place in self._above_reported:
-                continue
-            if role is Role.ENTRIES and subject is not None:
-                return False
-            if not (is_handed or codec.is_bookkeeping(live, key)) and self._has_unmatched_state(current[key]):
-                self._found[place if subject is None else subject] = None
-        return True
+        places = {key: (*path, *codec.steps(key)) for key in (() if arrays_only else current.keys() - keys)}
+        return [
+            (key, place, current[key])
+            for key, place in places.items()
+            if self._selects(place) and place not in self._reported and place not in self._above_reported
+        ]
+
+    def _report_state_among(self, surplus: list[tuple[Any, TreePath, Any]], holder: _Visit) -> None:
+        """Report the live tensors, and objects with state, that no node stands for."""
+        for key, place, value in () if holder.is_handed else surplus:
+            if not codec_for(type(holder.live)).is_bookkeeping(
+                holder.live, key
+            ) and self._has_unmatched_state(value):
+                self._found[place if holder.subject is None else holder.subject] = None
 
     def _feeds_an_operation(self, node: Tagged) -> bool:
         parts = [
@@ -276,7 +320,7 @@ class _Audit:
         return any(id(follow(each)) in self._consumed for each in parts)
 
     def _adds_nothing(self, restated: Node, visit: _Visit) -> bool:
-        """Spares a second call of `state_dict`, which for a large model takes longer than all the rest."""
+        """Spares a second call of `state_dict`, which is slow for a large model and starts a loader."""
         if visit.subject is not None or is_plain(restated):
             return False
         return id(follow(restated)) in self._consumed or all(

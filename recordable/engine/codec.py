@@ -21,6 +21,7 @@ from recordable.paths import TreePath
 from recordable.settings import Device
 from recordable.trust.importer import Importer
 
+MISSING, UNEXPECTED = "missing from the checkpoint", "stored, but not in the target"
 TIED_BUT_DIFFERENT = "tied to another tensor or array in the target, but stored with other values"
 
 ABSENT: Any = object()
@@ -102,15 +103,15 @@ class Decoder(Protocol):
     def cached(self, obj: object, compute: Callable[[], Any]) -> Any: ...
 
 
-class Restorer(Protocol):
-    """What a codec may call while matching. None of it changes a live object. `Matcher` says what each does."""
+class Matcher(Protocol):
+    """What a codec may call while matching. None of it changes a live object. `TreeMatcher` says what each does."""
 
     is_collective: bool
-    is_fixed: bool
+    in_place: bool
     replaces_custom_save: bool
 
     def match(
-        self, live: Any, node: Node, path: TreePath, *, is_fixed: bool = False, always: bool = False
+        self, live: Any, node: Node, path: TreePath, *, in_place: bool = False, always: bool = False
     ) -> Value: ...
     def replace(self, live: Any, node: Node, path: TreePath) -> Value: ...
     def add(self, operation: Operation) -> Value: ...
@@ -128,7 +129,7 @@ class Restorer(Protocol):
     def preview(self, node: Node) -> Any: ...
     def means(self, name: str, cls: type) -> bool: ...
     def supply(self, live: object, *, deeply: bool = False) -> None: ...
-    def expect(self, live: object, loaded: object, path: TreePath) -> None: ...
+    def expect(self, owner: object, loaded: object, path: TreePath) -> None: ...
     def missing(self, path: TreePath) -> None: ...
     def unexpected(self, path: TreePath) -> None: ...
     def different(self, path: TreePath) -> None: ...
@@ -181,9 +182,9 @@ class Codec:
 
     # Restoring.
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         """Check a live object of this codec's types against any node, and add the operations that will fill it."""
-        return restorer.replace(live, node, path)
+        return matcher.replace(live, node, path)
 
     # Accounting for what no operation consumed. A codec only shows its objects; the engine compares.
 

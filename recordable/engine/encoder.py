@@ -373,7 +373,7 @@ class TreeEncoder:
         return self._splits_records and len(self.builders) < _MOST_OPTIONAL_RECORDS
 
     def _reserve(self, obj: object, codec: Codec, parent: str) -> RecordBuilder:
-        name = layout.folder_name(full_classname(codec.stored_class(obj)), longest=200)
+        name = layout.folder_for_class(full_classname(codec.stored_class(obj)))
         folder = f"{parent}/{name}" if parent else name
         file = (
             folder + layout.RECORD_SUFFIX

@@ -8,7 +8,8 @@ from typing import Any
 
 from recordable.checkpoint.handle import ReadRequest
 from recordable.engine.accounting import Consumption, unaccounted, view_of
-from recordable.engine.match import Matcher
+from recordable.engine.codec import MISSING, UNEXPECTED
+from recordable.engine.match import TreeMatcher
 from recordable.engine.memory import uncollected
 from recordable.engine.plan import (
     Assemble,
@@ -39,7 +40,7 @@ PARTLY_FILLED = "The target is partly filled: restore it again before use."
 class CheckedPlan:
     """A plan for which all has been tried that can fail without a change to the target."""
 
-    matcher: Matcher
+    matcher: TreeMatcher
     copies: list[CopyInto]
     calls: list[tuple[Callable[..., object], list[Any]]]
     """The updates in their order, with the objects that their values stand for."""
@@ -48,14 +49,14 @@ class CheckedPlan:
     """Whether to check the files that nothing is read from, too."""
 
 
-def check(matcher: Matcher, *, strict: bool, checks_the_rest: bool) -> CheckedPlan:
+def check(matcher: TreeMatcher, *, strict: bool, checks_the_rest: bool) -> CheckedPlan:
     """Raise for all mismatches at once. Then build the new values, and see that the tensor files are there."""
     plan = matcher.plan
     _raise_for_differences(plan, strict)
     values = list(plan.values())
     copies = [each for each in plan.operations if isinstance(each, CopyInto)]
     updates = sorted(
-        (each for each in plan.operations if isinstance(each, Update)), key=lambda each: each.goes_last
+        (each for each in plan.operations if isinstance(each, Update)), key=lambda each: each.turn
     )
 
     built = matcher.bound.prepare(
@@ -82,15 +83,23 @@ def check(matcher: Matcher, *, strict: bool, checks_the_rest: bool) -> CheckedPl
 
 
 def execute(checked: CheckedPlan) -> RestoreReport:
-    """Change the target. All reading comes first, so that damage is found before any container has changed."""
-    matcher, plan = checked.matcher, checked.matcher.plan
+    """Change the target, and report what is still not as it was saved."""
+    plan = checked.matcher.plan
+    _apply(checked)
+    different = dict.fromkeys(
+        map(show, [*plan.different, *unaccounted(checked.matcher, checked.consumption)])
+    )
+    return RestoreReport(list(map(show, plan.missing)), list(map(show, plan.unexpected)), list(different))
+
+
+def _apply(checked: CheckedPlan) -> None:
+    """All reading comes first, so that damage is found before any container has changed."""
     try:
-        _read(checked.copies, matcher)
+        _read(checked.copies, checked.matcher)
         if checked.checks_the_rest:
-            matcher.context.checkpoint.check_the_rest()
+            checked.matcher.context.checkpoint.check_the_rest()
         for action, arguments in checked.calls:
             action(*arguments)
-        different = dict.fromkeys(map(show, [*plan.different, *unaccounted(matcher, checked.consumption)]))
     except CorruptError as error:
         remedy = " ".join(filter(None, (error.remedy, PARTLY_FILLED)))
         raise CorruptError(problem_of(error), file=error.file, remedy=remedy) from error
@@ -98,17 +107,15 @@ def execute(checked: CheckedPlan) -> RestoreReport:
         error.add_note(PARTLY_FILLED)
         raise
     except Exception as error:
-        raise MismatchError(
-            f"A live object refused its stored state: {error!r}.", remedy=PARTLY_FILLED
-        ) from error
-    return RestoreReport(list(map(show, plan.missing)), list(map(show, plan.unexpected)), list(different))
+        problem = f"A live object refused its stored state: {error!r}."
+        raise MismatchError(problem, remedy=PARTLY_FILLED) from error
 
 
 def _raise_for_differences(plan: RestorePlan, strict: bool) -> None:
     problems = list(plan.problems)
     if strict:
-        problems += [(path, "missing from the checkpoint") for path in plan.missing]
-        problems += [(path, "stored, but not in the target") for path in plan.unexpected]
+        problems += [(path, MISSING) for path in plan.missing]
+        problems += [(path, UNEXPECTED) for path in plan.unexpected]
     if problems:
         lines = dict.fromkeys(f"  {show(path)}: {problem}\n" for path, problem in problems)
         raise MismatchError(
@@ -118,7 +125,7 @@ def _raise_for_differences(plan: RestorePlan, strict: bool) -> None:
         )
 
 
-def _resolve(value: Any, matcher: Matcher, assembled: dict[Value, Any]) -> Any:
+def _resolve(value: Any, matcher: TreeMatcher, assembled: dict[Value, Any]) -> Any:
     match value:
         case Keep():
             return value.live
@@ -139,7 +146,7 @@ def _resolve(value: Any, matcher: Matcher, assembled: dict[Value, Any]) -> Any:
     return value
 
 
-def _read(copies: Iterable[CopyInto], matcher: Matcher) -> None:
+def _read(copies: Iterable[CopyInto], matcher: TreeMatcher) -> None:
     """Fill tensors and arrays: straight into their memory where that is possible, else through a bounded buffer."""
     checkpoint, staged, built = matcher.context.checkpoint, [], []
     opened: list[tuple[int, memoryview, Wanted]] = []

@@ -13,7 +13,7 @@ from recordable.engine.registry import codec_for
 from recordable.format.tags import Kind
 from recordable.paths import Selector
 
-_SIMPLE = (str, int, float, bool, type(None))
+PLAIN = (str, int, float, bool, type(None))
 
 
 def children_of(value: Any) -> dict[Any, Any]:
@@ -60,7 +60,7 @@ def reachable(value: object, *, enters_state: bool = False) -> Iterator[Any]:
     stack = [value]
     seen: dict[int, object] = {}
     while stack:
-        if type(value := stack.pop()) in _SIMPLE or id(value) in seen:
+        if type(value := stack.pop()) in PLAIN or id(value) in seen:
             continue
         yield seen.setdefault(id(value), value)
         codec = codec_for(type(value))
@@ -99,7 +99,7 @@ def are_equal(live: Any, loaded: Any) -> bool:
         if (verdict := codec.are_equal(ours, theirs)) is None:
             if type(ours) is not type(theirs):
                 return False
-            if isinstance(ours, set | frozenset | bytes | bytearray) or type(ours) in _SIMPLE:
+            if isinstance(ours, set | frozenset | bytes | bytearray) or type(ours) in PLAIN:
                 verdict = ours == theirs or repr(ours) == repr(theirs)
             else:
                 parts, others = _parts(ours), _parts(theirs)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import heapq
-import itertools
-from collections.abc import Callable, Hashable, Iterable
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 from recordable.engine.codec import Codec, has_state_dict
 from recordable.engine.context import LoadContext
@@ -22,8 +21,16 @@ from recordable.format.tags import Kind
 from recordable.names import full_classname, importable_name
 from recordable.paths import Selection, TreePath
 
+_Operations: TypeAlias = list["Operation | _Operations"]
+_Deferred: TypeAlias = tuple[_Operations, Callable[..., object], tuple[Any, ...]]
 
-class Matcher:
+
+def _flattened(operations: _Operations) -> Iterator[Operation]:
+    for each in operations:
+        yield from _flattened(each) if isinstance(each, list) else (each,)
+
+
+class TreeMatcher:
     def __init__(self, context: LoadContext, selection: Selection, *, is_collective: bool = False) -> None:
         self.context, self.selection, self.is_collective = context, selection, is_collective
         self.plan = RestorePlan()
@@ -31,34 +38,37 @@ class Matcher:
         """Builds values just as they were saved."""
         self.bound = TreeDecoder(context)
         """Builds values that refer to the live objects wherever the saved ones referred to theirs."""
-        self.is_fixed = False
+        self.in_place = False
         """Whether the value that is being matched has no container that a new one could be put in."""
         self.replaces_custom_save = False
         """Whether an object that saved itself will be replaced, with whatever parameters it holds."""
         self._supplied: set[type] = set()
         self._first_nodes: dict[Hashable, Node] = {}
-        self._deferred: list[tuple[bool, int, Callable[..., object], tuple[Any, ...]]] = []
-        self._turns = itertools.count()
+        self._operations: _Operations = []
+        self._adding_to = self._operations
+        self._awaiting_keys: deque[_Deferred] = deque()
+        self._deferred: deque[_Deferred] = deque()
 
     def match_all(self, targets: Iterable[tuple[object, Node]]) -> RestorePlan:
         with uncollected():
             for live, node in targets:
-                self.plan.roots.append(Match((), live, node, self.match(live, node, (), is_fixed=True)))
-            while self._deferred:
-                *_, match, arguments = heapq.heappop(self._deferred)
+                self.plan.roots.append(Match((), live, node, self.match(live, node, (), in_place=True)))
+            while queue := self._awaiting_keys or self._deferred:
+                self._adding_to, match, arguments = queue.popleft()
                 match(*arguments)
+        self.plan.operations += _flattened(self._operations)
         self.selection.check_all_matched()
         return self.plan
 
     # What codecs call.
 
     def match(
-        self, live: Any, node: Node, path: TreePath, *, is_fixed: bool = False, always: bool = False
+        self, live: Any, node: Node, path: TreePath, *, in_place: bool = False, always: bool = False
     ) -> Value:
         """Have the live value's codec match it with a node, and return what belongs in its place.
 
         Args:
-            is_fixed: The caller could not put another object in its place.
+            in_place: The caller could not put another object in its place.
             always: Selectors cannot leave it out.
         """
         if not (always or self.selection.includes(path)):
@@ -72,13 +82,13 @@ class Matcher:
             with suppress(RebuildError):  # A later release's tag is an obstacle; a missing package is not.
                 reader_of(node, self.context.packages)
         self.supply(live)
-        outer, self.is_fixed = self.is_fixed, is_fixed
+        outer, self.in_place = self.in_place, in_place
         try:
             if is_plain(node) or not codec.has_identity:
                 return codec.match(live, node, path, self)
             return self._match_once(live, node, path, codec)
         finally:
-            self.is_fixed = outer
+            self.in_place = outer
 
     def _match_once(self, live: Any, node: Node, path: TreePath, codec: Codec) -> Value:
         if (match := self.plan.matches.get((id(node), id(live)))) and match.value:  # Shared, or a cycle.
@@ -95,7 +105,7 @@ class Matcher:
 
     def replace(self, live: Any, node: Node, path: TreePath) -> Value:
         """Put a new object in the place of one that cannot be filled, if that drops no state."""
-        if self.is_fixed:
+        if self.in_place:
             problem = f"a {type(live).__name__} cannot be changed in place; use `load`, or put it in a dict"
             return self.mismatch(live, path, problem)
         if live is not None and (has_field(node, "state_dict") or has_state_dict(live)):
@@ -107,12 +117,20 @@ class Matcher:
 
     def add(self, operation: Operation) -> Value:
         """Add an operation to the plan. Its live object stays where it is."""
-        self.plan.operations.append(operation)
+        self._adding_to.append(operation)
         return Keep(operation.live)
 
     def defer(self, match: Callable[..., object], *arguments: Any, needs_keys: bool = False) -> None:
-        """Go on matching once the rest of the target is paired. A dict that `needs_keys` from it goes first."""
-        heapq.heappush(self._deferred, (not needs_keys, next(self._turns), match, arguments))
+        """Go on matching once the rest of the target is paired.
+
+        A dict that `needs_keys` from there goes first, and its operations keep their place in the plan: the
+        `__setstate__` of its owner must find it filled.
+        """
+        if needs_keys:
+            self._adding_to.append(reserved := _Operations())
+            self._awaiting_keys.append((reserved, match, arguments))
+        else:
+            self._deferred.append((self._operations, match, arguments))
 
     def selects(self, path: TreePath) -> bool:
         return self.selection.includes(path)
@@ -192,9 +210,9 @@ class Matcher:
             if callable(each) and not has_state_dict(each) and (name := importable_name(each)):
                 importer.supply(name, each)
 
-    def expect(self, live: object, loaded: object, path: TreePath) -> None:
-        """Have a kept value compared at the end with what a user's own `load` gave, which has no node."""
-        self.plan.expected.append((path, live, loaded))
+    def expect(self, owner: object, loaded: object, path: TreePath) -> None:
+        """Have the attribute that `path` ends in compared, at the end, with a value that has no node."""
+        self.plan.expected.append((path, owner, loaded))
 
     def missing(self, path: TreePath) -> None:
         self.plan.missing.append(path)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, itemgetter
 
-from recordable.checkpoint.plan import File, Part, Plan
+from recordable.checkpoint.plan import File, Part, WritePlan
 from recordable.engine.builder import Array, RecordBuilder
 from recordable.engine.encoder import TreeEncoder
 from recordable.engine.memory import memory_at, uncollected
@@ -18,7 +18,7 @@ from recordable.format.arrays import is_modest, place
 from recordable.format.safetensors import from_stored, header_for
 from recordable.names import package_of
 from recordable.trust.origins import installed
-from recordable.trust.preview import is_unvetted
+from recordable.trust.preview import is_off_the_allowlist
 
 FILE_BYTES = 32 << 20
 """The size of a tensor file, unless one tensor alone is larger. More files make more uploads at once."""
@@ -42,7 +42,7 @@ class _Slot:
     address: int = 0
 
 
-def pack(encoded: TreeEncoder, tensor_files: Iterable[File] | None = None) -> Plan:
+def pack(encoded: TreeEncoder, tensor_files: Iterable[File] | None = None) -> WritePlan:
     """Return the plan for all that was encoded. `tensor_files` are for a caller that has laid out the arrays."""
     with uncollected():
         files = lay_out(encoded.arrays.values()) if tensor_files is None else list(tensor_files)
@@ -57,11 +57,11 @@ def pack(encoded: TreeEncoder, tensor_files: Iterable[File] | None = None) -> Pl
         empty_folders=[folder for builder in encoded.builders for folder in builder.empty_folders],
         classes=sorted(context.classes),
         packages={name: package for name, package in packages.items() if package},
-        unvetted=sorted(filter(is_unvetted, context.classes)),
+        unvetted=sorted(filter(is_off_the_allowlist, context.classes)),
         gaps=list(context.gaps),
         pickled=context.pickled,
     )
-    return Plan(files, manifest)
+    return WritePlan(files, manifest)
 
 
 def lay_out(arrays: Iterable[Array]) -> list[File]:

@@ -6,6 +6,7 @@ accounting finds its node unconsumed.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -91,6 +92,16 @@ class CopyInto:
     box: Box | None = None
 
 
+class Turn(enum.IntEnum):
+    """When an update is applied. Within a turn, updates keep the order of the plan."""
+
+    FIRST = enum.auto()
+    SECOND = enum.auto()
+    """It completes a container or a module, and an update of the first turn could undo it or trip over it."""
+    LAST = enum.auto()
+    """It may look at anything else that is restored."""
+
+
 @dataclass(slots=True, eq=False)
 class Update:
     """Call `action(live, *arguments)`. Each `Value` among those is replaced by what it stands for."""
@@ -99,8 +110,7 @@ class Update:
     live: Any
     action: Callable[..., object]
     arguments: tuple[Any, ...] = ()
-    goes_last: bool = False
-    """For an action that may look at anything else that is restored."""
+    turn: Turn = Turn.FIRST
 
 
 @dataclass(slots=True, eq=False)
@@ -132,7 +142,7 @@ class RestorePlan:
     redirected: dict[int, Node] = field(default_factory=dict)
     """By the id of the node of a class whose `save` only calls that of its base: what the base wrote."""
     expected: list[tuple[TreePath, Any, Any]] = field(default_factory=list)
-    """Live values that are kept, each with the loaded one that it should equal."""
+    """Live objects, each with the value that its attribute at the end of the path should have afterwards."""
     problems: list[tuple[TreePath, str]] = field(default_factory=list)
     missing: list[TreePath] = field(default_factory=list)
     unexpected: list[TreePath] = field(default_factory=list)

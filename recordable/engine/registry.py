@@ -72,16 +72,21 @@ def route(
 ) -> None:
     """Let a codec write its `types`, or else the classes that pass `when`, under a tag that another may read."""
     if when is None and codec.takes_subclasses:
-        _registry.by_base.update(dict.fromkeys(codec.types, codec))
+        for base in codec.types:
+            if (taken := _registry.by_base.setdefault(base, codec)) is not codec:
+                raise ValueError(f"The subclasses of {base.__name__} are taken by {type(taken).__name__}.")
     elif when or codec.types:
         _registry.routes.append(_Route(priority, when or (lambda cls: cls in codec.types), codec))
     _registry.chosen.clear()
 
 
 def add_variant(of: str, codec: Codec, accepts: Callable[[Any], bool]) -> None:
-    """Let a codec take over from that of the tag `of`, for values that their class does not tell apart."""
+    """Let a codec take over from that of the tag `of`, for values that their class does not tell apart.
+
+    Of those that accept a value the last one added wins, so a library's own comes before the general ones.
+    """
     add(codec)
-    _registry.variants.setdefault(of, []).append((accepts, codec))
+    _registry.variants.setdefault(of, []).insert(0, (accepts, codec))
 
 
 def variant(of: str, value: object) -> Codec | None:

@@ -108,6 +108,10 @@ def folder_name(key: Hashable, longest: int = 64) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', text)[: longest - 9]}~{digest}"
 
 
+def folder_for_class(name: str) -> str:
+    return folder_name(name, longest=200)
+
+
 def is_safe_path(path: str) -> bool:
     """Whether a relative path stays below its folder on every operating system."""
     return len(path) <= MAX_PATH and not _UNSAFE.search(path) and {"", ".", ".."}.isdisjoint(path.split("/"))

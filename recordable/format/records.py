@@ -100,17 +100,15 @@ class Tagged:
         """Return a new node, which is another object than this one when both are loaded."""
         return Tagged(self.tag, self.fields | changes, self.record, is_checked=True)
 
-    def become(self, other: Tagged) -> None:
+    def replace_with(self, other: Tagged) -> None:
         """Put another node in this one's place, for everything that refers to it."""
         for slot in Tagged.__slots__:
             setattr(self, slot, getattr(other, slot))
 
     def _check(self) -> None:
         fields, declared = self._fields, self.declared
-        if (
-            self.record.is_newer
-        ):  # Only a reader that shows it as it is gets here, and takes nothing for granted.
-            declared = self.declared = declared if self.version <= declared.version else UNKNOWN
+        if self.record.is_newer and self.version > declared.version:  # Only `show` and `diff` get here.
+            declared = self.declared = UNKNOWN
         if not fields.keys() >= declared.required:
             raise self.record.malformed(f"a {self.tag!r} has no {min(declared.required - fields.keys())!r}")
         for name, value in fields.items():

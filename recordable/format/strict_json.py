@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import numbers
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeAlias
 
@@ -21,6 +23,9 @@ Form: TypeAlias = Any
 those, or `[first, second, ...]` for exactly these items; `{str: form}` for an object of those, or
 `{"name": form, ...}` for one with at least these fields."""
 
+_DEEPEST = 6 * MAX_DEPTH  # No object takes more levels of JSON than that.
+_BRACKETS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
 _LARGEST_INDENTED = 100_000  # Indenting is several times slower, and nobody reads a longer file by eye.
 
 
@@ -54,7 +59,7 @@ def _indent(value: object, newline: str) -> str:
 
 
 def loads(data: bytes | bytearray, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
-    """Raises only `ValueError`."""
+    """Raises `ValueError` for any fault of the data. A `RecursionError` means that the caller's stack is full."""
 
     def refuse(constant: str) -> NoReturn:
         raise ValueError(f"{constant} is not JSON")
@@ -62,6 +67,9 @@ def loads(data: bytes | bytearray, object_hook: Callable[[dict[str, Any]], Any] 
     try:
         return json.loads(data.decode(), object_hook=object_hook, parse_constant=refuse)
     except RecursionError:
+        steps = (_BRACKETS.get(byte, 0) for byte in _STRING.sub(b"", data))
+        if all(depth <= _DEEPEST for depth in itertools.accumulate(steps)):
+            raise
         raise ValueError("it nests too deeply") from None
 
 

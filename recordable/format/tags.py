@@ -120,6 +120,8 @@ def _declare(
     names: str, kind: Kind, *fields: Mapping[str, Field], holds_state: bool = False, **more: Field
 ) -> None:
     declared = {name: each for group in (_ANY, *fields, more) for name, each in group.items()}
+    if taken := TAGS.keys() & names.split():
+        raise ValueError(f"{taken} are declared twice.")
     TAGS.update(dict.fromkeys(names.split(), Tag(kind, declared, holds_state)))
 
 

@@ -41,7 +41,7 @@ def load_tree(data: bytes) -> ConfigTree:
     """Read what `dump_tree` wrote. Anything else is a `CorruptError`."""
     try:
         tree = _decode(strict_json.loads(data.removeprefix(codecs.BOM_UTF8)), 0)
-    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
+    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
         raise CorruptError(
             f"The stored config is malformed: {error}.", remedy="Use another copy of it."
         ) from error

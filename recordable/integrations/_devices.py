@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from recordable.codecs.torch.devices import device_for
 from recordable.codecs.torch.modules import ModuleCodec
-from recordable.codecs.torch.values import device_for
 from recordable.engine.codec import Decoder
 from recordable.format.records import Tagged
 

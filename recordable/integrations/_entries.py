@@ -7,7 +7,7 @@ from typing import Any
 from recordable.codecs.python.entries import match_entries
 from recordable.codecs.python.objects import ObjectCodec
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Encoder, Folder, Restorer
+from recordable.engine.codec import Encoder, Folder, Matcher
 from recordable.engine.plan import Update, Value
 from recordable.format.records import Node, has_tag
 from recordable.paths import TreePath
@@ -27,13 +27,13 @@ class EntryCodec(ObjectCodec):
         with encoder.scope(splits_records=False):
             super().encode(obj, node, encoder)
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         """These gain and lose attributes as they are used, so a difference in them is no mismatch."""
-        if not has_tag(node, ObjectCodec.tag) or not restorer.means(node["class"], type(live)):
-            return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node, path)
-        attributes = match_entries(vars(live), node.get("attributes", {}), path, restorer, by_name=False)
-        return restorer.add(Update(path, live, _replace_attributes, (attributes,)))
+        if not has_tag(node, ObjectCodec.tag) or not matcher.means(node["class"], type(live)):
+            return matcher.wrong_kind(live, node, path)
+        matcher.pair(live, node, path)
+        attributes = match_entries(vars(live), node.get("attributes", {}), path, matcher, by_name=False)
+        return matcher.add(Update(path, live, _replace_attributes, (attributes,)))
 
 
 def _replace_attributes(live: Any, attributes: dict[str, Any]) -> None:

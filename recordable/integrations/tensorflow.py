@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from recordable.codecs.python.registered import Converter
-from recordable.engine.codec import Restorer, Unstorable
+from recordable.engine.codec import Matcher, Unstorable
 from recordable.engine.plan import Keep, Value
 from recordable.engine.registry import codec
 from recordable.format.records import Node, has_tag
@@ -89,12 +89,12 @@ class DatasetCodec(Converter):
         rows = tf.constant(pieces, tf.string, (len(sizes), len(components)))
         return tf.data.Dataset.from_tensor_slices(rows).map(parsed)
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         """The live pipeline stays. One stored pass in its place would freeze its shuffling and augmentation."""
         if not has_tag(node, self.tag):
-            return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node, path)
-        restorer.supply(live.element_spec, deeply=True)
+            return matcher.wrong_kind(live, node, path)
+        matcher.pair(live, node, path)
+        matcher.supply(live.element_spec, deeply=True)
         return Keep(live)
 
     def are_equal(self, live: Any, loaded: Any) -> bool:

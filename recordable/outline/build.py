@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, TypeGuard
 
 from recordable.checkpoint.files import Files
+from recordable.checkpoint.handle import Checkpoint
 from recordable.checkpoint.stored_bytes import StoredBytes
 from recordable.format import layout, safetensors, strict_json
 from recordable.format.arrays import ARRAY_FIELDS, PLACEMENT_FIELDS, Span, place
@@ -37,9 +38,9 @@ _LARGEST_JSON = 1 << 20
 _RECORD_START = re.compile(rb'\{\s*"recordable"\s*:')
 
 
-def outline(files: Files, root: str, *, path: TreePath = (), opens_json: bool = False) -> Item:
-    """The item of a record. If it `opens_json`, the JSON files that a class wrote have children too."""
-    return _Builder(files, opens_json).build(root, path)
+def outline(checkpoint: Checkpoint, *, path: TreePath = (), opens_json: bool = False) -> Item:
+    """The item of its root. If it `opens_json`, the JSON files that a class wrote have children too."""
+    return _Builder(checkpoint.files, opens_json).build(checkpoint.root_path, path)
 
 
 def outline_of_plain(files: Files, value: object, path: TreePath) -> Item:

@@ -54,12 +54,12 @@ def _by_generator(difference: Difference) -> Difference:
 def _roots(checkpoint: Checkpoint) -> Item:
     """The state, and what the manifest keeps beside it, under one item."""
     manifest, files = checkpoint.manifest, checkpoint.files
-    parts = [outline(files, checkpoint.root_path, opens_json=True)]
+    parts = [outline(checkpoint, opens_json=True)]
     if not checkpoint.within:
         if manifest.generators:
-            parts.append(outline(files, manifest.generators, path=_GENERATORS))
+            parts.append(outline(checkpoint.choose(manifest.generators), path=_GENERATORS))
         for rank, record in list(enumerate(layout.rank_records(files.listing)))[1:]:
-            parts.append(outline(files, record, path=(Label(f"(rank {rank})"),)))
+            parts.append(outline(checkpoint.choose(record), path=(Label(f"(rank {rank})"),)))
         plain = {"(metadata)": manifest.metadata} | (
             {"(step)": manifest.run.step, "(metrics)": manifest.run.metrics} if manifest.run else {}
         )

@@ -15,7 +15,7 @@ from recordable.checkpoint import folders
 from recordable.codecs.pyhocon import decode_tree, encode_tree, match_tree
 from recordable.codecs.python.state import decode_state, encode_state
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher
 from recordable.engine.plan import AsStored, Update, Value
 from recordable.engine.registry import codec
 from recordable.errors import RebuildError, damaged
@@ -181,10 +181,10 @@ class TreeRecordCodec(_ConfigCodec):
         obj.config = decode_tree(node)
         return obj
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if vars(live).keys() != {"config"}:
-            return restorer.replace(live, node, path)
-        return match_tree(live, live.config, node, path, restorer)
+            return matcher.replace(live, node, path)
+        return match_tree(live, live.config, node, path, matcher)
 
 
 @codec
@@ -205,12 +205,12 @@ class FileRecordCodec(_ConfigCodec):
         obj._unpack(hocon.Bundle(node["main"], files, decoder.decode(node["includes"])))
         return obj
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         """The live object comes to point at the stored copy. The file that it pointed at is left alone."""
         if vars(live).keys() != {"_origin"} or not has_tag(node, self.tag):
-            return restorer.replace(live, node, path)
-        restorer.pair(live, node, path)
-        return restorer.add(Update(path, live, _point_at, (AsStored(node),)))
+            return matcher.replace(live, node, path)
+        matcher.pair(live, node, path)
+        return matcher.add(Update(path, live, _point_at, (AsStored(node),)))
 
     def are_equal(self, live: Any, loaded: Any) -> bool:
         return bool(

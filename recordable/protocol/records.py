@@ -10,9 +10,9 @@ from typing import Any, Self
 from recordable.codecs.python.containers import CollectionCodec
 from recordable.codecs.python.custom_save import can_take
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Decoder, Encoder, Folder, Restorer, has_state_dict
+from recordable.engine.codec import Decoder, Encoder, Folder, Matcher, has_state_dict
 from recordable.engine.nested_calls import generators_preserved
-from recordable.engine.plan import LoadState, Value
+from recordable.engine.plan import LoadState, Turn, Value
 from recordable.engine.registry import add, codec_for
 from recordable.errors import RebuildError
 from recordable.format.records import Node, Tagged
@@ -123,12 +123,12 @@ class MappingCodec(CollectionCodec):
         _construct(mapping, dict(decoder.decode_pairs(node["items"])))
         return mapping
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         """What a constructor took from the records would go stale, so it runs again once they are restored."""
-        value = super().match(live, node, path, restorer)
+        value = super().match(live, node, path, matcher)
         constructor = type(live).__init__
         if vars(live) and constructor is not RecordableMapping.__init__ and can_take(constructor, 2):
-            restorer.defer(restorer.add, LoadState(path, live, _construct, (live,), goes_last=True))
+            matcher.defer(matcher.add, LoadState(path, live, _construct, (live,), Turn.LAST))
         return value
 
 

@@ -13,7 +13,7 @@ from recordable.checkpoint.commit import Transaction
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.handle import Checkpoint, Commit
 from recordable.checkpoint.parallel import in_parallel
-from recordable.checkpoint.plan import File, Plan
+from recordable.checkpoint.plan import File, WritePlan
 from recordable.checkpoint.stored_bytes import StoredBytes
 from recordable.checkpoint.writer import Reuse
 from recordable.errors import (
@@ -159,7 +159,7 @@ def _transfer(checkpoint: Checkpoint, transaction: Transaction, reuse: Reuse | N
     ]
     with transaction.cleared_on_failure():
         files.find_all(files.listing)
-        transaction.write(Plan(planned, manifest), reuse)
+        transaction.write(WritePlan(planned, manifest), reuse)
         try:
             Files(staging.store, [staging.path], manifest.files).check_unread()
         except CorruptError as error:

@@ -60,7 +60,7 @@ def _check_target(target: Location, replace: bool) -> None:
 
 
 def _export(checkpoint: Checkpoint, target: Location, at: str) -> Exported:
-    weights = weights_at(outline(checkpoint.files, checkpoint.root_path), Selector.parse(at))
+    weights = weights_at(outline(checkpoint), Selector.parse(at))
     return (
         _export_loaded(checkpoint, target, at)
         if weights is None
@@ -82,7 +82,7 @@ def _export_loaded(checkpoint: Checkpoint, target: Location, at: str) -> Exporte
             remedy="Choose a module with --at.",
         )
     with open_stream(io.BytesIO(dumps(dict(state)))) as stream:
-        entries = outline(stream.files, stream.root_path).children
+        entries = outline(stream).children
         return _write({str(name): each.resolved for name, each in entries.items()}, stream.files, target)
 
 

@@ -16,7 +16,7 @@ from recordable.trust.allowlist import is_allowlisted
 from recordable.trust.importer import Importer
 
 
-def is_unvetted(name: str) -> bool:
+def is_off_the_allowlist(name: str) -> bool:
     """Whether the name belongs in the manifest's note."""
     try:
         return not is_allowlisted(name)

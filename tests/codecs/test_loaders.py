@@ -110,3 +110,21 @@ def test_a_stateful_loader_is_stored_as_its_position_without_its_dataset(tmp_pat
     recordable.restore({"loader": live}, tmp_path)
     loaded = recordable.load(tmp_path, provide={"loader": provided})["loader"]
     assert [next(iter(each)).tolist() for each in (live, loaded)] == [[2, 3], [2, 3]]
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_a_stateful_loader_is_not_started_before_the_script_has_set_its_epoch(tmp_path):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+
+    def loader():
+        sampler = stateful.sampler.StatefulDistributedSampler(range(40), num_replicas=1, rank=0)
+        return stateful.StatefulDataLoader(range(40), batch_size=4, sampler=sampler, num_workers=1)
+
+    saved, live = loader(), loader()
+    saved.sampler.set_epoch(3)
+    next(unbroken := iter(saved))
+    with pytest.warns(UserWarning, match="its position is stored"):
+        recordable.save({"loader": saved}, tmp_path)
+    recordable.restore({"loader": live}, tmp_path)
+    live.sampler.set_epoch(3)
+    assert [each.tolist() for each in live] == [each.tolist() for each in unbroken]

@@ -1,6 +1,7 @@
 """Each stored value is consumed, equal to its live value, or in the report. No codec can opt out."""
 
 import collections
+import pathlib
 
 import numpy as np
 import pytest
@@ -69,12 +70,12 @@ VALUES = {
 }
 
 
-def does_nothing(self, live, node, path, restorer):
+def does_nothing(self, live, node, path, matcher):
     return Keep(live)
 
 
-def only_pairs(self, live, node, path, restorer):
-    restorer.pair(live, node, path)
+def only_pairs(self, live, node, path, matcher):
+    matcher.pair(live, node, path)
     return Keep(live)
 
 
@@ -168,3 +169,66 @@ def test_an_ordinary_resume_has_nothing_to_report(tmp_path):
         return [model, optimizer, scheduler, average, torch.amp.GradScaler("cpu"), {"losses": [0.5] * steps}]
 
     assert restored(job(0), job(3), tmp_path) == NOTHING_TO_REPORT
+
+
+class Noise:
+    def __init__(self):
+        self.level = torch.rand(1).item() * 0
+
+
+def test_comparing_draws_nothing_from_the_resumed_generators(tmp_path):
+    recordable.register(Noise, lambda noise: None, lambda data, version: Noise())
+    model = linear(1.0)
+    model.noise = Noise()
+    recordable.Run(tmp_path).save(1, {"model": model})
+    expected = torch.rand(3)
+    recordable.Run(tmp_path).resume({"model": model})
+    assert torch.equal(torch.rand(3), expected)
+
+
+class SavesItself(Forgetful):
+    def save(self, folder):
+        recordable.save(vars(self), pathlib.Path(folder) / "all")
+
+    @classmethod
+    def load(cls, folder):
+        loaded = cls(0.0)
+        vars(loaded).update(recordable.load(pathlib.Path(folder) / "all"))
+        return loaded
+
+
+def test_what_an_own_load_gives_and_the_state_dict_leaves_out_is_reported(tmp_path):
+    assert restored({"x": SavesItself(1.0)}, {"x": SavesItself(1.0)}, tmp_path) == NOTHING_TO_REPORT
+    assert restored({"x": SavesItself(2.0)}, {"x": SavesItself(1.0)}, tmp_path).different == ["x/average"]
+
+
+def test_a_parameter_that_a_list_loses_is_reported_and_data_is_not(tmp_path):
+    def state(count):
+        return {
+            "weights": [nn.Parameter(torch.ones(1)) for _ in range(count)],
+            "data": [*torch.ones(count, 2)],
+        }
+
+    assert restored(state(2), state(1), tmp_path).different == ["weights/1"]
+
+
+def test_damage_in_what_is_only_compared_does_not_stop_a_partial_restore(tmp_path):
+    def state(value):
+        model = linear(value)
+        model.register_buffer("table", torch.full([1 << 21], 7.0), persistent=False)
+        return {"model": model, "other": 1}
+
+    recordable.save(state(1.0), tmp_path)
+    file = max(tmp_path.rglob("*.safetensors"), key=lambda each: each.stat().st_size)
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+    with pytest.warns(UserWarning, match="model/table could not be compared"):
+        report = recordable.restore(target := state(2.0), tmp_path, exclude=["other"])
+    assert report.different == ["model/table"] and target["model"].bias.tolist() == [1, 1]
+
+
+def test_a_fault_in_the_accounting_is_not_blamed_on_a_live_object(monkeypatch, tmp_path):
+    monkeypatch.setattr("recordable.engine.execute.unaccounted", lambda *arguments: {}["bug"])
+    with pytest.raises(recordable.RebuildError, match="bug"):
+        restored(linear(2.0), linear(1.0), tmp_path)

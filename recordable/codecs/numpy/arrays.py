@@ -16,7 +16,7 @@ from recordable.engine.codec import (
     Codec,
     Decoder,
     Encoder,
-    Restorer,
+    Matcher,
     SharedMemory,
     shape_difference,
 )
@@ -77,29 +77,29 @@ class NdarrayCodec(ArrayCodec):
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return decoder.array(node)
 
-    def match(self, live: np.ndarray, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: np.ndarray, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if not has_tag(node, self.tag, ObjectArrayCodec.tag):
-            return restorer.wrong_kind(live, node, path)
+            return matcher.wrong_kind(live, node, path)
         if live.shape in ((0,), (0, *node["shape"][1:])) or not live.flags.writeable:
-            return restorer.replace(live, node, path)
+            return matcher.replace(live, node, path)
         if list(live.shape) != node["shape"]:
-            return restorer.mismatch(live, path, shape_difference(live, node))
+            return matcher.mismatch(live, path, shape_difference(live, node))
         dtype = dtype_from(node["dtype"])
         if dtype != live.dtype:
             if not np.can_cast(dtype, live.dtype, "same_kind" if dtype.kind in "fc" else "safe"):
-                return restorer.mismatch(live, path, f"stored as {dtype}, but the target has {live.dtype}")
-            restorer.different(path)
-        restorer.pair(live, node, path)
+                return matcher.mismatch(live, path, f"stored as {dtype}, but the target has {live.dtype}")
+            matcher.different(path)
+        matcher.pair(live, node, path)
         if node.tag == ObjectArrayCodec.tag:
-            restorer.supply(live.tolist(), deeply=True)
+            matcher.supply(live.tolist(), deeply=True)
             # Built from a copy of the node, so that its items refer to live objects, itself included.
-            return restorer.add(Update(path, live, np.copyto, (Build(node.with_fields()),)))
+            return matcher.add(Update(path, live, np.copyto, (Build(node.with_fields()),)))
         elements = _address(live), live.dtype, live.shape, live.strides
-        if (other := restorer.first_source(elements, node)) is not node and live.size:
-            first, second = restorer.load(other, node)
+        if (other := matcher.first_source(elements, node)) is not node and live.size:
+            first, second = matcher.load(other, node)
             is_same = first.astype(second.dtype).tobytes() == second.tobytes()
-            return Keep(live) if is_same else restorer.mismatch(live, path, TIED_BUT_DIFFERENT)
-        return restorer.add(CopyInto(path, live, node))
+            return Keep(live) if is_same else matcher.mismatch(live, path, TIED_BUT_DIFFERENT)
+        return matcher.add(CopyInto(path, live, node))
 
     def are_equal(self, live: Any, loaded: Any) -> bool:
         if not isinstance(loaded, np.ndarray) or live.shape != loaded.shape:

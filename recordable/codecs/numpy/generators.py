@@ -9,7 +9,7 @@ import numpy as np
 from recordable.codecs.python.generators import GeneratorCodec
 from recordable.codecs.python.scalars import scalar
 from recordable.engine.builder import Fields
-from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Restorer, Unstorable
+from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Matcher, Unstorable
 from recordable.engine.plan import Keep, Value
 from recordable.engine.registry import codec
 from recordable.format.records import Node, Tagged, has_tag
@@ -60,11 +60,11 @@ class NumpyGeneratorCodec(Codec):
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return np.random.Generator(decoder.decode(node["bits"]))
 
-    def match(self, live: np.random.Generator, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: np.random.Generator, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if not has_tag(node, self.tag):
-            return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node, path)
-        restorer.match(live.bit_generator, node["bits"], path, is_fixed=True, always=True)
+            return matcher.wrong_kind(live, node, path)
+        matcher.pair(live, node, path)
+        matcher.match(live.bit_generator, node["bits"], path, in_place=True, always=True)
         return Keep(live)
 
     def live_part(self, live: Any, name: str) -> Any:

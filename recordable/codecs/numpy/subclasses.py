@@ -10,7 +10,7 @@ from recordable.codecs.numpy.dtypes import describe
 from recordable.codecs.python.registered import Converter
 from recordable.codecs.python.state import attributes_of, encode_state, set_attributes
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer, Unstorable
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher, Unstorable
 from recordable.engine.plan import Keep, Update, Value
 from recordable.engine.registry import codec
 from recordable.format.records import Node, Tagged, has_tag
@@ -73,21 +73,21 @@ class DerivedArrayCodec(Codec):
             _set_state(array, decoder.decode(node.get("state", node.get("attributes"))))
         return array
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if has_tag(node, "object"):  # Release 1.0 stored one so if its `__reduce__` called its class.
-            return restorer.replace(live, node, path)
+            return matcher.replace(live, node, path)
         plain = self.live_part(live, "array")
-        value = restorer.match(
-            plain, node["array"] if has_tag(node, self.tag) else node, path, is_fixed=restorer.is_fixed
+        value = matcher.match(
+            plain, node["array"] if has_tag(node, self.tag) else node, path, in_place=matcher.in_place
         )
         if not isinstance(value, Keep):
-            restorer.supply(_state_of(live), deeply=True)
-            return restorer.replace(live, node, path)
-        restorer.pair(live, node, path)
-        if not (has_tag(node, self.tag) and restorer.means(node["class"], type(live))):
-            restorer.different(path)
+            matcher.supply(_state_of(live), deeply=True)
+            return matcher.replace(live, node, path)
+        matcher.pair(live, node, path)
+        if not (has_tag(node, self.tag) and matcher.means(node["class"], type(live))):
+            matcher.different(path)
         elif (saved := node.get("state", node.get("attributes"))) is not None:
-            restorer.add(Update(path, live, _set_state, (restorer.match(_state_of(live), saved, path),)))
+            matcher.add(Update(path, live, _set_state, (matcher.match(_state_of(live), saved, path),)))
         return Keep(live)
 
     def live_part(self, live: Any, name: str) -> Any:

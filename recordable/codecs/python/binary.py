@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from recordable.engine.builder import Fields
-from recordable.engine.codec import ArrayCodec, Decoder, Encoder, Restorer, SharedMemory
+from recordable.engine.codec import ArrayCodec, Decoder, Encoder, Matcher, SharedMemory
 from recordable.engine.plan import AsStored, Update, Value
 from recordable.engine.registry import add
 from recordable.format.arrays import StoredArray
@@ -42,13 +42,13 @@ class BinaryCodec(ArrayCodec):
             raise ValueError(f"its items have {node['itemsize']} bytes, and another size on this platform")
         return array.array(node["typecode"], bytes(data))
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if not (self.has_identity and has_tag(node, self.tag)) or node.get("typecode") != getattr(
             live, "typecode", None
         ):
-            return restorer.replace(live, node, path)
-        restorer.pair(live, node, path)
-        return restorer.add(Update(path, live, operator.setitem, (slice(None), AsStored(node))))
+            return matcher.replace(live, node, path)
+        matcher.pair(live, node, path)
+        return matcher.add(Update(path, live, operator.setitem, (slice(None), AsStored(node))))
 
     def are_equal(self, live: Any, loaded: Any) -> bool:
         return isinstance(loaded, bytes | bytearray | array.array) and bytes(live) == bytes(loaded)

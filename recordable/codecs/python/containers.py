@@ -9,15 +9,14 @@ from recordable.codecs.python.entries import check_positions, match_entries, mat
 from recordable.codecs.python.state import decode_state, encode_state, get_state
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
 from recordable.engine.builder import Fields
-from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Folder, Restorer
-from recordable.engine.live import holds_state, positions
-from recordable.engine.plan import Assemble, Keep, Update, Value
+from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Folder, Matcher
+from recordable.engine.live import PLAIN, holds_state, positions
+from recordable.engine.plan import Assemble, Keep, Turn, Update, Value
 from recordable.engine.registry import codec
-from recordable.format.records import Node, Tagged, container_base, entries, is_plain
+from recordable.format.records import Node, Tagged, container_base, entries, follow, has_tag, is_plain, walk
 from recordable.paths import TreePath
 
 _BASES = (OrderedDict, dict, list, deque, set, frozenset, tuple)
-_SIMPLE = (str, int, float, bool, type(None))
 _MANY_ITEMS = 1000
 
 
@@ -26,33 +25,33 @@ def base_of(cls: type) -> Any:
     return next(base for base in _BASES if issubclass(cls, base))
 
 
-def match_container(live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+def match_container(live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
     """A container of the stored kind is filled. Any other is replaced, unless it holds weights."""
     base, kind = base_of(type(live)), container_base(node)
     is_same_kind = kind == ("dict" if base is OrderedDict else base.__name__)
     if is_same_kind and base is tuple:
-        is_same_kind = restorer.means(_field(node, "class") or "tuple", type(live))
-    if not is_same_kind and (holds_state(live) or restorer.is_fixed):
+        is_same_kind = matcher.means(_field(node, "class") or "tuple", type(live))
+    if not is_same_kind and (holds_state(live) or matcher.in_place):
         if kind not in ("list", "tuple", "deque") or base not in (list, tuple, deque):
-            return restorer.wrong_kind(live, node, path)
+            return matcher.wrong_kind(live, node, path)
     elif not is_same_kind or base is frozenset:
-        return restorer.replace(live, node, path)
+        return matcher.replace(live, node, path)
 
     if base is tuple:
-        value = _match_tuple(live, node, path, restorer)
+        value = _match_tuple(live, node, path, matcher)
     else:
-        restorer.pair(live, node, path)
+        matcher.pair(live, node, path)
         value = Keep(live)
         if not issubclass(base, dict):
-            _match_sequence(live, node, path, restorer)
+            _match_sequence(live, node, path, matcher)
         elif all(is_plain(key) for key, _ in entries(node)):
-            _match_dict(live, node, path, restorer)
+            _match_dict(live, node, path, matcher)
         else:  # Its keys may be parameters, or anything else in the target.
-            restorer.supply(list(base.keys(live)), deeply=True)
-            restorer.defer(_match_dict, live, node, path, restorer, needs_keys=True)
+            matcher.supply(list(base.keys(live)), deeply=True)
+            matcher.defer(_match_dict, live, node, path, matcher, needs_keys=True)
     is_subclass = type(live) not in _BASES  # A built-in container takes just the items.
     if is_subclass and isinstance(node, Tagged) and ("attributes" in node or "state" in node):
-        match_state(live, get_state(live), node, path, restorer, into=value)
+        match_state(live, get_state(live), node, path, matcher, into=value)
     return value
 
 
@@ -60,35 +59,41 @@ def _field(node: Node, name: str) -> Any:
     return node.get(name) if isinstance(node, Tagged) else None
 
 
-def _match_dict(live: Any, node: Node, path: TreePath, restorer: Restorer) -> None:
+def _match_dict(live: Any, node: Node, path: TreePath, matcher: Matcher) -> None:
     current = dict(base_of(type(live)).items(live))
-    values = match_entries(
-        current, restorer.entries(node), path, restorer, by_name=not path and bool(current)
-    )
-    restorer.add(Update(path, live, _refill_dict, (values,)))
+    values = match_entries(current, matcher.entries(node), path, matcher, by_name=not path and bool(current))
+    for turn in _turns([key for key, _ in entries(node)]):
+        matcher.add(Update(path, live, _refill_dict, (values,), turn))
 
 
-def _match_sequence(live: Any, node: Node, path: TreePath, restorer: Restorer) -> None:
+def _turns(keys: list[Node]) -> list[Turn]:
+    """A frozen dataclass among the keys may be filled later, which changes its hash. So insert them again."""
+    may_change = any(has_tag(follow(each), "object") for each in walk(keys))
+    return [Turn.FIRST, Turn.SECOND] if may_change else [Turn.FIRST]
+
+
+def _match_sequence(live: Any, node: Node, path: TreePath, matcher: Matcher) -> None:
     base = base_of(type(live))
     if base is set:
-        restorer.supply(live, deeply=True)
+        matcher.supply(live, deeply=True)
     current = {} if base is set else dict(enumerate(base.__iter__(live)))
     by_name = not path and holds_state(list(current.values()))
     saved = {index: item for index, (_, item) in enumerate(entries(node))}
-    values = match_entries(current, saved, path, restorer, by_name=by_name)
-    restorer.defer(check_positions, values, path, restorer)
-    restorer.add(Update(path, live, _refill_sequence, (values, _field(node, "maxlen"))))
+    values = match_entries(current, saved, path, matcher, by_name=by_name)
+    matcher.defer(check_positions, values, path, matcher)
+    for turn in _turns(list(saved.values()) if base is set else []):
+        matcher.add(Update(path, live, _refill_sequence, (values, _field(node, "maxlen")), turn))
 
 
-def _match_tuple(live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+def _match_tuple(live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
     """What it holds is filled, and the tuple itself is replaced only if one of its items is."""
     current, items = dict(zip(positions(live), live, strict=True)), [item for _, item in entries(node)]
-    is_named, is_fixed = hasattr(type(live), "_fields"), restorer.is_fixed
+    is_named, in_place = hasattr(type(live), "_fields"), matcher.in_place
     names = (is_named and _field(node, "fields")) or [*current, *range(len(live), len(items))]
     saved = dict(zip(names, items, strict=False))
-    values = match_entries(current, saved, path, restorer, by_name=is_fixed or is_named, is_fixed=is_fixed)
+    values = match_entries(current, saved, path, matcher, by_name=in_place or is_named, in_place=in_place)
     if not is_named:
-        restorer.defer(check_positions, values, path, restorer)
+        matcher.defer(check_positions, values, path, matcher)
     return Assemble(_tuple_of, (live, values))
 
 
@@ -138,8 +143,8 @@ class _Builtin(Codec):
     def folder(self, obj: Any) -> Folder:
         return _folder_by_size(obj)
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
-        return match_container(live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        return match_container(live, node, path, matcher)
 
 
 @codec
@@ -181,7 +186,7 @@ class TupleCodec(_Builtin):
     types = (tuple,)
 
     def encode(self, obj: tuple[Any, ...], node: Fields, encoder: Encoder) -> None:
-        if all(type(item) in _SIMPLE for item in obj):  # Constants are shared by chance, not by design.
+        if all(type(item) in PLAIN for item in obj):  # Constants are shared by chance, not by design.
             encoder.forget(obj)
         node["items"] = encoder.encode_items(obj)
 
@@ -251,8 +256,8 @@ class CollectionCodec(StatefulCodec):
         else:
             _refill(obj, [decoder.decode(item) for item in node["items"]])
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
-        return (match_state_dict if can_load_state(live) else match_container)(live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        return (match_state_dict if can_load_state(live) else match_container)(live, node, path, matcher)
 
     def live_part(self, live: Any, name: str) -> Any:
         if name in ("attributes", "state"):

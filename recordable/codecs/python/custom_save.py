@@ -9,10 +9,11 @@ from typing import Any
 
 from recordable.checkpoint import folders
 from recordable.checkpoint.files import Files
+from recordable.codecs.python.state import attributes_of
 from recordable.codecs.python.stateful import can_load_state
 from recordable.engine import nested_calls
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher
 from recordable.engine.plan import Assemble, AsStored, LoadState, Value, load_state_dict
 from recordable.engine.registry import Priority, add, codec_by_type
 from recordable.errors import RebuildError, StorageError, UnsupportedError
@@ -22,6 +23,7 @@ from recordable.format.records import Node, Tagged, has_kind
 from recordable.format.tags import Kind
 from recordable.names import full_classname
 from recordable.paths import TreePath, show
+from recordable.settings import passed_on, resolve
 from recordable.trust.importer import Importer, trusting
 from stores import locate
 
@@ -63,9 +65,9 @@ class CustomSaveCodec(Codec):
         name = node["class"] = encoder.name(type(obj))
         given = encoder.context.scratch() / "output"
         given.mkdir()
-        with nested_calls.holding(
-            nested_calls.saving, nested_calls.OuterSave(given, encoder.context, tuple(encoder.path))
-        ):
+        outer = nested_calls.OuterSave(given, encoder.context, tuple(encoder.path))
+        options = resolve(nested_pickle_fallback=encoder.context.options.pickle_fallback)
+        with nested_calls.holding(nested_calls.saving, outer), passed_on(options):
             _save_into(obj, given, f"The `save` of {name}, at {show(encoder.path)},")
         is_conventional = list(given.iterdir()) == [given / name] and (given / name).is_dir()
         node["given"] = "parent" if is_conventional else "folder"
@@ -84,22 +86,26 @@ class CustomSaveCodec(Codec):
         with trusting(cls), nested_calls.holding(nested_calls.loading, context):
             return nested_calls.call(cls, "load", folder.parent if node.get("given") == "parent" else folder)
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if not has_kind(node, Kind.CUSTOM_SAVE):  # It had no `save` of its own when it was stored.
-            return codec_by_type(type(live)).match(live, node, path, restorer)
+            return codec_by_type(type(live)).match(live, node, path, matcher)
         if (inner := _saved_by_super(type(live), node)) is not None:
-            restorer.redirect(node, inner)
-            restorer.pair(live, node, path)
-            return codec_by_type(type(live)).match(live, inner, path, restorer)
+            matcher.redirect(node, inner)
+            matcher.pair(live, node, path)
+            return codec_by_type(type(live)).match(live, inner, path, matcher)
         # The records that its `load` will open have their classes in there.
-        restorer.supply(live, deeply=True)
+        matcher.supply(live, deeply=True)
         if not can_load_state(live):
-            return restorer.replace(live, node, path)
-        restorer.pair(live, node, path)
-        if not can_load_state(*restorer.load(node)):
-            return restorer.wrong_kind(live, node, path)
+            return matcher.replace(live, node, path)
+        matcher.pair(live, node, path)
+        (twin,) = matcher.load(node)
+        if not can_load_state(twin):
+            return matcher.wrong_kind(live, node, path)
+        for name, loaded in attributes_of(twin).items():
+            if matcher.selects(place := (*path, name)):
+                matcher.expect(live, loaded, place)
         state = Assemble(operator.methodcaller("state_dict"), (AsStored(node),))
-        return restorer.add(LoadState(path, live, load_state_dict, (state,)))
+        return matcher.add(LoadState(path, live, load_state_dict, (state,)))
 
     def live_part(self, live: Any, name: str) -> Any:
         return codec_by_type(type(live)).live_part(live, name)

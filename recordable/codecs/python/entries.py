@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from recordable.codecs.python.state import can_hold, is_attributes, set_state
-from recordable.engine.codec import Restorer
-from recordable.engine.live import holds_state
+from recordable.engine.codec import Matcher
+from recordable.engine.live import holds_state, reachable
 from recordable.engine.plan import Entries, Keep, Replace, Update, Value
 from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
@@ -17,10 +17,10 @@ def match_entries(
     live: Mapping[Any, Any],
     saved: Mapping[Any, Node],
     path: TreePath,
-    restorer: Restorer,
+    matcher: Matcher,
     *,
     by_name: bool,
-    is_fixed: bool = False,
+    in_place: bool = False,
 ) -> Entries:
     """Return the entries that the container ends up with, in their order.
 
@@ -31,38 +31,44 @@ def match_entries(
     for key, node in saved.items():
         place = (*path, key)
         if key in live:
-            values[key] = restorer.match(live[key], node, place, is_fixed=is_fixed)
-        elif not restorer.selects(place):
+            values[key] = matcher.match(live[key], node, place, in_place=in_place)
+        elif not matcher.selects(place):
             continue
         elif by_name:
-            restorer.unexpected(place)
+            matcher.unexpected(place)
         else:
             values[key] = Replace(node, place)
-            if restorer.holds_state(node):
-                restorer.defer(_drop_unless_paired, values, node, place, restorer)
+            if matcher.holds_state(node):
+                matcher.defer(_drop_unless_paired, values, node, place, matcher)
     for key, value in live.items():
         place = (*path, key)
         if key in saved:
             continue
-        if restorer.selects(place):
+        if matcher.selects(place):
             if not by_name and not holds_state(value, counts_arrays=isinstance(key, str)):
+                if any(map(_is_trained, reachable(value))):
+                    matcher.different(place)
                 continue
-            restorer.missing(place)
+            matcher.missing(place)
         values[key] = Keep(value)
     return Entries(values)
 
 
-def _drop_unless_paired(values: dict[Any, Value], node: Node, path: TreePath, restorer: Restorer) -> None:
+def _is_trained(value: Any) -> bool:
+    return hasattr(type(value), "is_leaf") and value.is_leaf is True and value.requires_grad
+
+
+def _drop_unless_paired(values: dict[Any, Value], node: Node, path: TreePath, matcher: Matcher) -> None:
     """A module is added to a container only if the target has that module elsewhere."""
-    if restorer.holds_state(node):
+    if matcher.holds_state(node):
         del values[path[-1]]
-        restorer.unexpected(path)
+        matcher.unexpected(path)
 
 
-def check_positions(items: Entries, path: TreePath, restorer: Restorer) -> None:
+def check_positions(items: Entries, path: TreePath, matcher: Matcher) -> None:
     """An item that is left out of a sequence must not make those after it move up."""
     if holes := [index for index in range(len(items.values)) if index not in items.values]:
-        restorer.mismatch(None, (*path, holes[0]), "left out, which would move the items after it")
+        matcher.mismatch(None, (*path, holes[0]), "left out, which would move the items after it")
 
 
 def match_state(
@@ -70,7 +76,7 @@ def match_state(
     state: Any,
     node: Tagged,
     path: TreePath,
-    restorer: Restorer,
+    matcher: Matcher,
     *,
     by_name: bool = False,
     into: Value | None = None,
@@ -84,9 +90,9 @@ def match_state(
         current, saved = dict(state or {}), dict(node.get("attributes", {}))
         for name in [name for name in saved if not can_hold(live, name)]:
             del saved[name]
-            if restorer.selects((*path, name)):
-                restorer.unexpected((*path, name))
-        attributes = match_entries(current, saved, path, restorer, by_name=by_name)
+            if matcher.selects((*path, name)):
+                matcher.unexpected((*path, name))
+        attributes = match_entries(current, saved, path, matcher, by_name=by_name)
         unsaved = [name for name in current if name not in attributes.values]
         # Behind these the class has a default, or a cached property. The rest its code may have come to need.
         stale = [
@@ -94,10 +100,10 @@ def match_state(
         ]
         kept = {name: current[name] for name in unsaved if name not in stale}
         for name in kept:
-            restorer.different((*path, name))
-        restorer.add(Update(path, target, _set_attributes, (attributes, kept, stale)))
+            matcher.different((*path, name))
+        matcher.add(Update(path, target, _set_attributes, (attributes, kept, stale)))
     elif (whole := node.get("state", node.get("attributes"))) is not None:
-        restorer.add(Update(path, target, set_state, (restorer.match(state, whole, path),)))
+        matcher.add(Update(path, target, set_state, (matcher.match(state, whole, path),)))
 
 
 def _set_attributes(

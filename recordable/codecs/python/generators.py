@@ -6,7 +6,7 @@ import random
 from typing import Any
 
 from recordable.engine.builder import Fields
-from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Restorer
+from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Matcher
 from recordable.engine.plan import AsStored, LoadState, Value
 from recordable.engine.registry import codec
 from recordable.format.records import Node, Tagged, has_tag
@@ -38,14 +38,14 @@ class GeneratorCodec(Codec):
         self.set(generator, decoder.decode(node["state"]))
         return generator
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if not has_tag(node, self.tag):
-            return restorer.wrong_kind(live, node, path)
+            return matcher.wrong_kind(live, node, path)
         if node["algorithm"] != self.algorithm(live):
             problem = f"stored as a {node['algorithm']} generator, but the target has {self.algorithm(live)}"
-            return restorer.mismatch(live, path, problem)
-        restorer.pair(live, node, path)
-        return restorer.add(LoadState(path, live, self.set, (AsStored(node["state"]),)))
+            return matcher.mismatch(live, path, problem)
+        matcher.pair(live, node, path)
+        return matcher.add(LoadState(path, live, self.set, (AsStored(node["state"]),)))
 
     def live_part(self, live: Any, name: str) -> Any:
         return self.get(live) if name == "state" else ABSENT

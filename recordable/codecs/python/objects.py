@@ -15,7 +15,7 @@ from recordable.codecs.python.state import (
 )
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Decoder, Encoder, Restorer, Unstorable, has_state_dict
+from recordable.engine.codec import Decoder, Encoder, Matcher, Unstorable, has_state_dict
 from recordable.engine.live import holds_state
 from recordable.engine.plan import Keep, Value
 from recordable.engine.registry import codec
@@ -89,19 +89,19 @@ class ObjectCodec(StatefulCodec):
         _add_new_fields(obj)
         return obj
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if can_load_state(live):
-            return match_state_dict(live, node, path, restorer)
+            return match_state_dict(live, node, path, matcher)
         if not (has_tag(node, self.tag) and self._can_fill(live, node)):
             is_precious = holds_state(live, counts_arrays=False)
-            return (restorer.wrong_kind if is_precious else restorer.replace)(live, node, path)
-        if not restorer.means(node["class"], type(live)):
-            if not holds_state(live) and not restorer.is_fixed:
-                return restorer.replace(live, node, path)
-            restorer.different(path)
-        restorer.pair(live, node, path)
+            return (matcher.wrong_kind if is_precious else matcher.replace)(live, node, path)
+        if not matcher.means(node["class"], type(live)):
+            if not holds_state(live) and not matcher.in_place:
+                return matcher.replace(live, node, path)
+            matcher.different(path)
+        matcher.pair(live, node, path)
         state = self.stored_state(live, _recipe(live)[2])
-        match_state(live, state, node, path, restorer, by_name=dataclasses.is_dataclass(live))
+        match_state(live, state, node, path, matcher, by_name=dataclasses.is_dataclass(live))
         return Keep(live)
 
     def live_part(self, live: Any, name: str) -> Any:

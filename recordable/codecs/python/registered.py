@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer, Unstorable, has_state_dict
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher, Unstorable, has_state_dict
 from recordable.engine.live import are_equal
 from recordable.engine.plan import Build, Update, Value
 from recordable.engine.registry import Priority, add, codec, codec_for, route
@@ -70,13 +70,13 @@ class Converter(StatefulCodec):
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return self.from_data(decoder.decode(node["data"]), node.version)
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if can_load_state(live):
-            return match_state_dict(live, node, path, restorer)
+            return match_state_dict(live, node, path, matcher)
         if not has_tag(node, self.tag) or not self.can_refill(live, node):
-            return restorer.replace(live, node, path)
-        restorer.pair(live, node, path)
-        return restorer.add(Update(path, live, self.refill, (Build(node.with_fields()),)))
+            return matcher.replace(live, node, path)
+        matcher.pair(live, node, path)
+        return matcher.add(Update(path, live, self.refill, (Build(node.with_fields()),)))
 
     def live_part(self, live: Any, name: str) -> Any:
         return self.to_data(live) if name == "data" else super().live_part(live, name)

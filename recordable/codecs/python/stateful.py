@@ -8,18 +8,20 @@ from typing import Any, TypeVar
 
 from recordable.engine.builder import Fields, replace_node
 from recordable.engine.codec import (
+    MISSING,
+    UNEXPECTED,
     Codec,
     Decoder,
     Encoder,
     Folder,
-    Restorer,
+    Matcher,
     Unstorable,
     has_state_dict,
     shape_difference,
 )
 from recordable.engine.live import children_of
 from recordable.engine.nested_calls import inherits_recordable
-from recordable.engine.plan import AsStored, Build, LoadState, Value, load_state_dict
+from recordable.engine.plan import AsStored, Build, LoadState, Turn, Value, load_state_dict
 from recordable.engine.registry import add, codec, codec_for, route
 from recordable.format.records import (
     Node,
@@ -37,8 +39,6 @@ from recordable.names import full_classname
 from recordable.paths import TreePath
 
 T = TypeVar("T", bound=type)
-
-_MISSING, _UNEXPECTED = "missing from the checkpoint", "stored, but not in the target"
 
 
 def can_load_state(obj: object) -> bool:
@@ -101,71 +101,75 @@ def is_bare_state(node: Node) -> bool:
     )
 
 
-def match_state_dict(live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+def match_state_dict(live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
     """`load_state_dict` is called last of all, since the state may refer to anything else that is restored."""
     if is_bare_state(node):
         if not isinstance(current := live.state_dict(), Mapping):
-            return restorer.wrong_kind(live, node, path)
-        state, doubts = node, _compare_bare_state(current, node, path, restorer)
+            return matcher.wrong_kind(live, node, path)
+        state, doubts = node, _compare_bare_state(current, node, path, matcher)
     elif has_field(node, "state_dict"):
-        restorer.pair(live, node, path)
-        if "class" in node and not restorer.means(node["class"], type(live)):
-            restorer.different(path)
+        matcher.pair(live, node, path)
+        if "class" in node and not matcher.means(node["class"], type(live)):
+            matcher.different(path)
         state = node["state_dict"]
-        doubts = list(compare_state(live.state_dict(), state, path, restorer))
+        doubts = list(compare_state(live.state_dict(), state, path, matcher))
     else:
-        return restorer.wrong_kind(live, node, path)
+        return matcher.wrong_kind(live, node, path)
     if doubts:
-        restorer.defer(_rehearse, live, state, doubts, restorer)
-    return restorer.add(LoadState(path, live, load_state_dict, (Build(state),), goes_last=True))
+        matcher.defer(_rehearse, live, state, doubts, matcher)
+    return matcher.add(LoadState(path, live, load_state_dict, (Build(state),), Turn.LAST))
 
 
 def _compare_bare_state(
-    current: Any, node: Node, path: TreePath, restorer: Restorer
+    current: Any, node: Node, path: TreePath, matcher: Matcher
 ) -> list[tuple[TreePath, str]]:
     """Only its names say whose state it is, and a scheduler, for one, would take any dict."""
     doubts = []
-    for place, problem in compare_state(current, node, path, restorer):
-        if len(place) > len(path) + 1 or problem not in (_MISSING, _UNEXPECTED):
+    for place, problem in compare_state(current, node, path, matcher):
+        if len(place) > len(path) + 1 or problem not in (MISSING, UNEXPECTED):
             doubts.append((place, problem))
         elif not str(place[-1]).startswith("_"):  # Private names come and go with torch's releases.
-            (restorer.missing if problem == _MISSING else restorer.unexpected)(place)
+            (matcher.missing if problem == MISSING else matcher.unexpected)(place)
     return doubts
 
 
-def compare_state(
-    live: Any, node: Node, path: TreePath, restorer: Restorer
-) -> Iterator[tuple[TreePath, str]]:
+def compare_state(live: Any, node: Node, path: TreePath, matcher: Matcher) -> Iterator[tuple[TreePath, str]]:
     """Yield the names and shapes that differ. On the way, let what is live stand for gaps and for shards."""
     node = follow(node)
-    restorer.supply(live)
+    matcher.supply(live)
     if has_kind(node, Kind.GAP):
-        restorer.stand_in(live, node)
+        matcher.stand_in(live, node)
     elif has_field(node, "shape") and hasattr(live, "shape") and node.tag != "torch.nested":
         if list(live.shape) != node["shape"]:
             yield path, shape_difference(live, node)
         elif codec_for(type(live)).is_sharded and node.array:
-            restorer.match(live, node, path, always=True)
-            restorer.stand_in(live, node)
+            matcher.match(live, node, path, always=True)
+            matcher.stand_in(live, node)
     elif not is_plain(node) and len(path) < 16 and not has_state_dict(live):
         saved = {key: child for key, child in children(node) if is_plain(key)}
         current = children_of(live)
         has_names = isinstance(live, Mapping) and bool(live)
         for key, value in current.items():
             if key in saved:
-                yield from compare_state(value, saved[key], (*path, key), restorer)
+                yield from compare_state(value, saved[key], (*path, key), matcher)
             elif has_names and isinstance(key, str) and key in live:
-                yield (*path, key), _MISSING
+                yield (*path, key), MISSING
         for key in saved:
             if has_names and isinstance(key, str) and key not in current:
-                yield (*path, key), _UNEXPECTED
+                yield (*path, key), UNEXPECTED
     else:
-        restorer.supply(live, deeply=True)
+        matcher.supply(live, deeply=True)
 
 
-def _rehearse(live: Any, node: Node, doubts: list[tuple[TreePath, str]], restorer: Restorer) -> None:
+def fill_gaps(live: Any, node: Node, path: TreePath, matcher: Matcher) -> None:
+    """Let what is live stand for gaps and for shards, whatever else differs."""
+    for _ in compare_state(live, node, path, matcher):
+        pass
+
+
+def _rehearse(live: Any, node: Node, doubts: list[tuple[TreePath, str]], matcher: Matcher) -> None:
     """Only the object knows whether its state may grow or shrink, so let a copy of it try."""
-    preview = restorer.preview(node)
+    preview = matcher.preview(node)
     try:
         stand_in, state = copy.deepcopy((live, preview))
     except Exception:  # It cannot be copied, so the real call will have to tell.
@@ -174,7 +178,7 @@ def _rehearse(live: Any, node: Node, doubts: list[tuple[TreePath, str]], restore
         stand_in.load_state_dict(state)
     except Exception:
         for path, problem in doubts:
-            restorer.mismatch(live, path, problem)
+            matcher.mismatch(live, path, problem)
 
 
 class StateOnlyCodec(Codec):
@@ -201,16 +205,16 @@ class StateOnlyCodec(Codec):
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return decoder.importer.resolve_class(node["class"])._holding(decoder.decode(node["state_dict"]))
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if has_tag(node, self.tag):
-            restorer.pair(live, node, path)
+            matcher.pair(live, node, path)
             node = node["state_dict"]
         elif not is_bare_state(node):
-            return restorer.wrong_kind(live, node, path)
-        (state,) = restorer.load(node)
+            return matcher.wrong_kind(live, node, path)
+        (state,) = matcher.load(node)
         for problem in live._differences(state):
-            restorer.mismatch(live, path, problem)
-        return restorer.add(LoadState(path, live, load_state_dict, (AsStored(node),), goes_last=True))
+            matcher.mismatch(live, path, problem)
+        return matcher.add(LoadState(path, live, load_state_dict, (AsStored(node),), Turn.LAST))
 
 
 def stored_as_state(cls: T) -> T:

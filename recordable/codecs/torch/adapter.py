@@ -14,6 +14,7 @@ from torch import nn
 
 from recordable.codecs.python.state import attributes_of
 from recordable.codecs.torch import private
+from recordable.codecs.torch.devices import device_for
 from recordable.codecs.torch.memory import PLAIN_TYPES, unseen_by_autograd
 from recordable.codecs.torch.metadata import (
     NAMES,
@@ -23,9 +24,9 @@ from recordable.codecs.torch.metadata import (
     match_attributes,
     state_of,
 )
-from recordable.codecs.torch.values import constant, constant_name, device_for
+from recordable.codecs.torch.values import constant, constant_name
 from recordable.engine.builder import Fields
-from recordable.engine.codec import TIED_BUT_DIFFERENT, ArrayCodec, Decoder, Encoder, Restorer
+from recordable.engine.codec import TIED_BUT_DIFFERENT, ArrayCodec, Decoder, Encoder, Matcher
 from recordable.engine.live import are_equal
 from recordable.engine.plan import CopyInto, Keep, Value
 from recordable.engine.registry import add_variant
@@ -86,42 +87,42 @@ class TensorAdapter(ArrayCodec):
         saved = node.get("device", "cpu")
         return "cpu" if saved == "cpu" and decoder.device is None else device_for(saved, decoder)
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if not (is_tensor(node) or has_tag(node, "registered")):
-            return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node, path)
+            return matcher.wrong_kind(live, node, path)
+        matcher.pair(live, node, path)
         if node.tag in ("registered", "torch.wrapper") or (
             private.has_own_dispatch(type(live)) and not live.is_nested
         ):
-            return self._match_by_trial(live, node, path, restorer)
+            return self._match_by_trial(live, node, path, matcher)
         if problem := self.misfit(live, node):
-            return restorer.mismatch(live, path, problem)
+            return matcher.mismatch(live, path, problem)
         if node["dtype"] != NAMES[live.dtype]:
-            restorer.different(path)
-        match_attributes(live, node, path, restorer)
-        return Keep(live) if live.is_meta else self.add_copy(live, node, path, restorer)
+            matcher.different(path)
+        match_attributes(live, node, path, matcher)
+        return Keep(live) if live.is_meta else self.add_copy(live, node, path, matcher)
 
     def add_copy(
-        self, live: Any, node: Tagged, path: TreePath, restorer: Restorer, memory: Hashable = None
+        self, live: Any, node: Tagged, path: TreePath, matcher: Matcher, memory: Hashable = None
     ) -> Value:
         """Two live entries that are one tensor, or the same `memory`, cannot take different values."""
-        if (other := restorer.first_source(memory or id(live), node)) is node:
-            return restorer.add(CopyInto(path, live, node))
-        is_same = are_equal(*restorer.load(other, node))
-        return Keep(live) if is_same else restorer.mismatch(live, path, TIED_BUT_DIFFERENT)
+        if (other := matcher.first_source(memory or id(live), node)) is node:
+            return matcher.add(CopyInto(path, live, node))
+        is_same = are_equal(*matcher.load(other, node))
+        return Keep(live) if is_same else matcher.mismatch(live, path, TIED_BUT_DIFFERENT)
 
-    def _match_by_trial(self, live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> Value:
+    def _match_by_trial(self, live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> Value:
         """Only a subclass knows which tensors it converts from and to, so a copy of the live one is asked."""
-        restorer.supply(attributes_of(live), deeply=True)
-        (loaded,) = restorer.load(node)
+        matcher.supply(attributes_of(live), deeply=True)
+        (loaded,) = matcher.load(node)
         if not isinstance(loaded, torch.Tensor):
-            return restorer.wrong_kind(live, node, path)
+            return matcher.wrong_kind(live, node, path)
         if loaded.shape != live.shape:
-            return restorer.mismatch(
+            return matcher.mismatch(
                 live, path, f"stored with shape {[*loaded.shape]}, but the target has {[*live.shape]}"
             )
         if live.is_meta and not loaded.is_meta:
-            return restorer.mismatch(live, path, _TO_EMPTY)
+            return matcher.mismatch(live, path, _TO_EMPTY)
         is_alike = loaded.dtype == live.dtype and (
             type(loaded) is type(live) or {type(loaded), type(live)} <= {*PLAIN_TYPES}
         )
@@ -129,11 +130,11 @@ class TensorAdapter(ArrayCodec):
             try:
                 self.copy_into(copy.deepcopy(live.detach()), loaded)
             except Exception:
-                return restorer.mismatch(
+                return matcher.mismatch(
                     live, path, f"stored as {_kind(loaded)}, but the target has {_kind(live)}"
                 )
-            restorer.different(path)
-        return self.add_copy(live, node, path, restorer)
+            matcher.different(path)
+        return self.add_copy(live, node, path, matcher)
 
     def live_part(self, live: Any, name: str) -> Any:
         return state_of(live) if name == "state" else super().live_part(live, name)
@@ -153,11 +154,11 @@ def add_adapter(adapter: TensorAdapter) -> None:
     add_variant(TENSOR, adapter, adapter.accepts)
 
 
-def is_wrapper_like(live: object, node: Node, restorer: Restorer) -> bool:
+def is_wrapper_like(live: object, node: Node, matcher: Matcher) -> bool:
     """Whether a node is of a live tensor's own class, and that class has told how to take it apart."""
     if not (isinstance(live, torch.Tensor) and has_tag(node, "registered", "torch.wrapper")):
         return False
-    return restorer.means(str(node.class_name), type(live)) and node.get("shape") in (None, list(live.shape))
+    return matcher.means(str(node.class_name), type(live)) and node.get("shape") in (None, list(live.shape))
 
 
 def meta_misfit(live: torch.Tensor, node: Tagged) -> str | None:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from recordable.codecs.python.custom_save import saves_itself
 from recordable.codecs.python.stateful import ShellCodec, StatefulCodec, can_load_state, match_state_dict
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer, Unstorable
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher, Unstorable
 from recordable.engine.plan import Keep, Replace, Update, Value
 from recordable.engine.registry import add, codec_for
 from recordable.format.records import Node, Tagged, follow, has_tag, is_plain
@@ -62,12 +62,12 @@ class DataLoaderCodec(Codec):
         DataLoader.__init__(loader, **decoder.decode_fields(node["attributes"]))
         return loader
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if not has_tag(node, self.tag):
-            return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node, path)
+            return matcher.wrong_kind(live, node, path)
+        matcher.pair(live, node, path)
         parts, saved = _arguments(live) | _additions(live), node["attributes"] | node.get("extra", {})
-        _match_progress(live, parts, saved, path, restorer, set())
+        _match_progress(live, parts, saved, path, matcher, set())
         return Keep(live)
 
     def live_part(self, live: Any, name: str) -> Any:
@@ -79,7 +79,7 @@ def _match_progress(
     parts: dict[str, Any],
     saved: Mapping[str, Node],
     path: TreePath,
-    restorer: Restorer,
+    matcher: Matcher,
     visited: set[int],
 ) -> None:
     """Restore what changes as a loader is used. Its data and settings stay, like the attributes of a module.
@@ -92,24 +92,22 @@ def _match_progress(
             if id(node) in visited:
                 continue
             visited.add(id(node))
-        if not restorer.selects(place):
+        if not matcher.selects(place):
             continue
         if can_load_state(live) or codec_for(type(live)).tag in _GENERATORS or has_tag(node, *_GENERATORS):
             if live is None or node is None:
-                (restorer.missing if node is None else restorer.unexpected)(place)
+                (matcher.missing if node is None else matcher.unexpected)(place)
             else:
-                restorer.match(live, node, place)
+                matcher.match(live, node, place)
         elif name == "epoch" and type(live) is type(node) is int:
-            restorer.add(Update(place, owner, setattr, (name, Replace(node, place))))
+            matcher.add(Update(place, owner, setattr, (name, Replace(node, place))))
         elif (
-            has_tag(node, "object")
-            and hasattr(live, "__dict__")
-            and restorer.means(node["class"], type(live))
+            has_tag(node, "object") and hasattr(live, "__dict__") and matcher.means(node["class"], type(live))
         ):
-            restorer.pair(live, node, place)
+            matcher.pair(live, node, place)
             attributes = node.get("attributes", {})
             current = {key: value for key, value in vars(live).items() if key in attributes}
-            _match_progress(live, current, attributes, place, restorer, visited)
+            _match_progress(live, current, attributes, place, matcher, visited)
 
 
 def _is_plain_loader(cls: type) -> bool:
@@ -122,8 +120,8 @@ class StatefulLoaderCodec(StatefulCodec, ShellCodec):
     def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         raise Unstorable("its position is stored, but not its dataset")
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
-        return match_state_dict(live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        return match_state_dict(live, node, path, matcher)
 
 
 def _is_stateful_loader(cls: type) -> bool:

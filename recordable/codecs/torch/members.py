@@ -13,7 +13,7 @@ from recordable.codecs.torch.module_match import match_module
 from recordable.codecs.torch.values import constant_name
 from recordable.codecs.torch.wrappers import Weights
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Codec, Decoder, Encoder, Restorer
+from recordable.engine.codec import Codec, Decoder, Encoder, Matcher
 from recordable.engine.plan import Value
 from recordable.engine.registry import add, codec, codec_by_type
 from recordable.errors import RebuildError
@@ -91,9 +91,9 @@ class CustomSaveModuleCodec(CustomSaveCodec):
         tie_members(module, node, decoder)
         return module
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
-        restorer.supply(live, deeply=True)
-        return match_module(live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        matcher.supply(live, deeply=True)
+        return match_module(live, node, path, matcher)
 
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
         return codec_by_type(type(live)).is_bookkeeping(live, name)

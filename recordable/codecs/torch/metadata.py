@@ -13,7 +13,7 @@ from recordable.codecs.torch import private
 from recordable.codecs.torch.memory import PLAIN_TYPES
 from recordable.codecs.torch.values import constant_name
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Decoder, Encoder, Restorer
+from recordable.engine.codec import Decoder, Encoder, Matcher
 from recordable.engine.plan import Entries, Replace, Update
 from recordable.format.records import Tagged
 from recordable.logs import warn
@@ -82,27 +82,25 @@ def apply_flags(tensor: torch.Tensor, node: Tagged) -> torch.Tensor:
     return tensor
 
 
-def match_attributes(live: torch.Tensor, node: Tagged, path: TreePath, restorer: Restorer) -> None:
+def match_attributes(live: torch.Tensor, node: Tagged, path: TreePath, matcher: Matcher) -> None:
     """A subclass's attributes are part of its value. A plain tensor's are kept, like those of a module."""
     if "class" not in node:
         return
-    if not restorer.means(node["class"], type(live)):
-        restorer.different(path)
+    if not matcher.means(node["class"], type(live)):
+        matcher.different(path)
     elif "state" in node:
-        restorer.add(
-            Update(
-                path, live, _set_state, (restorer.match(state_of(live), node["state"], path, always=True),)
-            )
+        matcher.add(
+            Update(path, live, _set_state, (matcher.match(state_of(live), node["state"], path, always=True),))
         )
     elif saved := without_flags(node.get("attributes", {})):
         current = attributes_of(live)
         values = {
-            name: restorer.match(current[name], each, (*path, name))
+            name: matcher.match(current[name], each, (*path, name))
             if name in current
             else Replace(each, (*path, name))
             for name, each in saved.items()
         }
-        restorer.add(Update(path, live, set_attributes, (Entries(values),)))
+        matcher.add(Update(path, live, set_attributes, (Entries(values),)))
 
 
 def defines_state(cls: Any) -> bool:

@@ -18,8 +18,8 @@ from recordable.codecs.torch.metadata import match_attributes
 from recordable.codecs.torch.saved_weights import SavedWeights, is_derived, saved_weights
 from recordable.codecs.torch.values import constant_name
 from recordable.codecs.torch.wrappers import Weights, longest_prefix, refuse_older_fsdp, unwrap
-from recordable.engine.codec import ABSENT, Restorer
-from recordable.engine.plan import AsStored, Entries, Keep, LoadState, Replace, Update, Value
+from recordable.engine.codec import MISSING, UNEXPECTED, Matcher
+from recordable.engine.plan import AsStored, Entries, Keep, LoadState, Replace, Turn, Update, Value
 from recordable.format.records import Node, Tagged, follow, has_field, has_tag, is_tensor
 from recordable.format.tags import Kind
 from recordable.paths import TreePath
@@ -28,22 +28,22 @@ _INFERRED_SIZES = ("in_features", "in_channels", "num_features")
 """What a lazy module leaves at 0 until it creates its weights, which a restore does in its stead."""
 
 
-def match_module(live: nn.Module, node: Node, path: TreePath, restorer: Restorer) -> Value:
+def match_module(live: nn.Module, node: Node, path: TreePath, matcher: Matcher) -> Value:
     refuse_older_fsdp(live)
     module = unwrap(live)
-    saved = saved_weights(node, restorer)
+    saved = saved_weights(node, matcher)
     if saved is None:
-        return restorer.wrong_kind(live, node, path)
-    _pair_submodules(module, node, path, restorer)
-    _WeightMatch(module, saved, path, restorer).run()
+        return matcher.wrong_kind(live, node, path)
+    _pair_submodules(module, node, path, matcher)
+    _WeightMatch(module, saved, path, matcher).run()
     return Keep(live)
 
 
 class _WeightMatch:
     """Plain weights are filled in place. A module that loads in its own way gets `load_state_dict`."""
 
-    def __init__(self, module: nn.Module, saved: SavedWeights, path: TreePath, restorer: Restorer) -> None:
-        self._module, self._saved, self._path, self._restorer = module, saved, path, restorer
+    def __init__(self, module: nn.Module, saved: SavedWeights, path: TreePath, matcher: Matcher) -> None:
+        self._module, self._saved, self._path, self._matcher = module, saved, path, matcher
         self._weights = weights = Weights(module)
         overrides = type(module).load_state_dict is not nn.Module.load_state_dict
         custom = [prefix for prefix, each in weights.modules.items() if private.loads_in_its_own_way(each)]
@@ -53,16 +53,16 @@ class _WeightMatch:
         self._withheld: set[str] = set()
 
     def run(self) -> None:
-        restorer, weights = self._restorer, self._weights
-        names = [name for name in {**weights.values, **self._saved.nodes} if restorer.selects(self._at(name))]
+        matcher, weights = self._matcher, self._weights
+        names = [name for name in {**weights.values, **self._saved.nodes} if matcher.selects(self._at(name))]
         self._settle([doubt for name in names for doubt in self._match(name)])
         if self._handed or self._withheld:
             values = Entries({name: AsStored(node) for name, node in self._handed.items()})
             arguments = weights, values, self._withheld, self._saved.versions
-            restorer.add(LoadState(self._path, self._module, _load_values, arguments))
+            matcher.add(LoadState(self._path, self._module, _load_values, arguments))
         for prefix, name, loaded in self._saved.attributes:
-            if prefix in weights.modules and restorer.selects(place := self._at(prefix + name)):
-                restorer.expect(getattr(weights.modules[prefix], name, ABSENT), loaded, place)
+            if prefix in weights.modules and matcher.selects(place := self._at(prefix + name)):
+                matcher.expect(weights.modules[prefix], loaded, place)
 
     def _at(self, name: str) -> TreePath:
         return (*self._path, *name.split("."))
@@ -72,10 +72,10 @@ class _WeightMatch:
 
     def _match(self, name: str) -> Iterator[tuple[str, str]]:
         """Match one entry, and yield what seems wrong with it."""
-        restorer, is_custom, place = self._restorer, self._is_custom(name), self._at(name)
+        matcher, is_custom, place = self._matcher, self._is_custom(name), self._at(name)
         if name not in self._saved.nodes:
             self._withheld.add(name)
-            yield name, "missing"
+            yield name, MISSING
             return
         node, live = follow(self._saved.nodes[name]), self._weights.values.get(name)
         if (
@@ -83,15 +83,15 @@ class _WeightMatch:
             and has_field(node, "parameter")
             and live.requires_grad != ("requires_grad" in node)
         ):
-            restorer.different((*place, "requires_grad"))
+            matcher.different((*place, "requires_grad"))
         if name not in self._weights.values:
             if is_tensor(node) and self._add_new_buffer(name, node):
                 return
             if is_custom:
                 self._handed[name] = node
-            yield name, "unexpected"
+            yield name, UNEXPECTED
         elif self._weights.owns(name) and not is_custom:
-            restorer.match(live, node, place, is_fixed=True)
+            matcher.match(live, node, place, in_place=True)
         else:
             self._handed[name] = node
             if self._weights.owns(name):
@@ -99,28 +99,28 @@ class _WeightMatch:
             if not (isinstance(live, torch.Tensor) and nn.parameter.is_lazy(live)):
                 yield from (
                     (name, problem)
-                    for at, problem in compare_state(live, node, place, restorer)
+                    for at, problem in compare_state(live, node, place, matcher)
                     if at is place
                 )
 
     def _match_handed(self, live: Any, node: Node, path: TreePath) -> None:
         """See to what `load_state_dict` would pass over in silence, such as a scale that `copy_` forgets."""
-        if is_wrapper_like(live, node, self._restorer):
-            self._restorer.match(live, node, path, is_fixed=True)
+        if is_wrapper_like(live, node, self._matcher):
+            self._matcher.match(live, node, path, in_place=True)
             return
-        self._restorer.pair(live, node, path)
+        self._matcher.pair(live, node, path)
         if private.has_own_dispatch(type(live)):
-            self._restorer.supply(attributes_of(live), deeply=True)
+            self._matcher.supply(attributes_of(live), deeply=True)
         if has_tag(node, "registered"):
             return
         if not is_tensor(node):
-            self._restorer.wrong_kind(live, node, path)
+            self._matcher.wrong_kind(live, node, path)
         elif problem := meta_misfit(live, node):
-            self._restorer.mismatch(live, path, problem)
+            self._matcher.mismatch(live, path, problem)
         elif node["dtype"] != constant_name(live.dtype):
-            self._restorer.different(path)
+            self._matcher.different(path)
         if has_field(node, "class") and node.array:
-            match_attributes(live, node, path, self._restorer)
+            match_attributes(live, node, path, self._matcher)
 
     def _add_new_buffer(self, name: str, node: Tagged) -> bool:
         """In torch's own layers a buffer that is None is switched off, rather than not created yet."""
@@ -132,8 +132,8 @@ class _WeightMatch:
             return False
         devices = (each.device for each in self._weights.values.values() if isinstance(each, torch.Tensor))
         arguments = short, Replace(node, self._at(name)), next(devices, None)
-        # Last, since `load_state_dict` is given the names that the module had when it was matched.
-        self._restorer.add(Update(self._at(name), owner, _set_buffer, arguments, goes_last=True))
+        # Not first, since `load_state_dict` is given the names that the module had when it was matched.
+        self._matcher.add(Update(self._at(name), owner, _set_buffer, arguments, Turn.SECOND))
         return True
 
     def _settle(self, doubts: list[tuple[str, str]]) -> None:
@@ -143,17 +143,17 @@ class _WeightMatch:
             if is_settled and self._is_custom(name):
                 continue
             self._withheld.discard(name)
-            if problem == "missing":
-                self._restorer.missing(self._at(name))
-            elif problem == "unexpected":
+            if problem == MISSING:
+                self._matcher.missing(self._at(name))
+            elif problem == UNEXPECTED:
                 self._handed.pop(name, None)
-                self._restorer.unexpected(self._at(name))
+                self._matcher.unexpected(self._at(name))
             else:
-                self._restorer.mismatch(self._module, self._at(name), problem)
+                self._matcher.mismatch(self._module, self._at(name), problem)
 
     def _rehearse(self, doubts: list[tuple[str, str]]) -> bool:
         self._withheld &= {name for name, _ in doubts if self._is_custom(name)}
-        values = dict(zip(self._handed, self._restorer.load(*self._handed.values()), strict=True))
+        values = dict(zip(self._handed, self._matcher.load(*self._handed.values()), strict=True))
         try:
             state = _state_dict(self._weights, values, self._withheld, self._saved.versions)
             stand_in, state = copy.deepcopy((self._module, state))
@@ -195,31 +195,31 @@ def _prefixes(name: str) -> list[str]:
     return ["", *(name[: index + 1] for index, letter in enumerate(name) if letter == ".")]
 
 
-def _is_of_class(module: nn.Module, name: str, restorer: Restorer) -> bool:
+def _is_of_class(module: nn.Module, name: str, matcher: Matcher) -> bool:
     """A lazy module counts as what it will become, too."""
     classes = private.class_before_sharding(type(module)), getattr(type(module), "cls_to_become", None)
-    return any(cls and restorer.means(name, cls) for cls in classes)
+    return any(cls and matcher.means(name, cls) for cls in classes)
 
 
-def _pair_submodules(module: nn.Module, node: Node, path: TreePath, restorer: Restorer) -> None:
+def _pair_submodules(module: nn.Module, node: Node, path: TreePath, matcher: Matcher) -> None:
     """Their plain attributes keep their live values, but for those that follow from the weights."""
     if not isinstance(node, Tagged) or node.kind is Kind.CONTAINER:
         return
-    is_done = restorer.counterpart(node) is not None
-    restorer.pair(module, node, path)
+    is_done = matcher.counterpart(node) is not None
+    matcher.pair(module, node, path)
     if is_done:
         return
-    restorer.supply(module, deeply=node.kind is Kind.CUSTOM_SAVE)
-    if "class" in node and "parametrized" not in node and not _is_of_class(module, node["class"], restorer):
-        restorer.different(path)
+    matcher.supply(module, deeply=node.kind is Kind.CUSTOM_SAVE)
+    if "class" in node and "parametrized" not in node and not _is_of_class(module, node["class"], matcher):
+        matcher.different(path)
     is_lazy, live = isinstance(module, nn.modules.lazy.LazyModuleMixin), vars(module)
     for name, child in (node.get("buffers", {}) | node.get("attributes", {})).items():
-        if not restorer.selects(place := (*path, name)):  # Asked of each, so that a selector may name any.
+        if not matcher.selects(place := (*path, name)):  # Asked of each, so that a selector may name any.
             continue
         if is_lazy and name in _INFERRED_SIZES and live.get(name) == 0 and type(child) is int:
-            restorer.add(Update(place, module, setattr, (name, Replace(child, place))))
+            matcher.add(Update(place, module, setattr, (name, Replace(child, place))))
         elif is_derived(module, name) and _has_shape_of(live.get(name), child := follow(child)):
-            restorer.add(Update(place, module, _set_derived, (name, Replace(child, place))))
+            matcher.add(Update(place, module, _set_derived, (name, Replace(child, place))))
     for name, child in node.get("modules", {}).items():
-        if private.children(module).get(name) is not None and restorer.selects((*path, name)):
-            _pair_submodules(unwrap(private.children(module)[name]), follow(child), (*path, name), restorer)
+        if private.children(module).get(name) is not None and matcher.selects((*path, name)):
+            _pair_submodules(unwrap(private.children(module)[name]), follow(child), (*path, name), matcher)

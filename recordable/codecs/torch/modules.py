@@ -16,7 +16,7 @@ from recordable.codecs.torch import private
 from recordable.codecs.torch.module_match import match_module
 from recordable.codecs.torch.wrappers import PLAIN_VERSION, Weights, refuse_older_fsdp, unwrap
 from recordable.engine.builder import Fields
-from recordable.engine.codec import ABSENT, Decoder, Encoder, Restorer, Unstorable
+from recordable.engine.codec import ABSENT, Decoder, Encoder, Matcher, Unstorable
 from recordable.engine.plan import Value
 from recordable.engine.registry import codec
 from recordable.format.records import Node, Tagged, follow, has_tag
@@ -139,8 +139,8 @@ class ModuleCodec(StatefulCodec):
             private.parametrize_again(module, node["parametrized"])
         return module
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
-        return match_module(live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        return match_module(live, node, path, matcher)
 
     def live_part(self, live: Any, name: str) -> Any:
         if name in ("state_dict", "items"):

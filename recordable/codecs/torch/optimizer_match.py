@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +9,11 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from recordable.codecs.python.stateful import compare_state
+from recordable.codecs.python.stateful import fill_gaps
 from recordable.codecs.torch.adapter import is_wrapper_like
 from recordable.codecs.torch.memory import PLAIN_TYPES, is_ordinary
 from recordable.codecs.torch.values import constant, constant_name
-from recordable.engine.codec import Restorer, shape_difference
+from recordable.engine.codec import Matcher, shape_difference
 from recordable.engine.plan import Build, LoadState
 from recordable.engine.registry import codec_for
 from recordable.format.records import Node, Tagged, entries, follow, has_field, is_plain, is_tensor
@@ -26,25 +25,25 @@ def match_optimizer(
     parameters: list[list[Node]] | None,
     saved: dict[str, Node],
     path: TreePath,
-    restorer: Restorer,
+    matcher: Matcher,
 ) -> None:
     """`parameters` are the nodes of each group's. A bare `state_dict` says nothing of them but their number."""
-    groups = [restorer.entries(group) for _, group in entries(saved["param_groups"])]
+    groups = [matcher.entries(group) for _, group in entries(saved["param_groups"])]
     if parameters is None:
         parameters = [[None] * len(entries(group["params"])) for group in groups]
     sizes, stored_sizes = [len(group["params"]) for group in live.param_groups], list(map(len, parameters))
     if sizes != stored_sizes:
-        restorer.mismatch(
+        matcher.mismatch(
             live, path, f"stored with groups of {stored_sizes} parameters, but the target has {sizes}"
         )
         return
 
-    states, orders, recast = restorer.entries(saved["state"]), [], set()
+    states, orders, recast = matcher.entries(saved["state"]), [], set()
     for number, (group, stored, listed) in enumerate(zip(live.param_groups, groups, parameters, strict=True)):
         place, nodes = (*path, "param_groups", number), list(map(follow, listed))
         keys, names = _items(stored.get("params")), _items(stored.get("param_names"))
-        _refuse_replaced(live, nodes, path, restorer)
-        orders.append(_order(group, nodes, names, place, restorer))
+        _refuse_replaced(live, nodes, path, matcher)
+        orders.append(_order(group, nodes, names, place, matcher))
         for position, (parameter, at) in enumerate(zip(group["params"], orders[-1], strict=True)):
             node, state_path = nodes[at], (*path, "state", keys[at])
             if (
@@ -53,53 +52,52 @@ def match_optimizer(
                 and list(parameter.shape) != node["shape"]
                 and not parameter.is_nested
             ):
-                restorer.mismatch(
+                matcher.mismatch(
                     parameter, state_path, f"its parameter was {shape_difference(parameter, node)}"
                 )
                 continue
             if node is not None:
-                restorer.refer(parameter, node, (*place, "params", position))
+                matcher.refer(parameter, node, (*place, "params", position))
             if not (isinstance(node, Tagged) and node.get("dtype") == constant_name(parameter.dtype)):
                 recast.add(id(parameter))
             current = live.state.get(parameter, {})
             _match_state(
-                parameter, current, states.get(keys[at]), state_path, restorer, is_known=node is not None
+                parameter, current, states.get(keys[at]), state_path, matcher, is_known=node is not None
             )
         for key, value in group.items():  # Captured graphs rely on the address of a tensor `lr`.
             if not (isinstance(value, torch.Tensor) and is_tensor(setting := follow(stored.get(key)))):
                 continue
             # Groups that share one may have diverged.
-            if restorer.first_source(("setting", id(value)), setting) is setting:
-                restorer.match(value, setting, (*place, key), always=True)
-    # Only its filling of gaps is wanted: groups may differ in their keys.
-    deque(compare_state({"param_groups": live.param_groups}, saved, path, restorer), maxlen=0)
-    restorer.add(LoadState(path, live, _load, (Build(saved), orders, recast)))
+            if matcher.first_source(("setting", id(value)), setting) is setting:
+                matcher.match(value, setting, (*place, key), always=True)
+    fill_gaps({"param_groups": live.param_groups}, saved, path, matcher)
+    matcher.add(LoadState(path, live, _load, (Build(saved), orders, recast)))
 
 
 def _items(node: Node) -> list[Any]:
     return [each for _, each in entries(node)]
 
 
-def _refuse_replaced(live: Optimizer, nodes: list[Node], path: TreePath, restorer: Restorer) -> None:
-    if restorer.replaces_custom_save and any(
-        has_field(node, "tie") and restorer.counterpart(node) is None for node in nodes
+def _refuse_replaced(live: Optimizer, nodes: list[Node], path: TreePath, matcher: Matcher) -> None:
+    if matcher.replaces_custom_save and any(
+        has_field(node, "tie") and matcher.counterpart(node) is None for node in nodes
     ):
         problem = "holds parameters of a record that `restore` would replace; give that a `load_state_dict`"
-        restorer.mismatch(live, path, problem)
+        matcher.mismatch(live, path, problem)
 
 
 def _order(
-    group: dict[str, Any], nodes: list[Node], names: list[Any], path: TreePath, restorer: Restorer
+    group: dict[str, Any], nodes: list[Node], names: list[Any], path: TreePath, matcher: Matcher
 ) -> list[int]:
     """Return each live parameter's position in the stored group.
 
     That goes by the names in the model where that is restored too, then by `param_names`, then by position.
     """
     parameters = group["params"]
-    paired = {at: each for at, node in enumerate(nodes) if (each := restorer.counterpart(node)) is not None}
+    paired = {at: each for at, node in enumerate(nodes) if (each := matcher.counterpart(node)) is not None}
     found = {id(parameter): at for at, parameter in paired.items()}
     if len(found) != len(paired) or not found.keys() <= set(map(id, parameters)):
-        restorer.mismatch(None, path, "holds other parameters of the model than the stored group did")
+        matcher.mismatch(None, path, "holds other parameters of the model than the stored group did")
         return list(range(len(nodes)))
     free = {name: at for at, name in enumerate(names) if at not in paired}
     for parameter, name in zip(parameters, group.get("param_names", ()), strict=False):
@@ -114,7 +112,7 @@ def _match_state(
     current: Mapping[Any, Any],
     state: Node,
     path: TreePath,
-    restorer: Restorer,
+    matcher: Matcher,
     *,
     is_known: bool,
 ) -> None:
@@ -125,12 +123,12 @@ def _match_state(
         node, target = follow(child), current.get(key)
         if is_tensor(node) and "shape" in node and "layout" not in node:
             if not is_known and not _could_belong(node["shape"], parameter):
-                restorer.mismatch(parameter, (*path, key), shape_difference(parameter, node))
-            target = _target(parameter, target, node, restorer)
-        elif not is_wrapper_like(target, node, restorer):
+                matcher.mismatch(parameter, (*path, key), shape_difference(parameter, node))
+            target = _target(parameter, target, node, matcher)
+        elif not is_wrapper_like(target, node, matcher):
             continue
         if target is not None:
-            restorer.match(target, node, (*path, key), always=True)
+            matcher.match(target, node, (*path, key), always=True)
 
 
 def _could_belong(shape: list[int], parameter: torch.Tensor) -> bool:
@@ -140,14 +138,12 @@ def _could_belong(shape: list[int], parameter: torch.Tensor) -> bool:
     return all(size in (1, own) for size, own in zip(shape, parameter.shape, strict=True))
 
 
-def _target(
-    parameter: torch.Tensor, current: object, node: Tagged, restorer: Restorer
-) -> torch.Tensor | None:
+def _target(parameter: torch.Tensor, current: object, node: Tagged, matcher: Matcher) -> torch.Tensor | None:
     dtype, shape = constant(node["dtype"]), tuple(node["shape"])
     if isinstance(current, torch.Tensor) and current.dtype == dtype and current.shape == shape:
-        if restorer.means(node["class"], type(current)) if "class" in node else _is_plain_or_sharded(current):
+        if matcher.means(node["class"], type(current)) if "class" in node else _is_plain_or_sharded(current):
             return current
-        restorer.supply(current)
+        matcher.supply(current)
     if "class" in node or node.tag == "torch.quantized":
         return None
     if shape and _is_plain_or_sharded(parameter) and parameter.shape == shape:

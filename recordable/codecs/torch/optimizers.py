@@ -16,17 +16,17 @@ from recordable.codecs.python.stateful import StatefulCodec, is_bare_state, matc
 from recordable.codecs.torch import private
 from recordable.codecs.torch.optimizer_match import match_optimizer
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Decoder, Encoder, Restorer
+from recordable.engine.codec import Decoder, Encoder, Matcher
 from recordable.engine.plan import Keep, Value
 from recordable.engine.registry import codec
 from recordable.format.records import Node, Tagged, children, follow, has_field
 from recordable.paths import TreePath
 
 
-def _wrong_class(live: object, node: Node, restorer: Restorer) -> bool:
+def _wrong_class(live: object, node: Node, matcher: Matcher) -> bool:
     if not has_field(node, "state_dict"):
         return not is_bare_state(node)
-    return node.class_name is not None and not restorer.means(node.class_name, type(live))
+    return node.class_name is not None and not matcher.means(node.class_name, type(live))
 
 
 @codec
@@ -40,14 +40,14 @@ class SchedulerCodec(ObjectCodec):
             private.mark_as_scheduled(optimizer)
         return scheduler
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
-        if _wrong_class(live, node, restorer):
-            return restorer.wrong_kind(live, node, path)
-        _check_phases(live, node, path, restorer)
-        return match_state_dict(live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        if _wrong_class(live, node, matcher):
+            return matcher.wrong_kind(live, node, path)
+        _check_phases(live, node, path, matcher)
+        return match_state_dict(live, node, path, matcher)
 
 
-def _check_phases(live: Any, node: Node, path: TreePath, restorer: Restorer) -> None:
+def _check_phases(live: Any, node: Node, path: TreePath, matcher: Matcher) -> None:
     """A scheduler that is made of others hands them their states by position, without looking."""
     for name, child in children(node):
         phases = vars(live).get(name)
@@ -55,15 +55,15 @@ def _check_phases(live: Any, node: Node, path: TreePath, restorer: Restorer) -> 
             continue
         saved = [follow(each) for _, each in children(child)]
         if len(saved) != len(phases):
-            restorer.mismatch(
+            matcher.mismatch(
                 live, path, f"stored with {len(saved)} schedulers, but the target has {len(phases)}"
             )
             continue
         for index, (phase, each) in enumerate(zip(phases, saved, strict=True)):
-            if isinstance(phase, LRScheduler) and _wrong_class(phase, each, restorer):
-                restorer.wrong_kind(phase, each, (*path, name, index))
+            if isinstance(phase, LRScheduler) and _wrong_class(phase, each, matcher):
+                matcher.wrong_kind(phase, each, (*path, name, index))
             elif isinstance(phase, LRScheduler):
-                _check_phases(phase, each, (*path, name, index), restorer)
+                _check_phases(phase, each, (*path, name, index), matcher)
 
 
 @codec
@@ -104,17 +104,17 @@ class OptimizerCodec(StatefulCodec):
             _return_counts_to_cpu(optimizer)
         return optimizer
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
-        if _wrong_class(live, node, restorer):
-            return restorer.wrong_kind(live, node, path)
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        if _wrong_class(live, node, matcher):
+            return matcher.wrong_kind(live, node, path)
         saved = follow(node["state_dict"]) if has_field(node, "state_dict") else node
         if not (isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys()):
-            return match_state_dict(live, node, path, restorer)
+            return match_state_dict(live, node, path, matcher)
         if isinstance(node, Tagged):
-            restorer.pair(live, node, path)
+            matcher.pair(live, node, path)
         # Later, since the model may come after it.
-        restorer.defer(
-            match_optimizer, live, node["params"] if isinstance(node, Tagged) else None, saved, path, restorer
+        matcher.defer(
+            match_optimizer, live, node["params"] if isinstance(node, Tagged) else None, saved, path, matcher
         )
         return Keep(live)
 

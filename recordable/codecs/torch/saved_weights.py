@@ -12,7 +12,7 @@ from torch import nn
 from recordable.codecs.torch import private
 from recordable.codecs.torch.values import constant_name
 from recordable.codecs.torch.wrappers import Weights
-from recordable.engine.codec import Restorer
+from recordable.engine.codec import Matcher
 from recordable.format.records import Node, Tagged, entries, follow, has_kind, walk
 from recordable.format.tags import Kind
 
@@ -27,33 +27,33 @@ class SavedWeights:
     """Of a module that saved itself: the prefix, name and value of what its `load` set besides the weights."""
 
 
-def saved_weights(node: Node, restorer: Restorer) -> SavedWeights | None:
+def saved_weights(node: Node, matcher: Matcher) -> SavedWeights | None:
     if not isinstance(node, Tagged):  # A plain `state_dict`.
-        return SavedWeights(restorer.entries(node), {}) if isinstance(node, dict) else None
+        return SavedWeights(matcher.entries(node), {}) if isinstance(node, dict) else None
     if node.kind is Kind.CUSTOM_SAVE:
-        return _loaded(node, restorer)
+        return _loaded(node, matcher)
     if "state_dict" in node:
-        return _listed(node, "", restorer)
+        return _listed(node, "", matcher)
     if node.get("base") == "dict":
         if not all(type(name) is str for name, _ in entries(node)):
             return None
-        (versions,) = restorer.load(node.get("attributes", {}).get("_metadata", {}))
+        (versions,) = matcher.load(node.get("attributes", {}).get("_metadata", {}))
         return SavedWeights(
-            restorer.entries(node), {name and f"{name}.": each for name, each in versions.items()}
+            matcher.entries(node), {name and f"{name}.": each for name, each in versions.items()}
         )
     # A submodule's weights are listed by the outermost module around it.
     for outer in walk(node.record.root):
         if "state_dict" in outer and (prefix := _prefix_of(node, outer, set())):
-            return _listed(outer, prefix, restorer)
+            return _listed(outer, prefix, matcher)
     return None
 
 
-def _listed(node: Tagged, prefix: str, restorer: Restorer) -> SavedWeights:
+def _listed(node: Tagged, prefix: str, matcher: Matcher) -> SavedWeights:
     def below(named: Mapping[str, Any]) -> dict[str, Any]:
         return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}
 
     return SavedWeights(
-        below(restorer.entries(node["state_dict"])), below(*restorer.load(node.get("versions", {})))
+        below(matcher.entries(node["state_dict"])), below(*matcher.load(node.get("versions", {})))
     )
 
 
@@ -69,9 +69,9 @@ def _prefix_of(wanted: Tagged, node: Node, visited: set[int]) -> str | None:
     return None
 
 
-def _loaded(node: Tagged, restorer: Restorer) -> SavedWeights | None:
+def _loaded(node: Tagged, matcher: Matcher) -> SavedWeights | None:
     """Only its own `load` can read a module that saved itself, so load one and take its weights."""
-    (loaded,) = restorer.load(node)
+    (loaded,) = matcher.load(node)
     if not isinstance(loaded, nn.Module):
         return None
     weights, nodes = Weights(loaded), dict[str, Node]()
@@ -80,7 +80,7 @@ def _loaded(node: Tagged, restorer: Restorer) -> SavedWeights | None:
         nodes[name] = member = listed or Tagged("torch.member", {"of": node}, node.record, is_checked=True)
         if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
             member.fields.update(dtype=constant_name(value.dtype), shape=list(value.shape))
-        restorer.stand_in(value, member, is_live=False)
+        matcher.stand_in(value, member, is_live=False)
     attributes = [
         (prefix, name, value)
         for prefix, module in weights.modules.items()

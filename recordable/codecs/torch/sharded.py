@@ -13,7 +13,7 @@ from recordable.codecs.torch.memory import copy_elements, has_memory, have_same_
 from recordable.codecs.torch.metadata import NAMES
 from recordable.codecs.torch.tensors import TensorCodec, add_elements
 from recordable.engine.builder import Fields
-from recordable.engine.codec import ABSENT, Encoder, Restorer
+from recordable.engine.codec import ABSENT, Encoder, Matcher
 from recordable.engine.plan import CopyInto, Keep, Value
 from recordable.engine.registry import add
 from recordable.errors import UnsupportedError
@@ -74,20 +74,20 @@ class ShardedCodec(TensorCodec):
         array.starts, array.address, array.strides = box.starts, 0, None
         array.is_frozen = not obj.requires_grad if facts["parameter"] else None
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
-        _require_collective(restorer.is_collective, path)
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        _require_collective(matcher.is_collective, path)
         local, box = _local_part(live, path)
         if not is_tensor(node) or node.tag == "torch.wrapper":
-            return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node, path)
+            return matcher.wrong_kind(live, node, path)
+        matcher.pair(live, node, path)
         if problem := TensorAdapter.misfit(self, live, node):
-            return restorer.mismatch(live, path, problem)
+            return matcher.mismatch(live, path, problem)
         if not has_memory(local):
-            return restorer.mismatch(live, path, "the target has no memory for its elements")
+            return matcher.mismatch(live, path, "the target has no memory for its elements")
         if node["dtype"] != NAMES[live.dtype]:
-            restorer.different(path)
-        if local.numel() and restorer.first_source(id(live), node) is node:
-            restorer.add(CopyInto(path, live, node, box))
+            matcher.different(path)
+        if local.numel() and matcher.first_source(id(live), node) is node:
+            matcher.add(CopyInto(path, live, node, box))
         return Keep(live)
 
     def box_of(self, live: Any) -> Box:

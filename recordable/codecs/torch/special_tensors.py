@@ -13,7 +13,7 @@ from recordable.codecs.torch.adapter import TensorAdapter, add_adapter
 from recordable.codecs.torch.memory import copy_elements, has_memory, storage_bytes, unseen_by_autograd
 from recordable.codecs.torch.values import constant, constant_name
 from recordable.engine.builder import Fields
-from recordable.engine.codec import ABSENT, Decoder, Encoder, Restorer, Unstorable
+from recordable.engine.codec import ABSENT, Decoder, Encoder, Matcher, Unstorable
 from recordable.engine.plan import AsStored, Keep, Update, Value
 from recordable.format.records import Node, Tagged, is_tensor
 from recordable.paths import TreePath
@@ -39,12 +39,12 @@ class LazyAdapter(TensorAdapter):
         vars(tensor).update(decoder.decode_fields(node.get("attributes", {})))
         return tensor
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if not is_tensor(node):
-            return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node, path)
+            return matcher.wrong_kind(live, node, path)
+        matcher.pair(live, node, path)
         return (
-            restorer.add(Update(path, live, _materialize, (AsStored(node),)))
+            matcher.add(Update(path, live, _materialize, (AsStored(node),)))
             if "shape" in node
             else Keep(live)
         )
@@ -185,5 +185,5 @@ class NestedAdapter(TensorAdapter):
                 item.copy_(value)
 
 
-for _adapter in (LazyAdapter, NestedAdapter, MetaAdapter, QuantizedAdapter, SparseAdapter):
+for _adapter in (SparseAdapter, QuantizedAdapter, MetaAdapter, NestedAdapter, LazyAdapter):
     add_adapter(_adapter())

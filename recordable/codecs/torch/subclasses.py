@@ -15,7 +15,7 @@ from recordable.codecs.torch.adapter import TensorAdapter, add_adapter
 from recordable.codecs.torch.memory import copy_elements, is_ordinary, unseen_by_autograd
 from recordable.codecs.torch.metadata import NAMES, apply_flags, describe, without_flags
 from recordable.engine.builder import Fields
-from recordable.engine.codec import ABSENT, Decoder, Encoder, Folder, Restorer, Unstorable
+from recordable.engine.codec import ABSENT, Decoder, Encoder, Folder, Matcher, Unstorable
 from recordable.engine.live import are_equal
 from recordable.engine.plan import Build, Entries, Replace, Update, Value
 from recordable.format.records import Node, Tagged, has_tag
@@ -70,29 +70,29 @@ class WrapperAdapter(TensorAdapter):
         set_attributes(tensor, decoder.decode_fields(node.get("attributes", {})))
         return tensor
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         """Its inner tensors are filled in place, so that a quantized model is never in memory twice."""
-        if not (has_tag(node, self.tag) and restorer.means(node["class"], type(live))):
-            return super().match(live, node, path, restorer)
-        restorer.pair(live, node, path)
-        restorer.supply(attributes_of(live), deeply=True)
+        if not (has_tag(node, self.tag) and matcher.means(node["class"], type(live))):
+            return super().match(live, node, path, matcher)
+        matcher.pair(live, node, path)
+        matcher.supply(attributes_of(live), deeply=True)
         parts = self.flatten(live, facts := dict[str, Any]())
-        restorer.supply(facts["context"], deeply=True)
+        matcher.supply(facts["context"], deeply=True)
         if problem := self.misfit(live, node):
-            return restorer.mismatch(live, path, problem)
+            return matcher.mismatch(live, path, problem)
         if (node["dtype"], node["parts"].keys()) != (NAMES[live.dtype], parts.keys()):
             stored = f"{node['dtype']} with {', '.join(node['parts'])}"
-            return restorer.mismatch(
+            return matcher.mismatch(
                 live,
                 path,
                 f"stored as {stored}, but the target is {NAMES[live.dtype]} with {', '.join(parts)}",
             )
         inner = {
-            name: restorer.match(parts[name], each, (*path, name), always=True)
+            name: matcher.match(parts[name], each, (*path, name), always=True)
             for name, each in node["parts"].items()
         }
         others = {name: Replace(each, (*path, name)) for name, each in node.get("attributes", {}).items()}
-        return restorer.add(
+        return matcher.add(
             Update(path, live, _refresh, (Entries(inner), Build(node["context"]), Entries(others)))
         )
 
@@ -121,8 +121,8 @@ class RegisteredTensorCodec(RegisteredCodec, TensorAdapter):
         built = super().build(data, node)
         return apply_flags(built, node) if "dtype" in node and isinstance(built, torch.Tensor) else built
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
-        return TensorAdapter.match(self, live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        return TensorAdapter.match(self, live, node, path, matcher)
 
     def copy_into(self, live: Any, loaded: Any) -> None:
         _take_over(live, loaded)

@@ -26,7 +26,7 @@ from recordable.codecs.torch.memory import (
 from recordable.codecs.torch.metadata import NAMES, apply_metadata, defines_state, describe, encode_attributes
 from recordable.codecs.torch.values import constant
 from recordable.engine.builder import Array, Fields
-from recordable.engine.codec import Decoder, Encoder, Restorer, SharedMemory, Unstorable
+from recordable.engine.codec import Decoder, Encoder, Matcher, SharedMemory, Unstorable
 from recordable.engine.memory import memory_at
 from recordable.engine.plan import AsStored, Update, Value
 from recordable.engine.registry import codec, variant
@@ -85,17 +85,17 @@ class TensorCodec(TensorAdapter):
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return apply_metadata(decoder.array(node), node, decoder)
 
-    def match(self, live: torch.Tensor, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: torch.Tensor, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if adapter := adapter_of(live):
-            return adapter.match(live, node, path, restorer)
+            return adapter.match(live, node, path, matcher)
         if has_tag(node, self.tag) and _is_placeholder(live, node):
-            restorer.pair(live, node, path)  # It grows only once all is read, so an earlier step still fits.
-            return restorer.add(Update(path, live, _take_on, (AsStored(node),)))
+            matcher.pair(live, node, path)  # It grows only once all is read, so an earlier step still fits.
+            return matcher.add(Update(path, live, _take_on, (AsStored(node),)))
         if not has_memory(plain(live)):
-            return restorer.mismatch(
+            return matcher.mismatch(
                 live, path, "the target has no memory for its elements; give it some, or clone it"
             )
-        return super().match(live, node, path, restorer)
+        return super().match(live, node, path, matcher)
 
     def misfit(self, live: torch.Tensor, node: Tagged) -> str | None:
         if (problem := super().misfit(live, node)) or 0 not in live.stride() or not live.numel():
@@ -109,12 +109,12 @@ class TensorCodec(TensorAdapter):
         return None
 
     def add_copy(
-        self, live: Any, node: Tagged, path: TreePath, restorer: Restorer, memory: Hashable = None
+        self, live: Any, node: Tagged, path: TreePath, matcher: Matcher, memory: Hashable = None
     ) -> Value:
         """The entries of a `state_dict` are other objects than the weights, over the same memory."""
         own = plain(live)
         return super().add_copy(
-            live, node, path, restorer, (own.device, own.data_ptr(), own.dtype, own.shape, own.stride())
+            live, node, path, matcher, (own.device, own.data_ptr(), own.dtype, own.shape, own.stride())
         )
 
     def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:

@@ -9,7 +9,7 @@ import fsspec
 from recordable.codecs.python.state import decode_state, encode_state, get_state
 from recordable.codecs.python.stateful import StatefulCodec
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Decoder, Encoder, Folder, Restorer
+from recordable.engine.codec import Decoder, Encoder, Folder, Matcher
 from recordable.engine.plan import Value
 from recordable.engine.registry import codec_for
 from recordable.format.records import Node, Tagged
@@ -55,8 +55,8 @@ class PartCodec(StatefulCodec):
         private.set_file_system(part, FileSystemOnDemand(part))
         return part
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
-        return codec_for(object).match(live, node, path, restorer)
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        return codec_for(object).match(live, node, path, matcher)
 
 
 class FileSystemOnDemand:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
+from types import SimpleNamespace
 from typing import Any
 
 from recordable.engine.builder import Fields
-from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Folder, Restorer, Unstorable
-from recordable.engine.plan import Assemble, Build, Keep, LoadState, Value
+from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Folder, Matcher, Unstorable
+from recordable.engine.plan import Assemble, Build, Keep, LoadState, Turn, Value
 from recordable.format.records import Node, Tagged, follow, has_tag
 from recordable.integrations._lightning import arguments, logs, private, weights
 from recordable.integrations._lightning.resume import Held
@@ -77,24 +78,25 @@ class TrainerCodec(Codec):
         self._hold(trainer, held)
         return trainer
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if not has_tag(node, self.tag):
-            return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node, path)
-        restorer.defer(self._match_parts, live, node, path, restorer)
+            return matcher.wrong_kind(live, node, path)
+        matcher.pair(live, node, path)
+        matcher.defer(self._match_parts, live, node, path, matcher)
         return Keep(live)
 
-    def _match_parts(self, live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> None:
+    def _match_parts(self, live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> None:
         """The target may hold the module elsewhere, in which case selectors apply to it there."""
         module = follow(node["module"])
-        if module is not None and live.lightning_module is not None and restorer.counterpart(module) is None:
-            restorer.match(live.lightning_module, module, (*path, "module"), is_fixed=True)
-        (stored,) = restorer.load(node["arguments"])
-        for name, value in arguments.settings(live, self._pl).items():
-            if name in stored and restorer.selects(place := (*path, "arguments", name)):
-                restorer.expect(value, stored[name], place)
-        held = Assemble(Held, (Build(node["checkpoint"]), restorer.counterpart(module), Build(node["logs"])))
-        restorer.add(LoadState(path, live, self._load, (held,), goes_last=True))
+        if module is not None and live.lightning_module is not None and matcher.counterpart(module) is None:
+            matcher.match(live.lightning_module, module, (*path, "module"), in_place=True)
+        (stored,) = matcher.load(node["arguments"])
+        settings = SimpleNamespace(**arguments.settings(live, self._pl))
+        for name in vars(settings):
+            if name in stored and matcher.selects(place := (*path, "arguments", name)):
+                matcher.expect(settings, stored[name], place)
+        held = Assemble(Held, (Build(node["checkpoint"]), matcher.counterpart(module), Build(node["logs"])))
+        matcher.add(LoadState(path, live, self._load, (held,), Turn.LAST))
 
     def _load(self, trainer: Any, held: Held) -> None:
         self._hold(trainer, held)

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from recordable.engine.builder import Fields, replace_node
-from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer, Unstorable
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher, Unstorable
 from recordable.engine.plan import AsStored, LoadState, Value
 from recordable.engine.registry import codec
 from recordable.errors import RebuildError
@@ -105,28 +105,28 @@ class LayerCodec(Codec):
             members.assign(_seeds(layer), state["seeds"])
         return layer
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if has_tag(node, members.MemberCodec.tag):
-            return members.match_member(live, node, path, restorer)
+            return members.match_member(live, node, path, matcher)
         if not has_tag(node, self.tag):
-            return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node, path)
+            return matcher.wrong_kind(live, node, path)
+        matcher.pair(live, node, path)
         if problem := members.shape_problem(members.shapes(live.variables), node["shapes"]):
-            return restorer.mismatch(live, path, problem + ("" if live.built else "; build it first"))
-        self._check_optimizer(live, node, (*path, "optimizer"), restorer)
-        return restorer.add(LoadState(path, live, _fill, (node, AsStored(node["state"]))))
+            return matcher.mismatch(live, path, problem + ("" if live.built else "; build it first"))
+        self._check_optimizer(live, node, (*path, "optimizer"), matcher)
+        return matcher.add(LoadState(path, live, _fill, (node, AsStored(node["state"]))))
 
-    def _check_optimizer(self, live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> None:
+    def _check_optimizer(self, live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> None:
         optimizer = getattr(live, "optimizer", None)
         if optimizer is None:
             if "optimizer" in node:
-                restorer.different(path)
+                matcher.different(path)
         elif "optimizer" not in node:
-            restorer.mismatch(live, path, "stored without one; restore the model before compiling it")
+            matcher.mismatch(live, path, "stored without one; restore the model before compiling it")
         elif problem := optimizers.problem_with(
-            optimizer, node["optimizer"], live.trainable_variables, restorer
+            optimizer, node["optimizer"], live.trainable_variables, matcher
         ):
-            restorer.mismatch(live, path, problem)
+            matcher.mismatch(live, path, problem)
 
     def are_equal(self, live: Any, loaded: Any) -> bool:
         return members.have_same_values(live.weights, loaded.weights)

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Codec, Decoder, Encoder, Restorer
+from recordable.engine.codec import Codec, Decoder, Encoder, Matcher
 from recordable.engine.live import are_equal
 from recordable.engine.plan import AsStored, Keep, Update, Value
 from recordable.engine.registry import codec
@@ -73,10 +73,10 @@ def lend_tensors(layer: Any, node: Fields, encoder: Encoder) -> None:
             node["members"].append(member)
 
 
-def live_member(node: Tagged, restorer: Restorer) -> Any:
+def live_member(node: Tagged, matcher: Matcher) -> Any:
     """The counterpart of a member in the target, if its model is being restored too. For after pairing."""
     owner = follow(node["of"])
-    live = live_member(owner, restorer) if has_tag(owner, MemberCodec.tag) else restorer.counterpart(owner)
+    live = live_member(owner, matcher) if has_tag(owner, MemberCodec.tag) else matcher.counterpart(owner)
     found = [] if live is None else parts(live, node["kind"])
     return found[node["position"]] if node["position"] < len(found) else None
 
@@ -101,23 +101,23 @@ def assign(variables: Sequence[Any], values: Sequence[Any]) -> None:
         variable.assign(value)
 
 
-def match_member(live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> Value:
+def match_member(live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> Value:
     """A layer or optimizer is restored with its model. Without that, it gets the values of a loaded one."""
 
-    restorer.defer(_match_alone, live, node, path, restorer)
+    matcher.defer(_match_alone, live, node, path, matcher)
     return Keep(live)
 
 
-def _match_alone(live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> None:
-    if live_member(node, restorer) is live:
+def _match_alone(live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> None:
+    if live_member(node, matcher) is live:
         return
-    (loaded,) = restorer.load(node)
+    (loaded,) = matcher.load(node)
     if type(loaded) is not type(live):
-        restorer.mismatch(live, path, f"stored as {type(loaded).__name__}, but the target is not one")
+        matcher.mismatch(live, path, f"stored as {type(loaded).__name__}, but the target is not one")
     elif problem := shape_problem(shapes(live.variables), shapes(loaded.variables)):
-        restorer.mismatch(live, path, problem)
+        matcher.mismatch(live, path, problem)
     else:
-        restorer.add(Update(path, live, _take_variables, (AsStored(node),)))
+        matcher.add(Update(path, live, _take_variables, (AsStored(node),)))
 
 
 def _take_variables(live: Any, loaded: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from recordable.engine.builder import Fields, replace_node
-from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Restorer, Unstorable
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher, Unstorable
 from recordable.engine.plan import AsStored, Keep, LoadState, Value
 from recordable.engine.registry import codec
 from recordable.format.records import Node, Tagged, has_tag
@@ -22,11 +22,9 @@ def outline(optimizer: Any) -> Fields:
     return {"type": full_classname(type(optimizer)), "built": optimizer.built, "shapes": shapes}
 
 
-def problem_with(
-    live: Any, stored: Fields | Tagged, trained: Sequence[Any], restorer: Restorer
-) -> str | None:
+def problem_with(live: Any, stored: Fields | Tagged, trained: Sequence[Any], matcher: Matcher) -> str | None:
     """Why an optimizer could not take the state in an `outline`, once it is built for these variables."""
-    if not restorer.means(stored["type"], type(live)):
+    if not matcher.means(stored["type"], type(live)):
         return f"stored as {stored['type']}, but the target has {type(live).__name__}"
     if stored["built"] and not live.built:
         live = type(live).from_config(live.get_config())  # The target stays as it is until all is checked.
@@ -64,23 +62,23 @@ class OptimizerCodec(Codec):
         members.assign(optimizer.variables, decoder.decode(node["values"]))
         return optimizer
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if has_tag(node, members.MemberCodec.tag):
-            return members.match_member(live, node, path, restorer)
+            return members.match_member(live, node, path, matcher)
         if not has_tag(node, self.tag):
-            return restorer.wrong_kind(live, node, path)
-        restorer.pair(live, node, path)
-        restorer.defer(self._match_values, live, node, path, restorer)
+            return matcher.wrong_kind(live, node, path)
+        matcher.pair(live, node, path)
+        matcher.defer(self._match_values, live, node, path, matcher)
         return Keep(live)
 
-    def _match_values(self, live: Any, node: Tagged, path: TreePath, restorer: Restorer) -> None:
-        trained = [members.live_member(each, restorer) for each in node["trains"]]
+    def _match_values(self, live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> None:
+        trained = [members.live_member(each, matcher) for each in node["trains"]]
         if not live.built and any(each is None for each in trained):
-            restorer.mismatch(live, path, "it is not built yet; build it, or restore its model with it")
-        elif problem := problem_with(live, node, trained, restorer):
-            restorer.mismatch(live, path, problem)
+            matcher.mismatch(live, path, "it is not built yet; build it, or restore its model with it")
+        elif problem := problem_with(live, node, trained, matcher):
+            matcher.mismatch(live, path, problem)
         else:
-            restorer.add(
+            matcher.add(
                 LoadState(path, live, _load, (trained if node["built"] else None, AsStored(node["values"])))
             )
 

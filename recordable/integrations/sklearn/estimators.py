@@ -16,7 +16,7 @@ from sklearn.base import BaseEstimator
 from recordable.codecs.python.objects import ObjectCodec
 from recordable.codecs.python.registered import Attachment
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Decoder, Encoder, Restorer
+from recordable.engine.codec import Decoder, Encoder, Matcher
 from recordable.engine.plan import Value
 from recordable.engine.registry import add
 from recordable.errors import UntrustedError
@@ -69,10 +69,10 @@ class EstimatorCodec(Contents):
             decoder.importer.resolve(name)  # It has to be defined there, not merely imported there.
         return skops.io.load(io.BytesIO(data.data), trusted=names)
 
-    def match(self, live: Any, node: Node, path: TreePath, restorer: Restorer) -> Value:
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if has_tag(node, _BY_ATTRIBUTES.tag):
-            return _BY_ATTRIBUTES.match(live, node, path, restorer)
-        return super().match(live, node, path, restorer)
+            return _BY_ATTRIBUTES.match(live, node, path, matcher)
+        return super().match(live, node, path, matcher)
 
     def live_part(self, live: Any, name: str) -> Any:
         return _BY_ATTRIBUTES.live_part(live, name)
