@@ -138,11 +138,8 @@ def _joined(problem: str, remedy: str) -> str:
 
 
 def damaged(file: object, fault: str) -> CorruptError:
-    return CorruptError(
-        f"{file} {fault}.",
-        file=file,
-        remedy="Copy the checkpoint again from its source, or use an earlier one.",
-    )
+    remedy = "Copy the checkpoint again from its source, or use an earlier one."
+    return CorruptError(f"{file} {fault}.", file=file, remedy=remedy)
 
 
 def needs_consent(problem: str, remedy: str, keyword: str, value: object, **place: Any) -> UntrustedError:
@@ -158,11 +155,8 @@ def needs_pickle(problem: str, **place: Any) -> UntrustedError:
 
 def storage_error(action: str, cause: OSError | EOFError) -> StorageError:
     """Return a store's failure as ours. `action` completes "Could not ..."."""
-    error = StorageError(
-        f"Could not {action}: {cause}.",
-        file=getattr(cause, "filename", None),
-        remedy="Fix the cause and try again.",
-    )
+    file = getattr(cause, "filename", None)
+    error = StorageError(f"Could not {action}: {cause}.", file=file, remedy="Fix the cause and try again.")
     error.errno = getattr(cause, "errno", None)
     return error
 

@@ -46,9 +46,8 @@ _LANDMARKS = {
 @functools.cache
 def _modules() -> dict[str, str]:
     found = pkgutil.iter_modules([os.path.join(os.path.dirname(__file__), "integrations")])
-    return {
-        each.name: f"recordable.integrations.{each.name}" for each in found if each.name[0] != "_"
-    } | _CORE
+    names = (each.name for each in found if each.name[0] != "_")
+    return {name: f"recordable.integrations.{name}" for name in names} | _CORE
 
 
 def is_namesake(package: str) -> bool:

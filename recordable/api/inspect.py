@@ -107,10 +107,8 @@ def _notes(
     if run := manifest.run:
         metrics = (f"{name} {number(value)}" for name, value in run.metrics.items())
         yield "step", [", ".join([str(run.step), *metrics])]
-    yield (
-        "metadata",
-        [shortened(f"{key}: {value!r}", _LONGEST_VALUE) for key, value in manifest.metadata.items()],
-    )
+    described = (f"{key}: {value!r}" for key, value in manifest.metadata.items())
+    yield "metadata", [shortened(each, _LONGEST_VALUE) for each in described]
     yield "packages", [", ".join(f"{name} {version}" for name, version in packages.items())]
     yield "gaps", manifest.gaps
     yield "pickled", manifest.pickled

@@ -130,9 +130,8 @@ def load(
         mmap=mmap,
         storage_options=storage_options,
     )
-    return read(
-        locate(where, call.options.storage_options), call.run, unchecked=call.options.mmap, any_folder=True
-    )
+    location = locate(where, call.options.storage_options)
+    return read(location, call.run, unchecked=call.options.mmap, any_folder=True)
 
 
 def loads(

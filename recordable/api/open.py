@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from recordable.checkpoint import folders
 from recordable.checkpoint.handle import Checkpoint, Commit
-from recordable.checkpoint.legacy import open_legacy
+from recordable.checkpoint.legacy import has_records, open_legacy, partly_copied
 from recordable.engine import nested_calls
 from recordable.engine.context import LoadContext
 from recordable.errors import (
@@ -22,13 +22,12 @@ from recordable.errors import (
     RebuildError,
     RecordableError,
     StorageError,
-    damaged,
     is_unexpected,
     storage_error,
 )
 from recordable.format import layout
 from recordable.names import full_classname
-from recordable.runs.history import History, has_records
+from recordable.runs.history import History
 from recordable.settings import Options
 from stores import Entry, Location, locate
 
@@ -99,10 +98,8 @@ def reading(name: object) -> Iterator[None]:
         if isinstance(error, RecursionError):
             problem, remedy = f"{name} nests too deeply for this call.", "Raise `sys.setrecursionlimit`."
         else:
-            problem, remedy = (
-                f"Cannot read {name}: {error!r}.",
-                "Its checksums are right, so see the cause above.",
-            )
+            problem = f"Cannot read {name}: {error!r}."
+            remedy = "Its checksums are right, so see the cause above."
         raise RebuildError(problem, file=name, remedy=remedy) from error
 
 
@@ -200,7 +197,7 @@ def _why_not(location: Location, listing: Sequence[Entry]) -> RecordableError:
             remedy="Save again, or copy the whole folder.",
         )
     if has_records(location, listing):
-        return damaged(location, "has records but no manifest-*.json, so it was only partly copied")
+        return partly_copied(location)
     if listing:
         return NoManifestError(
             f"{location} holds no checkpoint: it has no manifest-*.json.",

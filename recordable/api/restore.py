@@ -53,9 +53,8 @@ def _restore_on_all_ranks(
     """No rank changes its target until all have checked theirs. None starts again if a save interferes."""
     guarded = reading(location)
     checkpoint = collective.on_all(_open_once, location)
-    collective.on_rank0(
-        _check_same, location, collective.gather(checkpoint.has_manifest and checkpoint.manifest.created)
-    )
+    created = collective.gather(checkpoint.has_manifest and checkpoint.manifest.created)
+    collective.on_rank0(_check_same, location, created)
     checked = collective.on_all(guarded(_prepare), checkpoint, request, collective)
     collective.on_all(_check_unchanged, location, checkpoint)
     return collective.on_all(guarded(execute), checked)
@@ -98,9 +97,8 @@ def _prepare(checkpoint: Checkpoint, request: RestoreRequest, collective: Collec
 
     saved_ranks, generators = len(layout.rank_records(checkpoint.files.listing)) or 1, []
     if max(saved_ranks, collective.size) > 1:
-        generators = per_rank.select_rank(
-            checkpoint.records, collective.rank, [node for _, node in targets[1:]]
-        )
+        global_generators = [node for _, node in targets[1:]]
+        generators = per_rank.select_rank(checkpoint.records, collective.rank, global_generators)
     matcher = TreeMatcher(context, request.selection, is_collective=collective.is_collective)
     plan = matcher.match_all(targets)
     is_everything = at is None and request.selection.is_everything and not plan.unexpected
@@ -169,7 +167,6 @@ def restore(
     options = resolve(
         trusted=trusted, aliases=aliases, allow_pickle=allow_pickle, storage_options=storage_options
     )
-    request = RestoreRequest(
-        target, options, Selection(only, exclude), None if at is None else Selector.parse(at), strict
-    )
+    part = None if at is None else Selector.parse(at)
+    request = RestoreRequest(target, options, Selection(only, exclude), part, strict)
     return restore_from(locate(where, options.storage_options), request, collective_for(distributed))

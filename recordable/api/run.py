@@ -81,9 +81,8 @@ class Run:
     ) -> None:
         check_switches(background=background, reuse=reuse, distributed=distributed)
         retention = Retention(keep_last, keep_best, keep_every, metric, mode)
-        self._ledger = Ledger(
-            locate(where, resolve(storage_options=storage_options).storage_options), retention
-        )
+        location = locate(where, resolve(storage_options=storage_options).storage_options)
+        self._ledger = Ledger(location, retention)
         self._history = self._ledger.history
         self._distributed, self._reuses = distributed, reuse
         self._check_told()
@@ -248,24 +247,17 @@ class Run:
         given = collective.gather(collective.on_all(_checked, step, metrics or {}))
         info, sequence = collective.on_rank0(self._begin, given)
         content, folder = Content(state, generators=RngState(), run=info), self._history.location(info.step)
+        options = resolve(replace=True)
         saving = PendingSave(
-            content,
-            folder,
-            resolve(replace=True),
-            collective,
-            lowest_number=sequence,
-            snapshots=self._snapshots,
+            content, folder, options, collective, lowest_number=sequence, snapshots=self._snapshots
         )
         if self._snapshots:
-            background = self._background_collective = (
-                self._background_collective or collective.for_background()
-            )
+            background = self._background_collective or collective.for_background()
+            self._background_collective = background
             self._in_flight = Task(lambda: self._finish(saving, info, background))
         else:
             self._finish(saving, info, collective)
-        gaps = {
-            place: reason for place, reason in saving.context.gaps.items() if place not in self._known_gaps
-        }
+        gaps = {place: why for place, why in saving.context.gaps.items() if place not in self._known_gaps}
         self._known_gaps.update(gaps)
         warn_of_gaps(gaps)
 
@@ -352,11 +344,8 @@ class Run:
 
     def _restore(self, step: int, state: object, collective: Collective) -> None:
         try:
-            report = restore_from(
-                self._history.location(step),
-                RestoreRequest(state, resolve(), generators=RngState()),
-                collective,
-            )
+            request = RestoreRequest(state, resolve(), generators=RngState())
+            report = restore_from(self._history.location(step), request, collective)
         except MismatchError as error:
             error.add_note(
                 f"`resume` takes the whole state. For a part, call `restore` on {self.path(step)}, and then "

@@ -71,9 +71,8 @@ class PendingSave:
         self._reported = storage_errors(f"save {folder}")
         """Decorates a stage, so that another rank hears of its failure as a `StorageError` too."""
         root_class = None if options.replace else content.class_name
-        self.transaction = Transaction(
-            folder, *collective.on_rank0(self._reported(_begin), folder, root_class, lowest_number)
-        )
+        save_id, is_new = collective.on_rank0(self._reported(_begin), folder, root_class, lowest_number)
+        self.transaction = Transaction(folder, save_id, is_new)
         self._scratch = Scratch(self.transaction.staging.local_path)
         self.context = SaveContext(options, self._scratch.make, collective.is_collective)
         self._plan: WritePlan | None = None  # It stays so if a later save overtakes this one meanwhile.
@@ -88,9 +87,8 @@ class PendingSave:
         with self._guarded():
             if plan:
                 files = collective.on_all(self._reported(self._write), plan, find_reuse)
-                return collective.on_rank0(
-                    self._reported(self._commit), plan.manifest, collective.gather(files)
-                )
+                written = collective.gather(files)
+                return collective.on_rank0(self._reported(self._commit), plan.manifest, written)
         return False
 
     def _write(self, plan: WritePlan, find_reuse: Callable[[], Reuse | None] | None) -> dict[str, FileInfo]:
@@ -108,9 +106,8 @@ class PendingSave:
                 raise StorageError(problem, file=self._folder, remedy="Use a place that all share.") from None
         manifest = self.transaction.commit(manifest, written[0] | of_others)
         if self.transaction.may_be_committed:
-            log(
-                f"Saved {self._folder}: {human_size(manifest.size)} in {time.perf_counter() - self._started:.2f} s"
-            )
+            seconds = time.perf_counter() - self._started
+            log(f"Saved {self._folder}: {human_size(manifest.size)} in {seconds:.2f} s")
         return self.transaction.may_be_committed
 
     @contextmanager

@@ -61,9 +61,8 @@ def unverified(folder: Location) -> Files:
             listing[name] = FileInfo(folder.store.stat((folder / name).path).size, None)
         except FileNotFoundError:  # A link to a folder, or to nothing.
             continue
-    empty = {entry.name for entry in entries if entry.is_folder} - layout.folders_above(
-        e.name for e in entries
-    )
+    occupied = layout.folders_above(entry.name for entry in entries)
+    empty = {entry.name for entry in entries if entry.is_folder} - occupied
     return Files(folder.store, [folder.path], listing, sorted(filter(layout.is_safe_path, empty)))
 
 

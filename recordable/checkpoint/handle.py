@@ -36,9 +36,8 @@ class Commit:
     def among(cls, folder: Location, entries: Sequence[Entry], within: str = "") -> Commit | None:
         """Return the one that counts, given the folder's listing."""
         save_id = layout.committed_save(entries)
-        return save_id and cls(
-            folder, save_id, any(entry.name == save_id.staging for entry in entries), within
-        )
+        names = {entry.name for entry in entries}
+        return save_id and cls(folder, save_id, save_id.staging in names, within)
 
     def open(self) -> Checkpoint:
         file = self.folder / self.save_id.manifest
@@ -48,9 +47,8 @@ class Commit:
         except (FileNotFoundError, EOFError):
             raise damaged(file, "is missing or cut short") from None
         roots = [(self.folder / self.save_id.staging).path] * self.is_staged + [self.folder.path]
-        return Checkpoint.of(
-            Files(self.folder.store, roots, manifest.files, manifest.empty_folders), manifest, self.within
-        )
+        files = Files(self.folder.store, roots, manifest.files, manifest.empty_folders)
+        return Checkpoint.of(files, manifest, self.within)
 
     def is_highest(self) -> bool:
         return layout.committed_save(self.folder.list()) == self.save_id
@@ -163,9 +161,8 @@ class Checkpoint:
             below = children(node)
             if not below and isinstance(node, Tagged):
                 return node, depth
-            by_key = dict(
-                zip(load_keys([key for key, _ in below]), (child for _, child in below), strict=True)
-            )
+            keys = load_keys([key for key, _ in below])
+            by_key = {key: child for key, (_, child) in zip(keys, below, strict=True)}
             node = follow(by_key[at.pick(depth, by_key)])
         return node, len(at.parts)
 

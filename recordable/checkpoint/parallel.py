@@ -69,9 +69,8 @@ def in_parallel(
         except BaseException as error:
             errors.append(error)
 
-    helpers = [
-        threading.Thread(target=work, name="recordable") for _ in range(min(threads, len(waiting)) - 1)
-    ]
+    further = min(threads, len(waiting)) - 1
+    helpers = [threading.Thread(target=work, name="recordable") for _ in range(further)]
     try:
         for helper in helpers:
             try:

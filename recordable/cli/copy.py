@@ -45,8 +45,7 @@ def copy(
                 "" if each.step is None else f"step {each.step}: ", _WORDING[each.outcome], size, detail
             )
     if as_json:
-        screen.write_json(
-            {"checkpoints": [vars(each) | {"fault": each.fault and str(each.fault)} for each in done]}
-        )
+        checkpoints = [vars(each) | {"fault": each.fault and str(each.fault)} for each in done]
+        screen.write_json({"checkpoints": checkpoints})
     if any(each.fault for each in done):
         raise typer.Exit(FOUND)

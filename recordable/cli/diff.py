@@ -38,9 +38,8 @@ def diff(
     ours, theirs = located(storage_options, first, second)
     found = read(ours, lambda a: read(theirs, lambda b: compare(a, b, measure=largest)))
     if as_json:
-        screen.write_json(
-            {"differences": [vars(each) | {"path": list(map(str, each.path))} for each in found]}
-        )
+        listed = [vars(each) | {"path": list(map(str, each.path))} for each in found]
+        screen.write_json({"differences": listed})
     else:
         # There are often thousands of tensors, and what else has changed must not drown among them.
         screen.write(map(_line, sorted(found, key=lambda each: each.change != "tensor")))
@@ -70,8 +69,5 @@ def _line(difference: Difference) -> list[Piece]:
 def _from(text: str, first_difference: int) -> str:
     """Of a long text, the part that shows the difference."""
     start = first_difference - 20 if first_difference > _LONGEST_VALUE - 20 else 0
-    return (
-        "..." * bool(start)
-        + text[start : start + _LONGEST_VALUE]
-        + "..." * (len(text) > start + _LONGEST_VALUE)
-    )
+    end = start + _LONGEST_VALUE
+    return "..." * bool(start) + text[start:end] + "..." * (len(text) > end)

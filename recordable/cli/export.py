@@ -31,7 +31,5 @@ def export(
     if as_json:
         screen.write_json({"tensors": tensors, "size": size})
     else:
-        screen.say(
-            ("Exported", "green"),
-            f" {counted(tensors, 'tensor')} to {screen.named(destination, out)}, {human_size(size)}",
-        )
+        named = screen.named(destination, out)
+        screen.say(("Exported", "green"), f" {counted(tensors, 'tensor')} to {named}, {human_size(size)}")

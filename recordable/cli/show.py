@@ -57,11 +57,9 @@ def _notes(found: Overview) -> Iterator[list[Piece]]:
     """A long name is not broken, so that it can be copied."""
     room = max(screen.width() - len(labelled("")), 20)
     for label, text in found.notes:
-        lines = (
-            [text]
-            if len(text) <= room
-            else textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
-        )
+        lines = [text]
+        if len(text) > room:
+            lines = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
         for at, line in enumerate(lines):
             yield [(labelled("" if at else label), "dim"), line]
 

@@ -33,12 +33,7 @@ def verify(
     unsound = sum(bool(verdict.faults) for verdict in found)
     if as_json:
         checkpoints = [
-            {
-                "step": each.step,
-                "files": each.files,
-                "size": each.size,
-                "faults": [brief(f) for f in each.faults],
-            }
+            {"step": each.step, "files": each.files, "size": each.size, "faults": [*map(brief, each.faults)]}
             for each in found
         ]
         screen.write_json({"sound": not unsound, "checkpoints": checkpoints})

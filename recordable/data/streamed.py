@@ -64,9 +64,8 @@ class StreamedSource:
                 self._dataset.set_epoch(start.epoch)
         plain, rank = self._plain, (self._split or default_split()).rank
         key = (start.seed, start.epoch, rank)
-        loader = self._new_loader(
-            _Stream(self._dataset, plain.collate_fn, plain.batch_size, plain.drop_last, key)
-        )
+        stream = _Stream(self._dataset, plain.collate_fn, plain.batch_size, plain.drop_last, key)
+        loader = self._new_loader(stream)
         if start.stream is not None:
             loader.load_state_dict(copy.deepcopy(start.stream))
         batches = start_reading(loader, start)

@@ -35,9 +35,8 @@ class _Failure(NamedTuple):
         if not isinstance(error, RecordableError):
             return cls(rank, RecordableError.__name__, repr(error), {})
         kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-        return cls(
-            rank, kind, problem_of(error), {"path": error.path, "file": error.file, "remedy": error.remedy}
-        )
+        fields = {"path": error.path, "file": error.file, "remedy": error.remedy}
+        return cls(rank, kind, problem_of(error), fields)
 
 
 class ProcessGroup(Collective):
@@ -59,10 +58,8 @@ class ProcessGroup(Collective):
         result, error = self._attempt(function, arguments)
         failures = [each for each in self.gather(error and _Failure.of(self.rank, error)) if each]
         # Damage lets a caller fall back to an earlier step, so it must not hide any other error.
-        self._share(
-            [min(failures, key=lambda each: each.kind == CorruptError.__name__, default=None)] * self.size,
-            error,
-        )
+        first = min(failures, key=lambda each: each.kind == CorruptError.__name__, default=None)
+        self._share([first] * self.size, error)
         return cast(T, result)
 
     def on_rank0(self, function: Callable[..., T], *arguments: Any) -> T:

@@ -36,9 +36,8 @@ def partition(encoded: TreeEncoder, collective: Collective) -> WritePlan:
     places = collective.gather(collective.on_all(part.lay_out, keys))
     collective.on_rank0(part.describe, places)
     if part.differing:
-        warn(
-            f"Only rank 0's {', '.join(part.differing[:5])} is stored, although other ranks have other values."
-        )
+        listed = ", ".join(part.differing[:5])
+        warn(f"Only rank 0's {listed} is stored, although other ranks have other values.")
     return part.plan
 
 
@@ -68,13 +67,11 @@ class RankPlan:
 
         views = {array for group in overlapping(arrays) for array in group}
         shards = {key: _shard(array) for key, array in self._arrays.items() if array.starts is not None}
-        alike = {
-            shard: shard for shard in shards.values()
-        }  # One object is sent once, and most layers are alike.
+        # One object is sent once, and most layers are alike.
+        alike = {shard: shard for shard in shards.values()}
+        wholes = {key: _whole(each, each in views) for key, each in self._arrays.items() if key not in shards}
         return Inventory(
-            wholes={
-                key: _whole(array, array in views) for key, array in self._arrays.items() if key not in shards
-            },
+            wholes=wholes,
             shards={key: alike[shard] for key, shard in shards.items()},
             per_rank=[*map(self._place, mine)],
             states=states,
@@ -112,11 +109,8 @@ class RankPlan:
                     home.folder, home.file, home.place, tensor_stem=f"rank-{self._rank:06d}"
                 )
             node = {"dtype": array.node.get("dtype", "uint8")}
-            arrays.append(
-                dataclasses.replace(
-                    array, node=node, builder=stand_ins[home], home=None, address=0, strides=None
-                )
-            )
+            moved = dataclasses.replace(array, node=node, builder=stand_ins[home], home=None)
+            arrays.append(dataclasses.replace(moved, address=0, strides=None))
         self.plan = WritePlan([*self.plan.files, *lay_out(arrays)], self.plan.manifest)
         return [array.placed for array in arrays]
 
@@ -137,9 +131,8 @@ class RankPlan:
                     place(array.node, array.builder.tensor_file(path), offset)
         for array, listed in chunks.items():
             place_chunks(array.node, listed)
-        plan = pack(
-            self._encoder, lay_out(each for each in self._encoder.arrays.values() if each not in elsewhere)
-        )
+        own = (each for each in self._encoder.arrays.values() if each not in elsewhere)
+        plan = pack(self._encoder, lay_out(own))
         self.plan = WritePlan([*plan.files, *self.plan.files], plan.manifest)
 
 
@@ -169,17 +162,14 @@ def _plain_part(node: Any) -> object:
         return [_plain_part(item) for item in node]
     if not isinstance(node, dict):
         return node
-    return (
-        _plain_part(node.get("items", node.get("pairs")))
-        if "$" in node
-        else [(key, _plain_part(node[key])) for key in sorted(node)]
-    )
+    if "$" in node:
+        return _plain_part(node.get("items", node.get("pairs")))
+    return [(key, _plain_part(node[key])) for key in sorted(node)]
 
 
 def _shard(array: Array) -> Shard | None:
-    return (
-        Shard(array.data.nbytes, tuple(array.starts or ()), tuple(array.shape)) if array.data.nbytes else None
-    )
+    size = array.data.nbytes
+    return Shard(size, tuple(array.starts or ()), tuple(array.shape)) if size else None
 
 
 def _whole(array: Array, is_view: bool) -> Whole:
@@ -189,13 +179,11 @@ def _whole(array: Array, is_view: bool) -> Whole:
     for end, start in zip(ends, (0, max(0, size - _SAMPLE)), strict=False):
         copy_part(array.data, start, end)
     is_parameter = array.is_frozen is not None
+    is_dense = not is_view and array.strides is None
     return Whole(
         nbytes=size,
         sample=checksum([repr((array.node.get("dtype"), array.shape)).encode(), *ends]),
         is_parameter=is_parameter,
-        is_movable=size >= _SMALLEST_MOVED
-        and not is_view
-        and array.strides is None
-        and (is_parameter or not array.home),
+        is_movable=size >= _SMALLEST_MOVED and is_dense and (is_parameter or not array.home),
         may_differ=array.home is not None and not is_parameter,
     )

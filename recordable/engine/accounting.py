@@ -66,34 +66,30 @@ class _Visit(NamedTuple):
 
 def view_of(node: Tagged) -> Hashable:
     array = node.array
-    return (
-        (array.chunks[0], repr((array.dtype, array.shape, array.strides))) if array and array.view else None
-    )
+    if not (array and array.view):
+        return None
+    return array.chunks[0], repr((array.dtype, array.shape, array.strides))
 
 
 def unaccounted(matcher: TreeMatcher, consumption: Consumption) -> list[TreePath]:
     """Return the paths that break the rule, and so have to be added to the report."""
-    with (
-        uncollected(),
-        generators_preserved(),
-    ):  # Comparing runs the user's code, after a resume has set them.
+    # Comparing runs the user's code, after a resume has set the generators.
+    with uncollected(), generators_preserved():
         return _Audit(matcher, consumption).run()
 
 
 def _goes_by_parts(node: Node) -> bool:
     """Whether each of its parts has a live counterpart to be compared with. The items of a set have none."""
-    return not isinstance(node, Tagged) or (
-        node.kind in _BY_PARTS and node.get("base") not in ("set", "frozenset")
-    )
+    if not isinstance(node, Tagged):
+        return True
+    return node.kind in _BY_PARTS and node.get("base") not in ("set", "frozenset")
 
 
 def _fields_of(node: Node) -> list[tuple[str, Role, Node]]:
     """Return the fields that hold nodes. An object that had no attributes, say, may have live ones now."""
     if not isinstance(node, Tagged):
         return [("items", Role.ENTRIES, node)]
-    named = (
-        () if "state" in node else (name for name in node.declared.fields if node.role(name) is Role.NAMED)
-    )
+    named = [name for name in node.declared.fields if node.role(name) is Role.NAMED and "state" not in node]
     return [*node.content(), *((name, Role.NAMED, {}) for name in named if name not in node)]
 
 
@@ -108,9 +104,7 @@ class _Audit:
         self._consumed, self._views, self._replaced, self._handed = consumption
         self._reported = {*plan.missing, *plan.unexpected, *plan.different}
         self._above_reported = {path[:depth] for path in self._reported for depth in range(len(path))}
-        self._matches = {
-            key: each for key, each in plan.matches.items() if not isinstance(each.value, Replace)
-        }
+        self._matches = {key: m for key, m in plan.matches.items() if not isinstance(m.value, Replace)}
         self._matched_at = {(id(each.node), each.path) for each in self._matches.values()}
         self._matched_nodes = {node for node, _ in self._matches}
         self._visited: dict[tuple[int, int, bool], object] = {}
@@ -139,9 +133,8 @@ class _Audit:
         except (StorageError, MemoryError):
             raise
         except CorruptError as error:  # The restore has no use for these bytes, and is complete by now.
-            self._matcher.context.warn_once(
-                "damage", f"{show(path)} could not be compared: {problem_of(error)}"
-            )
+            message = f"{show(path)} could not be compared: {problem_of(error)}"
+            self._matcher.context.warn_once("damage", message)
         except Exception:
             pass
         self._found[path] = None
@@ -250,9 +243,8 @@ class _Audit:
                     return False
             elif role is Role.NAMED or self._is_spread(part, role):
                 current = entries_of(counterpart) or {}
-                surplus = self._align(
-                    inner, entries(part), current, below, are_attributes=name != "state_dict"
-                )
+                are_attributes = name != "state_dict"
+                surplus = self._align(inner, entries(part), current, below, are_attributes=are_attributes)
                 self._report_state_among(surplus, inner)
             else:
                 path = (*visit.path, name) if role is Role.STEP else visit.path
@@ -308,24 +300,21 @@ class _Audit:
     def _report_state_among(self, surplus: list[tuple[Any, TreePath, Any]], holder: _Visit) -> None:
         """Report the live tensors, and objects with state, that no node stands for."""
         for key, place, value in () if holder.is_handed else surplus:
-            if not codec_for(type(holder.live)).is_bookkeeping(
-                holder.live, key
-            ) and self._has_unmatched_state(value):
+            is_exempt = codec_for(type(holder.live)).is_bookkeeping(holder.live, key)
+            if not is_exempt and self._has_unmatched_state(value):
                 self._found[place if holder.subject is None else holder.subject] = None
 
     def _feeds_an_operation(self, node: Tagged) -> bool:
-        parts = [
-            each for _, _, part in node.content() for each in (part, *(item for _, item in entries(part)))
-        ]
+        fields = [part for _, _, part in node.content()]
+        parts = [*fields, *(item for part in fields for _, item in entries(part))]
         return any(id(follow(each)) in self._consumed for each in parts)
 
     def _adds_nothing(self, restated: Node, visit: _Visit) -> bool:
         """Spares a second call of `state_dict`, which is slow for a large model and starts a loader."""
         if visit.subject is not None or is_plain(restated):
             return False
-        return id(follow(restated)) in self._consumed or all(
-            id(follow(each)) in self._consumed for _, each in entries(restated)
-        )
+        items = (id(follow(each)) for _, each in entries(restated))
+        return id(follow(restated)) in self._consumed or self._consumed.issuperset(items)
 
     def _has_unmatched_state(self, live: object) -> bool:
         return any(is_state(each) and id(each) not in self._matched_objects for each in reachable(live))
@@ -345,20 +334,17 @@ class _Audit:
         """Load the node by itself and compare. No class is imported just to find that it is another."""
         matcher = self._matcher
         if node.kind is Kind.CODE:
-            return (
-                importable_name(live) == matcher.context.importer.renamed(node["class"])
-                if "class" in node
-                else callable(live)
-            )
+            if "class" not in node:
+                return callable(live)
+            return importable_name(live) == matcher.context.importer.renamed(node["class"])
         if stored := node.array:
             codec, reader = codec_for(type(live)), reader_of(node, matcher.context.packages)
             if not (isinstance(codec, ArrayCodec) and isinstance(reader, ArrayCodec)):
                 return False
             if list(getattr(live, "shape", stored.shape)) != stored.shape:
                 return False
-            ((_, loaded),) = unpack(
-                [Wanted(None, stored, reader, box=codec.box_of(live))], matcher.context.checkpoint
-            )
+            wanted = Wanted(None, stored, reader, box=codec.box_of(live))
+            ((_, loaded),) = unpack([wanted], matcher.context.checkpoint)
             return are_equal(live, loaded)
         is_paired = (id(node), id(live)) in self._matches and node.tag == codec_for(type(live)).tag
         if not ((is_paired and "class" not in node) or self._is_same_class(live, node)):

@@ -64,9 +64,8 @@ class TreeDecoder:
         if needs.names:
             self.importer.scripts.update(record.script for record in needs.records if record.script)
             self.importer.check(needs.names)
-        for package in context.packages.keys() & {
-            name.partition(".")[0] for name in (*needs.tags, *needs.names)
-        }:
+        used = {name.partition(".")[0] for name in (*needs.tags, *needs.names)}
+        for package in context.packages.keys() & used:
             if message := version_warning(package, context.packages[package]):
                 context.warn_once(package, message)
         if needs.pickles and not context.options.allow_pickle:
@@ -114,11 +113,9 @@ class TreeDecoder:
 
     def _build(self, node: list[Node] | dict[str, Node] | Tagged) -> Any:
         if isinstance(node, Tagged):
-            return (
-                self.decode(follow(node))
-                if type(node) is Link
-                else self._run_codec(node, self._codecs[node.tag])
-            )
+            if type(node) is Link:
+                return self.decode(follow(node))
+            return self._run_codec(node, self._codecs[node.tag])
         if isinstance(node, list):
             items = self.built[id(node)] = []
             items += [self.decode(item) for item in node]

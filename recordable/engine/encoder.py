@@ -70,9 +70,8 @@ def encode(content: Content, context: SaveContext, *, nested_at: TreePath | None
         root = encoder.add_root(dict(content.obj))
         root.folder, root.file, root.tensor_stem = "", name + layout.RECORD_SUFFIX, name
     else:
-        root = encoder.add_root(
-            content.obj, codec=codec_by_type(type(content.obj)) if content.ignores_custom_save else None
-        )
+        codec = codec_by_type(type(content.obj)) if content.ignores_custom_save else None
+        root = encoder.add_root(content.obj, codec=codec)
     generators = (
         None if content.generators is None else encoder.add_root(content.generators, folder="generators").file
     )
@@ -246,9 +245,8 @@ class TreeEncoder:
         if seen is None:
             seen = self.seen[id(value)] = Seen(value, self._builder, {})
         self.arrays.pop(id(seen.node), None)
-        replace_node(
-            seen.node, {"$": member["$"], "of": seen.builder.reference(self._builder, owner)} | member
-        )
+        mention = seen.builder.reference(self._builder, owner)
+        replace_node(seen.node, {"$": member["$"], "of": mention} | member)
         return None if earlier else seen.node
 
     def retag(self, node: Fields, tag: str) -> Fields:
@@ -279,11 +277,8 @@ class TreeEncoder:
 
     def _reserve_file(self, name: str) -> str:
         """A name in the current record's folder that nothing else has: `name` itself if possible."""
-        name = (
-            f"{name}~"
-            if layout.is_record(name) or name.startswith(f"{self._builder.tensor_stem}-0")
-            else name
-        )
+        if layout.is_record(name) or name.startswith(f"{self._builder.tensor_stem}-0"):
+            name += "~"
         return self._folders.fresh(self._builder.folder, name).removeprefix(self._builder.path_of(""))
 
     def tie(self, node: Fields, obj: object, state: Callable[[], Hashable]) -> None:
@@ -375,11 +370,8 @@ class TreeEncoder:
     def _reserve(self, obj: object, codec: Codec, parent: str) -> RecordBuilder:
         name = layout.folder_for_class(full_classname(codec.stored_class(obj)))
         folder = f"{parent}/{name}" if parent else name
-        file = (
-            folder + layout.RECORD_SUFFIX
-            if codec.declared.kind is Kind.CUSTOM_SAVE
-            else f"{folder}/{layout.RECORD}"
-        )
+        saves_itself = codec.declared.kind is Kind.CUSTOM_SAVE
+        file = folder + layout.RECORD_SUFFIX if saves_itself else f"{folder}/{layout.RECORD}"
         builder = RecordBuilder(folder, file, tuple(self.path), _blank(obj, codec))
         if codec.has_identity and not is_json(obj):
             self.seen[id(obj)] = Seen(obj, builder, builder.root)

@@ -55,19 +55,16 @@ def check(matcher: TreeMatcher, *, strict: bool, checks_the_rest: bool) -> Check
     _raise_for_differences(plan, strict)
     values = list(plan.values())
     copies = [each for each in plan.operations if isinstance(each, CopyInto)]
-    updates = sorted(
-        (each for each in plan.operations if isinstance(each, Update)), key=lambda each: each.turn
-    )
+    updates = [each for each in plan.operations if isinstance(each, Update)]
+    updates.sort(key=lambda each: each.turn)
 
-    built = matcher.bound.prepare(
-        [each.node for each in values if isinstance(each, Build) and not is_plain(each.node)]
-    )
+    new = [each.node for each in values if isinstance(each, Build) and not is_plain(each.node)]
+    built = matcher.bound.prepare(new)
     as_stored = [each.node for each in values if isinstance(each, AsStored)]
     as_stored += [each.node for each in copies if not each.node.array]
     matcher.stored.load(as_stored)
-    matcher.context.checkpoint.files.find_all(
-        {chunk.file for each in copies if each.node.array for chunk in each.node.array.chunks if not each.box}
-    )
+    whole = [each.node.array for each in copies if each.node.array and not each.box]
+    matcher.context.checkpoint.files.find_all({chunk.file for array in whole for chunk in array.chunks})
     assembled: dict[Value, Any] = {}
     calls = [
         (each.action, [_resolve(value, matcher, assembled) for value in (each.live, *each.arguments)])
@@ -86,9 +83,8 @@ def execute(checked: CheckedPlan) -> RestoreReport:
     """Change the target, and report what is still not as it was saved."""
     plan = checked.matcher.plan
     _apply(checked)
-    different = dict.fromkeys(
-        map(show, [*plan.different, *unaccounted(checked.matcher, checked.consumption)])
-    )
+    found = unaccounted(checked.matcher, checked.consumption)
+    different = dict.fromkeys(map(show, [*plan.different, *found]))
     return RestoreReport(list(map(show, plan.missing)), list(map(show, plan.unexpected)), list(different))
 
 
@@ -139,9 +135,8 @@ def _resolve(value: Any, matcher: TreeMatcher, assembled: dict[Value, Any]) -> A
             return _resolve(value.value, matcher, assembled)
         case Assemble():
             if value not in assembled:
-                assembled[value] = value.function(
-                    *(_resolve(each, matcher, assembled) for each in value.arguments)
-                )
+                arguments = [_resolve(each, matcher, assembled) for each in value.arguments]
+                assembled[value] = value.function(*arguments)
             return assembled[value]
     return value
 

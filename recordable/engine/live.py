@@ -125,8 +125,6 @@ def _parts(value: Any) -> list[Any] | None:
         recipe = value.__reduce_ex__(4)
     except TypeError:  # A lock or a file, which has no state to compare.
         return []
-    return (
-        [recipe]
-        if isinstance(recipe, str)
-        else [list(each) if isinstance(each, Iterator) else each for each in recipe]
-    )
+    if isinstance(recipe, str):
+        return [recipe]
+    return [list(each) if isinstance(each, Iterator) else each for each in recipe]

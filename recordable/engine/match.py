@@ -138,9 +138,8 @@ class TreeMatcher:
     def entries(self, node: Node) -> dict[Any, Node]:
         """Return the entries of a container's node, under the keys that they have in the target."""
         pairs = entries(node)
-        return dict(
-            zip(self.bound.load([key for key, _ in pairs]), (value for _, value in pairs), strict=True)
-        )
+        keys = self.bound.load([key for key, _ in pairs])
+        return {key: value for key, (_, value) in zip(keys, pairs, strict=True)}
 
     def pair(self, live: object, node: Node, path: TreePath) -> None:
         """Note that the live object stays, and is what the node stands for from now on."""
@@ -160,11 +159,8 @@ class TreeMatcher:
     def counterpart(self, node: Node) -> Any:
         """Return the live object that a node was paired with, or None."""
         node = follow(node)
-        if (
-            id(node) not in self.bound.built
-            and has_kind(node, Kind.MEMBER)
-            and self.counterpart(node["of"]) is not None
-        ):
+        is_unbuilt = id(node) not in self.bound.built
+        if is_unbuilt and has_kind(node, Kind.MEMBER) and self.counterpart(node["of"]) is not None:
             return self.bound.load([node])[0]
         return self.bound.built.get(id(node))
 

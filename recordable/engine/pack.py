@@ -49,9 +49,8 @@ def pack(encoded: TreeEncoder, tensor_files: Iterable[File] | None = None) -> Wr
         for builder in encoded.builders:
             files += [*builder.files, *builder.description()]
     context = encoded.context
-    packages = {
-        name: installed(name) for name in sorted({*context.packages, *map(package_of, context.classes)})
-    }
+    used = {*context.packages, *map(package_of, context.classes)}
+    packages = {name: installed(name) for name in sorted(used)}
     manifest = dataclasses.replace(
         encoded.manifest,
         empty_folders=[folder for builder in encoded.builders for folder in builder.empty_folders],

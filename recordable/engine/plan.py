@@ -150,12 +150,8 @@ class RestorePlan:
 
     def values(self) -> Iterator[Value]:
         """Yield every value that an operation holds."""
-        stack = [
-            each
-            for update in self.operations
-            if isinstance(update, Update)
-            for each in (update.live, *update.arguments)
-        ]
+        updates = (each for each in self.operations if isinstance(each, Update))
+        stack = [each for update in updates for each in (update.live, *update.arguments)]
         seen: set[Value] = set()
         while stack:
             if not isinstance(value := stack.pop(), Value) or value in seen:

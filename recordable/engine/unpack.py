@@ -66,13 +66,9 @@ def _finished(filled: Iterable[tuple[list[Wanted], Any]]) -> Iterator[tuple[Any,
         for key, stored, codec, device, box in group:
             strides = None if box else stored.strides
             if stored.view and not box:
-                yield (
-                    key,
-                    codec.view(stored, held, stored.chunks[0].offset - stored.view.offset, strides, device),
-                )
+                offset = stored.chunks[0].offset - stored.view.offset
+                yield key, codec.view(stored, held, offset, strides, device)
                 continue
             array = codec.view(stored, held, 0, None, "cpu") if isinstance(held, SharedMemory) else held
-            yield (
-                key,
-                array if strides is None and device == "cpu" else codec.arranged(array, strides, device),
-            )
+            is_ready = strides is None and device == "cpu"
+            yield key, array if is_ready else codec.arranged(array, strides, device)

@@ -160,9 +160,8 @@ class ReadBatch:
 
         low, high = reach(target.shape, strides, target.itemsize)
         dense = _row_major(target.shape, target.itemsize)
-        if target.flags.c_contiguous and all(
-            a == b or n == 1 for a, b, n in zip(strides, dense, target.shape, strict=True)
-        ):
+        steps = zip(strides, dense, target.shape, strict=True)
+        if target.flags.c_contiguous and all(ours == theirs or size == 1 for ours, theirs, size in steps):
             self.add(file, offset, target.reshape(-1).view(np.uint8).data)
         elif high - low > _LARGEST_STAGED and len(target) > 1 and strides[0] == max(map(abs, strides)):
             half = len(target) // 2
@@ -288,6 +287,5 @@ def _overlap(first: Box, second: Box) -> Box | None:
 
 
 def _within(inner: Box, outer: Box) -> Box:
-    return Box(
-        [start - origin for start, origin in zip(inner.starts, outer.starts, strict=True)], inner.sizes
-    )
+    starts = [start - origin for start, origin in zip(inner.starts, outer.starts, strict=True)]
+    return Box(starts, inner.sizes)

@@ -213,21 +213,17 @@ def _parse(document: dict[str, Any]) -> Manifest:
         raise ValueError("it does not list its root record")
     if not isinstance(metadata := strict_json.to_plain(document["metadata"]), dict):
         raise ValueError("its metadata is no object")
+    packages = {name: Package(p["distribution"], p["version"]) for name, p in document["packages"].items()}
+    as_stored = ("root", "generators", "empty_folders", "classes", "unvetted", "gaps", "pickled")
     return Manifest(
         root_class=document["class"],
         files=files,
-        packages={
-            name: Package(each["distribution"], each["version"])
-            for name, each in document["packages"].items()
-        },
+        packages=packages,
         metadata=metadata,
         run=document["run"] and _parse_step(document["run"]),
         created=datetime.fromisoformat(document["created"]),
         stored=document,
-        **{
-            name: document[name]
-            for name in ("root", "generators", "empty_folders", "classes", "unvetted", "gaps", "pickled")
-        },
+        **{name: document[name] for name in as_stored},
     )
 
 

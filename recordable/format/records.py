@@ -79,9 +79,8 @@ class Tagged:
         """Its elements, if they lie in tensor files."""
         if self._array is None and has_elements(self._fields) and self.kind in (Kind.TENSOR, Kind.ARRAY):
             try:
-                self._array = StoredArray.parse(
-                    self.fields, self.record.tensor_files, self.record.records.files
-                )
+                record = self.record
+                self._array = StoredArray.parse(self.fields, record.tensor_files, record.records.files)
             except ValueError as error:
                 raise self.record.malformed(str(error)) from None
         return self._array
@@ -120,9 +119,10 @@ class Tagged:
         if declared.kind is Kind.CONTAINER and "base" in fields:
             items, is_dict = fields.get("items"), fields["base"] == "dict"
             fits = (type(items) is dict or has_tag(items, "dict")) if is_dict else type(items) is list
-            if not fits or (
-                "fields" in fields and (is_dict or len(fields["fields"]) != len(fields["items"]))
-            ):
+            names_fit = "fields" not in fields or (
+                type(items) is list and len(fields["fields"]) == len(items)
+            )
+            if not (fits and names_fit):
                 raise self.record.malformed(f"the items of a {self.tag!r} do not fit its base")
         self._is_checked = True
 
@@ -218,11 +218,8 @@ class Records:
         optional = {name: form for name, form in _OPTIONAL.items() if name in document}
         if not conforms(document, _RECORD | optional):
             raise record.malformed("it lacks a field of a record, or has one in another form")
-        record.root, record.versions, record.script = (
-            document["value"],
-            document["codecs"],
-            document.get("script"),
-        )
+        record.root, record.versions = document["value"], document["codecs"]
+        record.script = document.get("script")
         for tag, version in record.versions.items():
             if version > declaration(tag).version:
                 record.is_newer = True
@@ -308,9 +305,8 @@ def children(node: Node) -> list[tuple[Any, Node]]:
     """Return all that a path can step to from a node: its entries, and its attributes or submodules."""
     found = entries(node := follow(node))
     if isinstance(node, Tagged):
-        found += [
-            item for name, role, _ in node.content() if role is Role.NAMED for item in node[name].items()
-        ]
+        named = (part for _, role, part in node.content() if role is Role.NAMED)
+        found += [item for part in named for item in entries(part)]
     return found
 
 

@@ -52,10 +52,8 @@ def _check_layout(tensors: Iterable[tuple[Tensor, int]], position: int, size: in
     for tensor, offset in sorted(tensors, key=lambda each: (each[1], each[0].nbytes)):
         if offset != position or tensor.nbytes < 0:
             raise ValueError(f"{tensor.name} does not start where the tensor before it ends")
-        if (
-            tensor.dtype in BY_CODE
-            and 8 * tensor.nbytes != math.prod(tensor.shape) * BY_CODE[tensor.dtype].bits
-        ):
+        known = BY_CODE.get(tensor.dtype)
+        if known and 8 * tensor.nbytes != math.prod(tensor.shape) * known.bits:
             raise ValueError(f"the shape and the size of {tensor.name} disagree")
         position += tensor.nbytes
     if position != size:
@@ -77,11 +75,9 @@ def to_stored(tensor: Tensor) -> tuple[str, Sequence[int]] | None:
         return None
     if known.packed == 1:
         return known.torch, shape
-    return (
-        (known.torch, [*shape[:-1], shape[-1] // known.packed])
-        if shape and not shape[-1] % known.packed
-        else None
-    )
+    if not shape or shape[-1] % known.packed:
+        return None
+    return known.torch, [*shape[:-1], shape[-1] // known.packed]
 
 
 def aligned_order(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -72,9 +72,8 @@ class Tag:
     required: frozenset[str] = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(
-            self, "required", frozenset(name for name, each in self.fields.items() if each.is_required)
-        )
+        required = frozenset(name for name, each in self.fields.items() if each.is_required)
+        object.__setattr__(self, "required", required)
 
 
 def _fact(form: Form) -> Field:

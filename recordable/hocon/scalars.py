@@ -22,7 +22,7 @@ else:
 
 
 @dataclass(frozen=True)
-class Scalar:
+class ScalarForm:
     cls: type | None
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]
@@ -56,18 +56,18 @@ def _decode_relativedelta(fields: dict[str, Any]) -> object:
 
 
 SCALARS = {
-    "float": Scalar(float, repr, float),
-    "complex": Scalar(complex, repr, complex),
-    "decimal": Scalar(Decimal, str, Decimal),
-    "bytes": Scalar(bytes, bytes.hex, bytes.fromhex),
-    "path": Scalar(type(Path()), Path.as_posix, Path),
-    "posix_path": Scalar(PurePosixPath, str, PurePosixPath),
-    "windows_path": Scalar(PureWindowsPath, str, PureWindowsPath),
-    "date": Scalar(date, date.isoformat, date.fromisoformat),
-    "time": Scalar(time, time.isoformat, time.fromisoformat),
-    "datetime": Scalar(datetime, datetime.isoformat, datetime.fromisoformat),
-    "timedelta": Scalar(timedelta, _encode_timedelta, lambda fields: timedelta(**fields), dict),
-    "relativedelta": Scalar(_RELATIVEDELTA, _encode_relativedelta, _decode_relativedelta, dict),
-    "unquoted": Scalar(ConfigUnquotedString, str, ConfigUnquotedString),
-    "none_value": Scalar(NoneValue, lambda _: None, lambda _: NoneValue(), type(None)),
+    "float": ScalarForm(float, repr, float),
+    "complex": ScalarForm(complex, repr, complex),
+    "decimal": ScalarForm(Decimal, str, Decimal),
+    "bytes": ScalarForm(bytes, bytes.hex, bytes.fromhex),
+    "path": ScalarForm(type(Path()), Path.as_posix, Path),
+    "posix_path": ScalarForm(PurePosixPath, str, PurePosixPath),
+    "windows_path": ScalarForm(PureWindowsPath, str, PureWindowsPath),
+    "date": ScalarForm(date, date.isoformat, date.fromisoformat),
+    "time": ScalarForm(time, time.isoformat, time.fromisoformat),
+    "datetime": ScalarForm(datetime, datetime.isoformat, datetime.fromisoformat),
+    "timedelta": ScalarForm(timedelta, _encode_timedelta, lambda fields: timedelta(**fields), dict),
+    "relativedelta": ScalarForm(_RELATIVEDELTA, _encode_relativedelta, _decode_relativedelta, dict),
+    "unquoted": ScalarForm(ConfigUnquotedString, str, ConfigUnquotedString),
+    "none_value": ScalarForm(NoneValue, lambda _: None, lambda _: NoneValue(), type(None)),
 }

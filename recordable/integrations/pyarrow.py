@@ -97,10 +97,9 @@ class TableCodec(Replaced):
             if read is not None:
                 written[name] = column
             columns.append(name if is_plain or _is_recoverable(column, read) else column)
+        file = to_parquet(pa.table(written, metadata=table.schema.metadata))
         return {
-            "file": Attachment(
-                "table.parquet", to_parquet(pa.table(written, metadata=table.schema.metadata))
-            ),
+            "file": Attachment("table.parquet", file),
             "schema": table.schema,
             "columns": columns,
             "rows": table.num_rows,
@@ -122,7 +121,7 @@ class TableCodec(Replaced):
 
 
 @codec
-class ArrayCodec(Replaced):
+class ArrowArrayCodec(Replaced):
     tag = "pyarrow.array"
     types = (pa.Array, pa.ChunkedArray)
     takes_subclasses = True

@@ -43,9 +43,8 @@ value("tensorflow.spec", *_SPECS, write=_write_spec, read=_read_spec)
 
 
 def _serialized(*element: Any) -> Any:
-    return tf.stack(
-        [tf.io.serialize_tensor(each) for each in tf.nest.flatten(element, expand_composites=True)]
-    )
+    parts = tf.nest.flatten(element, expand_composites=True)
+    return tf.stack([tf.io.serialize_tensor(each) for each in parts])
 
 
 @codec
@@ -64,9 +63,8 @@ class DatasetCodec(Converter):
         for batch in obj.map(_serialized).batch(_BATCH).as_numpy_iterator():
             tensors += b"".join(batch.flat)
             sizes += [list(map(len, element)) for element in batch]
-            if size == tf.data.UNKNOWN_CARDINALITY and (
-                len(sizes) > _MOST_ELEMENTS or len(tensors) > _MOST_BYTES
-            ):
+            is_too_long = len(sizes) > _MOST_ELEMENTS or len(tensors) > _MOST_BYTES
+            if size == tf.data.UNKNOWN_CARDINALITY and is_too_long:
                 raise Unstorable(
                     f"it may be an infinite dataset, as it has not ended after {len(sizes):,} elements; if it "
                     "is finite, declare its length with `tf.data.experimental.assert_cardinality`"

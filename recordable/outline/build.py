@@ -46,9 +46,8 @@ def outline(checkpoint: Checkpoint, *, path: TreePath = (), opens_json: bool = F
 def outline_of_plain(files: Files, value: object, path: TreePath) -> Item:
     """The item of a value from the manifest."""
     data = strict_json.dumps(strict_json.from_plain(value, show(path)), show(path))
-    return _Builder(files, opens_json=False).fill(
-        Item(path), strict_json.loads(data, Record(Records(files), "").adopt)
-    )
+    node = strict_json.loads(data, Record(Records(files), "").adopt)
+    return _Builder(files, opens_json=False).fill(Item(path), node)
 
 
 def facts(item: Item) -> dict[str, str]:
@@ -56,9 +55,8 @@ def facts(item: Item) -> dict[str, str]:
     node = item.node
     if item.sort is Sort.VALUE or not isinstance(node, Tagged) or node.tag in ("dict", "list"):
         return {}
-    slots = {child.slot for child in item.children.values()} | (
-        PLACEMENT_FIELDS if _is_array(node) else set()
-    )
+    slots = {child.slot for child in item.children.values()}
+    slots.update(PLACEMENT_FIELDS if _is_array(node) else ())
     found = {} if _is_array(node) else {"$": repr(node.tag)}
     for name, value in node.fields.items():
         if name not in slots and node.role(name) not in (Role.ENTRIES, Role.NAMED):
@@ -72,11 +70,8 @@ def facts(item: Item) -> dict[str, str]:
 
 def _is_array(node: Node) -> TypeGuard[Tagged]:
     """A nested tensor is none: its shape lists those of its items."""
-    return (
-        has_kind(node, Kind.TENSOR, Kind.ARRAY, Kind.MEMBER)
-        and node.get("shape") is not None
-        and node.tag != "torch.nested"
-    )
+    has_shape = has_kind(node, Kind.TENSOR, Kind.ARRAY, Kind.MEMBER) and node.get("shape") is not None
+    return has_shape and not has_tag(node, "torch.nested")
 
 
 class _Builder:
@@ -203,9 +198,8 @@ class _Builder:
     # Files that no node describes: what a class's own `save` wrote, and attachments.
 
     def _place_files(self, prefix: str) -> None:
-        paths = [
-            path for path in (*self._files.listing, *self._files.empty_folders) if path.startswith(prefix)
-        ]
+        every = (*self._files.listing, *self._files.empty_folders)
+        paths = [path for path in every if path.startswith(prefix)]
         for path in sorted(filter(layout.is_record, paths), key=lambda path: (path.count("/"), path)):
             if path not in self._used and (place := self._place_of(path)) and self._is_record(path):
                 owner, name = place
@@ -249,9 +243,8 @@ class _Builder:
             typed = safetensors.to_stored(tensor)
             fields = {"dtype": typed[0], "shape": typed[1]} if typed else {"shape": [tensor.nbytes]}
             place(fields, 0, offset)
-            item.size -= self._add(
-                item, tensor.name, Tagged("torch.tensor" if typed else "bytes", fields, record)
-            ).size
+            node = Tagged("torch.tensor" if typed else "bytes", fields, record)
+            item.size -= self._add(item, tensor.name, node).size
 
     def _add_json(self, item: Item, path: str) -> None:
         """Give an item the keys of a JSON file. If that holds no object, it is left as any other file."""

@@ -60,9 +60,9 @@ def _roots(checkpoint: Checkpoint) -> Item:
             parts.append(outline(checkpoint.choose(manifest.generators), path=_GENERATORS))
         for rank, record in list(enumerate(layout.rank_records(files.listing)))[1:]:
             parts.append(outline(checkpoint.choose(record), path=(Label(f"(rank {rank})"),)))
-        plain = {"(metadata)": manifest.metadata} | (
-            {"(step)": manifest.run.step, "(metrics)": manifest.run.metrics} if manifest.run else {}
-        )
+        plain: dict[str, object] = {"(metadata)": manifest.metadata}
+        if manifest.run:
+            plain |= {"(step)": manifest.run.step, "(metrics)": manifest.run.metrics}
         parts += [outline_of_plain(files, value, (Label(name),)) for name, value in plain.items()]
     return Item((), sort=Sort.GROUP, children={part.path: part for part in parts})
 
@@ -72,9 +72,8 @@ def _is_alike(a: Item, b: Item) -> bool:
     if a.sort is not b.sort:
         return False
     if a.sort is Sort.TENSOR:
-        return a.text == b.text and all(
-            a.tensor.get(name) == b.tensor.get(name) for name in ("dtype", "shape")
-        )
+        is_same_form = all(a.tensor.get(name) == b.tensor.get(name) for name in ("dtype", "shape"))
+        return a.text == b.text and is_same_form
     if a.sort is Sort.LINK:
         return a.resolved.path == b.resolved.path
     return a.sort is not Sort.VALUE or a.text == b.text
@@ -112,9 +111,8 @@ class _Comparison:
         if a.text != b.text:
             yield Difference("changed", a.path, a.text, b.text)
         for name in ours | theirs:
-            if ours.get(name) != theirs.get(name) and not (
-                a.text != b.text and name in ("$", "class", "type")
-            ):
+            is_in_text = a.text != b.text and name in ("$", "class", "type")
+            if ours.get(name) != theirs.get(name) and not is_in_text:
                 yield Difference("changed", a.path, ours.get(name, "unset"), theirs.get(name, "unset"), name)
         if a in self.unequal:
             yield Difference("tensor", a.path, summary(a), summary(b), largest=self.unequal[a])
@@ -150,11 +148,8 @@ def _replaced(a: Item, b: Item) -> Difference:
         and a.sort is b.sort is Sort.VALUE
         and len(a.node) == len(b.node) > 8
     ):
-        changed = [
-            at
-            for at, pair in enumerate(zip(a.node, b.node, strict=True))
-            if literal(pair[0]) != literal(pair[1])
-        ]
+        pairs = enumerate(zip(a.node, b.node, strict=True))
+        changed = [at for at, (ours, theirs) in pairs if literal(ours) != literal(theirs)]
         at = changed[0]
         aspect = f"item {at}" + f" (and {len(changed) - 1:,} more)" * (len(changed) > 1)
         return Difference("changed", a.path, literal(a.node[at]), literal(b.node[at]), aspect)

@@ -37,11 +37,9 @@ class Gathered:
 def elements_of(stored: StoredArray, files: Files) -> StoredBytes | Gathered:
     """Return an array's bytes, in row-major order."""
     run = stored.run
-    return (
-        StoredBytes(files, run.file, run.offset, stored.nbytes)
-        if run
-        else Gathered(stored, files, stored.nbytes)
-    )
+    if run:
+        return StoredBytes(files, run.file, run.offset, stored.nbytes)
+    return Gathered(stored, files, stored.nbytes)
 
 
 def unequal_tensors(

@@ -71,9 +71,8 @@ class Item:
 
     @property
     def is_module(self) -> bool:
-        return self.sort is Sort.GROUP and (
-            has_kind(self.node, Kind.MODULE) or has_field(self.node, "members")
-        )
+        is_module = has_kind(self.node, Kind.MODULE) or has_field(self.node, "members")
+        return self.sort is Sort.GROUP and is_module
 
     @property
     def is_restating(self) -> bool:

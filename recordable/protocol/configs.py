@@ -213,10 +213,8 @@ class FileRecordCodec(_ConfigCodec):
         return matcher.add(Update(path, live, _point_at, (AsStored(node),)))
 
     def are_equal(self, live: Any, loaded: Any) -> bool:
-        return bool(
-            live._checked_origin().read(hocon.bundle).files
-            == loaded._checked_origin().read(hocon.bundle).files
-        )
+        ours, theirs = (each._checked_origin().read(hocon.bundle) for each in (live, loaded))
+        return bool(ours.files == theirs.files)
 
 
 def _point_at(live: ConfigFileRecordable, loaded: ConfigFileRecordable) -> None:

@@ -65,10 +65,8 @@ def _fail_if_a_save_was_lost() -> None:
         try:
             task.raise_error()
         except BaseException:
-            print(
-                "recordable: a background save failed, and the program ended without waiting for it.",
-                file=sys.stderr,
-            )
+            message = "recordable: a background save failed, and the program ended without waiting for it."
+            print(message, file=sys.stderr)
             traceback.print_exc()
             has_failed = True
     if has_failed:

@@ -10,12 +10,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from recordable.checkpoint.legacy import has_records
 from recordable.checkpoint.parallel import in_parallel
 from recordable.errors import CorruptError, MismatchError, NotFoundError, damaged
 from recordable.format import layout
 from recordable.format.layout import SaveId
 from recordable.format.manifest import Manifest, StepInfo
-from stores import Entry, Location
+from stores import Location
 
 
 @dataclass(frozen=True)
@@ -36,17 +37,6 @@ def best(steps: Sequence[Step], metric: str, mode: str) -> list[Step]:
 def is_run(location: Location) -> bool:
     entries = location.list()
     return bool(layout.step_numbers(entries)) and not layout.committed_save(entries)
-
-
-def has_records(folder: Location, entries: Sequence[Entry]) -> bool:
-    """Whether this library's records lie in a folder, whatever became of their manifest."""
-    own = [entry for entry in entries if not layout.belongs_to_a_save(entry.name)]
-    return any(layout.is_record(entry.name) for entry in own) or any(
-        below.name == layout.RECORD
-        for entry in own
-        if entry.is_folder
-        for below in (folder / entry.name).list()
-    )
 
 
 class History:
@@ -76,15 +66,11 @@ class History:
                 remedy="Use `load`, or another folder.",
             )
         numbers = layout.step_numbers(listing)
-        save_ids = (
-            {}
-            if thoroughly
-            else {number: self.save_ids[number] for number in numbers if number in self.save_ids}
-        )
+        known = {} if thoroughly else self.save_ids
+        save_ids = {number: known[number] for number in numbers if number in known}
         unknown = [number for number in numbers if number not in save_ids]
-        listings = in_parallel(
-            lambda number: self.location(number).list(), unknown, self.folder.store.threads
-        )
+        threads = self.folder.store.threads
+        listings = in_parallel(lambda number: self.location(number).list(), unknown, threads)
         self.unfinished, self.orphaned = set(), set()
         for number, entries in zip(unknown, listings, strict=True):
             if save_id := layout.committed_save(entries):

@@ -103,6 +103,5 @@ def _listed(history: History, number: int) -> Listed | None:
         return None
     except (CorruptError, EOFError):
         return Listed(number, "damaged")
-    return Listed(
-        number, "saved", manifest.created, manifest.size, manifest.run.metrics if manifest.run else {}
-    )
+    metrics = manifest.run.metrics if manifest.run else {}
+    return Listed(number, "saved", manifest.created, manifest.size, metrics)

@@ -97,8 +97,4 @@ def _litter(history: History, number: int) -> list[SaveId]:
     entries = history.location(number).list()
     names = {entry.name for entry in entries}
     lower = (save_id for save_id in layout.all_saves(entries) if save_id < history.save_ids[number])
-    return [
-        save_id
-        for save_id in lower
-        if names & {save_id.staging, save_id.manifest, save_id.retired} == {save_id.staging}
-    ]
+    return [each for each in lower if names & {each.staging, each.manifest, each.retired} == {each.staging}]

@@ -124,10 +124,7 @@ def _read_safetensors(file: Path, name: Location, metadata: dict[str, Any]) -> d
             raise UnsupportedError(
                 f"{tensor.name} in {name} has the dtype {tensor.dtype}, which is not supported.", file=name
             )
-        dtype, data = (
-            getattr(torch, typed[0]),
-            memory[offset : offset + tensor.nbytes],
-        )
+        dtype, data = getattr(torch, typed[0]), memory[offset : offset + tensor.nbytes]
         flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
         tensors[tensor.name] = flat.reshape(typed[1])
     return tensors

@@ -101,9 +101,8 @@ def _copy_run(source: History, target: History, replace: bool, recheck: bool) ->
     for step in steps:
         folder, save_id = source.location(step.number), source.save_ids[step.number]
         try:
-            copied, files = _copy_step(
-                Commit(folder, save_id).open(), step.number, save_id.number, target, reuse, recheck
-            )
+            checkpoint = Commit(folder, save_id).open()
+            copied, files = _copy_step(checkpoint, step.number, save_id.number, target, reuse, recheck)
         except CorruptError as error:
             if layout.committed_save(folder.list()) == save_id:
                 yield Copied(step.number, "damaged", fault=error)
@@ -168,9 +167,8 @@ def _transfer(checkpoint: Checkpoint, transaction: Transaction, reuse: Reuse | N
                 file=transaction.folder,
             ) from None
         transaction.commit(manifest, manifest.files)
-    if layout.committed_save(transaction.folder.list()) != transaction.save_id and not _twin(
-        checkpoint, transaction.folder
-    ):
+    is_ours = layout.committed_save(transaction.folder.list()) == transaction.save_id
+    if not (is_ours or _twin(checkpoint, transaction.folder)):
         raise MismatchError(
             f"Another save to {transaction.folder} overtook the copy.",
             file=transaction.folder,
@@ -212,11 +210,8 @@ def _check_is_earlier_copy(source: History, target: History, replace: bool) -> N
             return None
         return first.manifest.to_bytes() == second.manifest.to_bytes()
 
-    shared = dict(
-        zip(
-            target.save_ids, in_parallel(is_shared, target.save_ids, target.folder.store.threads), strict=True
-        )
-    )
+    verdicts = in_parallel(is_shared, target.save_ids, target.folder.store.threads)
+    shared = dict(zip(target.save_ids, verdicts, strict=True))
     taken = {save_id.number for save_id in source.save_ids.values()}
     for step in (step for step, verdict in shared.items() if verdict is False):
         sequence, limit = target.save_ids[step].number, source.save_ids.get(step)

@@ -61,11 +61,9 @@ def _check_target(target: Location, replace: bool) -> None:
 
 def _export(checkpoint: Checkpoint, target: Location, at: str) -> Exported:
     weights = weights_at(outline(checkpoint), Selector.parse(at))
-    return (
-        _export_loaded(checkpoint, target, at)
-        if weights is None
-        else _write(weights, checkpoint.files, target)
-    )
+    if weights is None:
+        return _export_loaded(checkpoint, target, at)
+    return _write(weights, checkpoint.files, target)
 
 
 def _export_loaded(checkpoint: Checkpoint, target: Location, at: str) -> Exported:

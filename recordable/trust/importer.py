@@ -129,10 +129,8 @@ class Importer:
             return False
         places = [place for level in origins.trail(name) for place in level]
         # A virtual environment in a project's folder is no part of a checkpoint that was saved there.
-        return any(
-            place.is_relative_to(self._checkpoint) and not origins.is_in_environment(place)
-            for place in places
-        )
+        inside = (place for place in places if place.is_relative_to(self._checkpoint))
+        return not all(map(origins.is_in_environment, inside))
 
     def _is_allowlisted(self, name: str) -> bool:
         try:
@@ -217,9 +215,10 @@ class Importer:
         module, depth = self._import_module(parts[0], name), 1
         while depth < len(parts) - 1:
             below = ".".join(parts[: depth + 1])
-            if not (
-                below in sys.modules or (hasattr(module, "__path__") and importlib.util.find_spec(below))
-            ):
+            is_found = below in sys.modules or (
+                hasattr(module, "__path__") and importlib.util.find_spec(below)
+            )
+            if not is_found:
                 break
             module, depth = self._import_module(below, name), depth + 1
         try:
@@ -260,9 +259,8 @@ class Importer:
 def trusting(cls: type) -> AbstractContextManager[None]:
     """Around the `load` of a class: its name means this very class, and its package may be imported."""
     package = package_of(module_name(cls))
-    return options(
-        trusted=() if origins.is_never_own(package) else package, aliases={full_classname(cls): cls}
-    )
+    trusted = () if origins.is_never_own(package) else package
+    return options(trusted=trusted, aliases={full_classname(cls): cls})
 
 
 def _home(found: Any) -> str:

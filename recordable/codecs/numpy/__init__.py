@@ -9,8 +9,6 @@ from recordable.codecs.python.callables import GlobalCodec
 from recordable.engine.registry import Priority, route
 from recordable.trust.allowlist import allow
 
-__all__ = ["arrays", "dtypes", "generators", "subclasses"]
-
 allow(
     "numpy",
     "|".join(kind.__name__ for kind in np.sctypeDict.values()),

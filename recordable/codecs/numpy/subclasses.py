@@ -77,9 +77,8 @@ class DerivedArrayCodec(Codec):
         if has_tag(node, "object"):  # Release 1.0 stored one so if its `__reduce__` called its class.
             return matcher.replace(live, node, path)
         plain = self.live_part(live, "array")
-        value = matcher.match(
-            plain, node["array"] if has_tag(node, self.tag) else node, path, in_place=matcher.in_place
-        )
+        array = node["array"] if has_tag(node, self.tag) else node
+        value = matcher.match(plain, array, path, in_place=matcher.in_place)
         if not isinstance(value, Keep):
             matcher.supply(_state_of(live), deeply=True)
             return matcher.replace(live, node, path)

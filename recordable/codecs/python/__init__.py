@@ -13,17 +13,3 @@ from recordable.codecs.python import (
     scalars,
     stateful,
 )
-
-__all__ = [
-    "binary",
-    "callables",
-    "containers",
-    "custom_save",
-    "generators",
-    "hints",
-    "objects",
-    "pickled",
-    "registered",
-    "scalars",
-    "stateful",
-]

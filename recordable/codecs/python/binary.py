@@ -43,9 +43,8 @@ class BinaryCodec(ArrayCodec):
         return array.array(node["typecode"], bytes(data))
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-        if not (self.has_identity and has_tag(node, self.tag)) or node.get("typecode") != getattr(
-            live, "typecode", None
-        ):
+        typecode = getattr(live, "typecode", None)
+        if not (self.has_identity and has_tag(node, self.tag)) or node.get("typecode") != typecode:
             return matcher.replace(live, node, path)
         matcher.pair(live, node, path)
         return matcher.add(Update(path, live, operator.setitem, (slice(None), AsStored(node))))

@@ -80,9 +80,8 @@ class CustomSaveCodec(Codec):
         appends_name = node.get("given") == "parent" and not (method and method.is_builtin)
         name = full_classname(cls) if appends_name else stored.rpartition("/")[2]
         folder = folders.local_folder(files, stored, name)
-        context = nested_calls.OuterLoad(
-            folder.parent, name, _as_handed(files, stored, folder), decoder.context
-        )
+        handed = _as_handed(files, stored, folder)
+        context = nested_calls.OuterLoad(folder.parent, name, handed, decoder.context)
         with trusting(cls), nested_calls.holding(nested_calls.loading, context):
             return nested_calls.call(cls, "load", folder.parent if node.get("given") == "parent" else folder)
 
@@ -141,9 +140,8 @@ def _class_to_call(stored: str, importer: Importer) -> Any:
         )
     # The allowlist vouches for rebuilding a class from its state. Its `load` may well unpickle.
     name = importer.renamed(stored)
-    if not (
-        nested_calls.inherits_recordable(cls) or importer.is_supplied(stored) or importer.is_trusted(name)
-    ):
+    is_allowed = importer.is_supplied(stored) or nested_calls.inherits_recordable(cls)
+    if not (is_allowed or importer.is_trusted(name)):
         raise importer.refusal([name])
     return cls
 

@@ -95,9 +95,8 @@ def match_state(
         attributes = match_entries(current, saved, path, matcher, by_name=by_name)
         unsaved = [name for name in current if name not in attributes.values]
         # Behind these the class has a default, or a cached property. The rest its code may have come to need.
-        stale = [
-            name for name in unsaved if name in getattr(live, "__dict__", ()) and hasattr(type(live), name)
-        ]
+        own = getattr(live, "__dict__", ())
+        stale = [name for name in unsaved if name in own and hasattr(type(live), name)]
         kept = {name: current[name] for name in unsaved if name not in stale}
         for name in kept:
             matcher.different((*path, name))

@@ -8,11 +8,7 @@ import inspect
 from typing import Any
 
 from recordable.codecs.python.entries import match_state
-from recordable.codecs.python.state import (
-    decode_state,
-    encode_state,
-    merged_slots,
-)
+from recordable.codecs.python.state import decode_state, encode_state, merged_slots
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Decoder, Encoder, Matcher, Unstorable, has_state_dict
@@ -76,9 +72,8 @@ class ObjectCodec(StatefulCodec):
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         cls = decoder.importer.resolve_class(node["class"])
-        if ("call" in node and not _has_own_recipe(cls)) or (
-            "new" in node and not hasattr(cls, "__getnewargs__")
-        ):
+        refuses_call = "call" in node and not _has_own_recipe(cls)
+        if refuses_call or ("new" in node and not hasattr(cls, "__getnewargs__")):
             raise UntrustedError(
                 f"{node.record.path} passes arguments to {node['class']}, which takes none here.",
                 file=node.record,

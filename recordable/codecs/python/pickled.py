@@ -29,9 +29,8 @@ class PickleCodec(Codec):
         outside: list[object] = []
 
         def persistent_id(value: object) -> int | None:
-            is_tensor = type(value).__module__ in ("torch", "torch.nn.parameter") and hasattr(
-                value, "data_ptr"
-            )
+            is_torchs = type(value).__module__ in ("torch", "torch.nn.parameter")
+            is_tensor = is_torchs and hasattr(value, "data_ptr")
             is_stored = encoder.node_of(value) is not None and has_state_dict(value)
             if value is obj or not (is_tensor or is_stored):
                 return None

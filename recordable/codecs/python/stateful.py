@@ -96,9 +96,8 @@ def _snapshot(obj: Any) -> Any:
 
 def is_bare_state(node: Node) -> bool:
     """Whether it is a plain dict, as when `obj.state_dict()` was saved in the place of `obj`."""
-    return container_base(node) == "dict" and (
-        not has_field(node, "class") or node["class"] == "collections.OrderedDict"
-    )
+    is_builtin = not has_field(node, "class") or node["class"] == "collections.OrderedDict"
+    return container_base(node) == "dict" and is_builtin
 
 
 def match_state_dict(live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:

@@ -13,17 +13,3 @@ from recordable.codecs.torch import (
     tensors,
     values,
 )
-
-__all__ = [
-    "allowlist",
-    "averaging",
-    "loaders",
-    "members",
-    "modules",
-    "optimizers",
-    "sharded",
-    "special_tensors",
-    "subclasses",
-    "tensors",
-    "values",
-]

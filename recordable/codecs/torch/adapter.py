@@ -91,9 +91,8 @@ class TensorAdapter(ArrayCodec):
         if not (is_tensor(node) or has_tag(node, "registered")):
             return matcher.wrong_kind(live, node, path)
         matcher.pair(live, node, path)
-        if node.tag in ("registered", "torch.wrapper") or (
-            private.has_own_dispatch(type(live)) and not live.is_nested
-        ):
+        is_opaque = private.has_own_dispatch(type(live)) and not live.is_nested
+        if is_opaque or node.tag in ("registered", "torch.wrapper"):
             return self._match_by_trial(live, node, path, matcher)
         if problem := self.misfit(live, node):
             return matcher.mismatch(live, path, problem)
@@ -118,21 +117,18 @@ class TensorAdapter(ArrayCodec):
         if not isinstance(loaded, torch.Tensor):
             return matcher.wrong_kind(live, node, path)
         if loaded.shape != live.shape:
-            return matcher.mismatch(
-                live, path, f"stored with shape {[*loaded.shape]}, but the target has {[*live.shape]}"
-            )
+            problem = f"stored with shape {[*loaded.shape]}, but the target has {[*live.shape]}"
+            return matcher.mismatch(live, path, problem)
         if live.is_meta and not loaded.is_meta:
             return matcher.mismatch(live, path, _TO_EMPTY)
-        is_alike = loaded.dtype == live.dtype and (
-            type(loaded) is type(live) or {type(loaded), type(live)} <= {*PLAIN_TYPES}
-        )
+        classes = {type(loaded), type(live)}
+        is_alike = loaded.dtype == live.dtype and (len(classes) == 1 or classes <= {*PLAIN_TYPES})
         if not is_alike:
             try:
                 self.copy_into(copy.deepcopy(live.detach()), loaded)
             except Exception:
-                return matcher.mismatch(
-                    live, path, f"stored as {_kind(loaded)}, but the target has {_kind(live)}"
-                )
+                problem = f"stored as {_kind(loaded)}, but the target has {_kind(live)}"
+                return matcher.mismatch(live, path, problem)
             matcher.different(path)
         return self.add_copy(live, node, path, matcher)
 
@@ -177,6 +173,5 @@ def _can_cast(stored: torch.dtype, live: torch.dtype) -> bool:
         return False
     if live.is_floating_point or live.is_complex or stored is torch.bool:
         return True
-    return (
-        torch.iinfo(live).min <= torch.iinfo(stored).min and torch.iinfo(stored).max <= torch.iinfo(live).max
-    )
+    needed, available = torch.iinfo(stored), torch.iinfo(live)
+    return available.min <= needed.min and needed.max <= available.max

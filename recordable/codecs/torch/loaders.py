@@ -126,12 +126,8 @@ class StatefulLoaderCodec(StatefulCodec, ShellCodec):
 
 def _is_stateful_loader(cls: type) -> bool:
     is_torchdata = any(base.__module__.startswith("torchdata.") for base in cls.__mro__)
-    return (
-        issubclass(cls, DataLoader)
-        and is_torchdata
-        and not is_namesake("torchdata")
-        and not saves_itself(cls)
-    )
+    is_stateful = issubclass(cls, DataLoader) and is_torchdata and not is_namesake("torchdata")
+    return is_stateful and not saves_itself(cls)
 
 
 add(StatefulLoaderCodec(), when=_is_stateful_loader)

@@ -89,9 +89,8 @@ def match_attributes(live: torch.Tensor, node: Tagged, path: TreePath, matcher: 
     if not matcher.means(node["class"], type(live)):
         matcher.different(path)
     elif "state" in node:
-        matcher.add(
-            Update(path, live, _set_state, (matcher.match(state_of(live), node["state"], path, always=True),))
-        )
+        state = matcher.match(state_of(live), node["state"], path, always=True)
+        matcher.add(Update(path, live, _set_state, (state,)))
     elif saved := without_flags(node.get("attributes", {})):
         current = attributes_of(live)
         values = {

@@ -78,11 +78,8 @@ class _WeightMatch:
             yield name, MISSING
             return
         node, live = follow(self._saved.nodes[name]), self._weights.values.get(name)
-        if (
-            isinstance(live, nn.Parameter)
-            and has_field(node, "parameter")
-            and live.requires_grad != ("requires_grad" in node)
-        ):
+        was_parameter, was_trained = has_field(node, "parameter"), has_field(node, "requires_grad")
+        if was_parameter and isinstance(live, nn.Parameter) and live.requires_grad != was_trained:
             matcher.different((*place, "requires_grad"))
         if name not in self._weights.values:
             if is_tensor(node) and self._add_new_buffer(name, node):
@@ -97,11 +94,8 @@ class _WeightMatch:
             if self._weights.owns(name):
                 self._match_handed(live, node, place)
             if not (isinstance(live, torch.Tensor) and nn.parameter.is_lazy(live)):
-                yield from (
-                    (name, problem)
-                    for at, problem in compare_state(live, node, place, matcher)
-                    if at is place
-                )
+                problems = compare_state(live, node, place, matcher)
+                yield from ((name, problem) for at, problem in problems if at is place)
 
     def _match_handed(self, live: Any, node: Node, path: TreePath) -> None:
         """See to what `load_state_dict` would pass over in silence, such as a scale that `copy_` forgets."""
@@ -126,9 +120,8 @@ class _WeightMatch:
         """In torch's own layers a buffer that is None is switched off, rather than not created yet."""
         prefix = longest_prefix(name, self._weights.modules)
         owner, short = self._weights.modules[prefix], name[len(prefix) :]
-        if private.buffers(owner).get(short, False) is not None or type(owner).__module__.startswith(
-            "torch."
-        ):
+        is_torchs_own = type(owner).__module__.startswith("torch.")
+        if is_torchs_own or private.buffers(owner).get(short, False) is not None:
             return False
         devices = (each.device for each in self._weights.values.values() if isinstance(each, torch.Tensor))
         arguments = short, Replace(node, self._at(name)), next(devices, None)

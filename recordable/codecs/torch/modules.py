@@ -148,11 +148,12 @@ class ModuleCodec(StatefulCodec):
         if name == "state":
             return self.module_state(live)
         if name in private.MODULE_CHILDREN.values():
-            return {
+            members = {
                 "parameters": private.parameters,
                 "buffers": private.buffers,
                 "modules": private.children,
-            }[name](live)
+            }
+            return members[name](live)
         if name != "attributes":
             return ABSENT
         try:

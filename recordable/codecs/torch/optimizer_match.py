@@ -33,9 +33,8 @@ def match_optimizer(
         parameters = [[None] * len(entries(group["params"])) for group in groups]
     sizes, stored_sizes = [len(group["params"]) for group in live.param_groups], list(map(len, parameters))
     if sizes != stored_sizes:
-        matcher.mismatch(
-            live, path, f"stored with groups of {stored_sizes} parameters, but the target has {sizes}"
-        )
+        problem = f"stored with groups of {stored_sizes} parameters, but the target has {sizes}"
+        matcher.mismatch(live, path, problem)
         return
 
     states, orders, recast = matcher.entries(saved["state"]), [], set()
@@ -46,24 +45,18 @@ def match_optimizer(
         orders.append(_order(group, nodes, names, place, matcher))
         for position, (parameter, at) in enumerate(zip(group["params"], orders[-1], strict=True)):
             node, state_path = nodes[at], (*path, "state", keys[at])
-            if (
-                has_field(node, "shape")
-                and not is_lazy(parameter)
-                and list(parameter.shape) != node["shape"]
-                and not parameter.is_nested
-            ):
-                matcher.mismatch(
-                    parameter, state_path, f"its parameter was {shape_difference(parameter, node)}"
-                )
+            has_shape = not (is_lazy(parameter) or parameter.is_nested)
+            if has_shape and has_field(node, "shape") and list(parameter.shape) != node["shape"]:
+                problem = f"its parameter was {shape_difference(parameter, node)}"
+                matcher.mismatch(parameter, state_path, problem)
                 continue
             if node is not None:
                 matcher.refer(parameter, node, (*place, "params", position))
             if not (isinstance(node, Tagged) and node.get("dtype") == constant_name(parameter.dtype)):
                 recast.add(id(parameter))
             current = live.state.get(parameter, {})
-            _match_state(
-                parameter, current, states.get(keys[at]), state_path, matcher, is_known=node is not None
-            )
+            state = states.get(keys[at])
+            _match_state(parameter, current, state, state_path, matcher, is_known=node is not None)
         for key, value in group.items():  # Captured graphs rely on the address of a tensor `lr`.
             if not (isinstance(value, torch.Tensor) and is_tensor(setting := follow(stored.get(key)))):
                 continue
@@ -79,9 +72,8 @@ def _items(node: Node) -> list[Any]:
 
 
 def _refuse_replaced(live: Optimizer, nodes: list[Node], path: TreePath, matcher: Matcher) -> None:
-    if matcher.replaces_custom_save and any(
-        has_field(node, "tie") and matcher.counterpart(node) is None for node in nodes
-    ):
+    unpaired = (node for node in nodes if has_field(node, "tie") and matcher.counterpart(node) is None)
+    if matcher.replaces_custom_save and any(unpaired):
         problem = "holds parameters of a record that `restore` would replace; give that a `load_state_dict`"
         matcher.mismatch(live, path, problem)
 

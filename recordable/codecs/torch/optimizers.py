@@ -55,9 +55,8 @@ def _check_phases(live: Any, node: Node, path: TreePath, matcher: Matcher) -> No
             continue
         saved = [follow(each) for _, each in children(child)]
         if len(saved) != len(phases):
-            matcher.mismatch(
-                live, path, f"stored with {len(saved)} schedulers, but the target has {len(phases)}"
-            )
+            problem = f"stored with {len(saved)} schedulers, but the target has {len(phases)}"
+            matcher.mismatch(live, path, problem)
             continue
         for index, (phase, each) in enumerate(zip(phases, saved, strict=True)):
             if isinstance(phase, LRScheduler) and _wrong_class(phase, each, matcher):
@@ -113,9 +112,8 @@ class OptimizerCodec(StatefulCodec):
         if isinstance(node, Tagged):
             matcher.pair(live, node, path)
         # Later, since the model may come after it.
-        matcher.defer(
-            match_optimizer, live, node["params"] if isinstance(node, Tagged) else None, saved, path, matcher
-        )
+        parameters = node["params"] if isinstance(node, Tagged) else None
+        matcher.defer(match_optimizer, live, parameters, saved, path, matcher)
         return Keep(live)
 
     def live_part(self, live: Any, name: str) -> Any:
@@ -126,9 +124,8 @@ class OptimizerCodec(StatefulCodec):
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
         """Its `state_dict` says the same as the first two, and each group has its own of the defaults."""
         is_torchs_own = str(name).startswith("_") and type(live).__module__.startswith("torch.optim.")
-        return (
-            name in ("state", "param_groups", "defaults") or is_torchs_own or private.is_hook_table(str(name))
-        )
+        is_restated = name in ("state", "param_groups", "defaults")
+        return is_restated or is_torchs_own or private.is_hook_table(str(name))
 
 
 def _return_counts_to_cpu(optimizer: Optimizer) -> None:
@@ -145,9 +142,8 @@ def _fill_defaults(optimizer: Optimizer) -> None:
     parameters = inspect.signature(type(optimizer).__init__).parameters
     defaults = getattr(optimizer, "defaults", {})
     if type(optimizer).__module__.startswith("torch."):  # There, each keyword is a key of the groups.
-        defaults = {
-            name: each.default for name, each in parameters.items() if each.default is not each.empty
-        } | defaults
+        keywords = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+        defaults = keywords | defaults
     for group in getattr(optimizer, "param_groups", ()):
         # `__setstate__` adds "differentiable" to the defaults of optimizers that have no such setting.
         group.update(

@@ -118,9 +118,8 @@ def is_disposable_hook(hook: Any) -> bool:
 
 def _home_of(method: Any) -> str:
     function = getattr(method, "__func__", method)
-    return str(
-        getattr(function.func if isinstance(function, functools.partial) else function, "__module__", "")
-    )
+    inner = function.func if isinstance(function, functools.partial) else function
+    return str(getattr(inner, "__module__", ""))
 
 
 def without_disposables(state: dict[str, Any]) -> dict[str, Any]:
@@ -147,9 +146,8 @@ def is_older_fsdp(module: nn.Module) -> bool:
 def class_before_sharding(cls: type) -> type:
     """FSDP gives a module a generated class, whose bases are its own mixin and the real class."""
     mixin, *others = cls.__bases__
-    is_mixin = mixin.__name__ in ("FSDPModule", "ReplicateModule") and mixin.__module__.startswith(
-        _DISTRIBUTED
-    )
+    is_torchs = mixin.__module__.startswith(_DISTRIBUTED)
+    is_mixin = is_torchs and mixin.__name__ in ("FSDPModule", "ReplicateModule")
     return others[0] if is_mixin and others else cls
 
 

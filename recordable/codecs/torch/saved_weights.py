@@ -38,9 +38,8 @@ def saved_weights(node: Node, matcher: Matcher) -> SavedWeights | None:
         if not all(type(name) is str for name, _ in entries(node)):
             return None
         (versions,) = matcher.load(node.get("attributes", {}).get("_metadata", {}))
-        return SavedWeights(
-            matcher.entries(node), {name and f"{name}.": each for name, each in versions.items()}
-        )
+        by_prefix = {name and f"{name}.": each for name, each in versions.items()}
+        return SavedWeights(matcher.entries(node), by_prefix)
     # A submodule's weights are listed by the outermost module around it.
     for outer in walk(node.record.root):
         if "state_dict" in outer and (prefix := _prefix_of(node, outer, set())):
@@ -52,9 +51,8 @@ def _listed(node: Tagged, prefix: str, matcher: Matcher) -> SavedWeights:
     def below(named: Mapping[str, Any]) -> dict[str, Any]:
         return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}
 
-    return SavedWeights(
-        below(matcher.entries(node["state_dict"])), below(*matcher.load(node.get("versions", {})))
-    )
+    (versions,) = matcher.load(node.get("versions", {}))
+    return SavedWeights(below(matcher.entries(node["state_dict"])), below(versions))
 
 
 def _prefix_of(wanted: Tagged, node: Node, visited: set[int]) -> str | None:

@@ -104,9 +104,9 @@ class ShardedCodec(TensorCodec):
 
     def are_equal(self, live: Any, loaded: Any) -> bool:
         local, box = _local_part(live)
-        return not local.numel() or have_same_elements(
-            local, loaded if loaded.shape == local.shape else loaded[box.slices]
-        )
+        if not local.numel():
+            return True
+        return have_same_elements(local, loaded if loaded.shape == local.shape else loaded[box.slices])
 
 
 add(ShardedCodec(), when=_is_dtensor)

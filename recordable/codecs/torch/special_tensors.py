@@ -43,11 +43,9 @@ class LazyAdapter(TensorAdapter):
         if not is_tensor(node):
             return matcher.wrong_kind(live, node, path)
         matcher.pair(live, node, path)
-        return (
-            matcher.add(Update(path, live, _materialize, (AsStored(node),)))
-            if "shape" in node
-            else Keep(live)
-        )
+        if "shape" not in node:
+            return Keep(live)
+        return matcher.add(Update(path, live, _materialize, (AsStored(node),)))
 
 
 def _materialize(live: Any, loaded: torch.Tensor) -> None:
@@ -66,9 +64,8 @@ class MetaAdapter(TensorAdapter):
         return {"stride": list(tensor.stride())}
 
     def unflatten(self, parts: dict[str, Any], node: Tagged, device: str) -> Any:
-        return torch.empty_strided(
-            node["shape"], parts["stride"], dtype=constant(node["dtype"]), device="meta"
-        )
+        dtype = constant(node["dtype"])
+        return torch.empty_strided(node["shape"], parts["stride"], dtype=dtype, device="meta")
 
 
 class QuantizedAdapter(TensorAdapter):

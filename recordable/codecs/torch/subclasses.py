@@ -64,9 +64,8 @@ class WrapperAdapter(TensorAdapter):
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         cls = decoder.importer.resolve_class(node["class"], torch.Tensor)
         parts, context = decoder.decode_fields(node["parts"]), decoder.decode(node["context"])
-        tensor = decoder.remember(
-            node, apply_flags(_unflatten(cls, parts, context, node["shape"], node["stride"]), node)
-        )
+        tensor = _unflatten(cls, parts, context, node["shape"], node["stride"])
+        tensor = decoder.remember(node, apply_flags(tensor, node))
         set_attributes(tensor, decoder.decode_fields(node.get("attributes", {})))
         return tensor
 
@@ -82,28 +81,23 @@ class WrapperAdapter(TensorAdapter):
             return matcher.mismatch(live, path, problem)
         if (node["dtype"], node["parts"].keys()) != (NAMES[live.dtype], parts.keys()):
             stored = f"{node['dtype']} with {', '.join(node['parts'])}"
-            return matcher.mismatch(
-                live,
-                path,
-                f"stored as {stored}, but the target is {NAMES[live.dtype]} with {', '.join(parts)}",
-            )
+            problem = f"stored as {stored}, but the target is {NAMES[live.dtype]} with {', '.join(parts)}"
+            return matcher.mismatch(live, path, problem)
         inner = {
             name: matcher.match(parts[name], each, (*path, name), always=True)
             for name, each in node["parts"].items()
         }
         others = {name: Replace(each, (*path, name)) for name, each in node.get("attributes", {}).items()}
-        return matcher.add(
-            Update(path, live, _refresh, (Entries(inner), Build(node["context"]), Entries(others)))
-        )
+        arguments = Entries(inner), Build(node["context"]), Entries(others)
+        return matcher.add(Update(path, live, _refresh, arguments))
 
     def copy_into(self, live: Any, loaded: Any) -> None:
         _take_over(live, loaded)
 
     def live_part(self, live: Any, name: str) -> Any:
         parts = self.flatten(live, facts := dict[str, Any]())
-        return {"parts": parts, "context": facts["context"], "attributes": attributes_of(live)}.get(
-            name, ABSENT
-        )
+        fields = {"parts": parts, "context": facts["context"], "attributes": attributes_of(live)}
+        return fields.get(name, ABSENT)
 
 
 class RegisteredTensorCodec(RegisteredCodec, TensorAdapter):

@@ -92,19 +92,16 @@ class TensorCodec(TensorAdapter):
             matcher.pair(live, node, path)  # It grows only once all is read, so an earlier step still fits.
             return matcher.add(Update(path, live, _take_on, (AsStored(node),)))
         if not has_memory(plain(live)):
-            return matcher.mismatch(
-                live, path, "the target has no memory for its elements; give it some, or clone it"
-            )
+            problem = "the target has no memory for its elements; give it some, or clone it"
+            return matcher.mismatch(live, path, problem)
         return super().match(live, node, path, matcher)
 
     def misfit(self, live: torch.Tensor, node: Tagged) -> str | None:
         if (problem := super().misfit(live, node)) or 0 not in live.stride() or not live.numel():
             return problem
         stored = (node.array and node.array.strides) or [1] * live.ndim
-        if any(
-            size > 1 and was and not now
-            for size, was, now in zip(live.shape, stored, live.stride(), strict=True)
-        ):
+        steps = zip(live.shape, stored, live.stride(), strict=True)
+        if any(size > 1 and was and not now for size, was, now in steps):
             return "the target is an expanded tensor, which cannot hold different values; clone it"
         return None
 
@@ -113,9 +110,8 @@ class TensorCodec(TensorAdapter):
     ) -> Value:
         """The entries of a `state_dict` are other objects than the weights, over the same memory."""
         own = plain(live)
-        return super().add_copy(
-            live, node, path, matcher, (own.device, own.data_ptr(), own.dtype, own.shape, own.stride())
-        )
+        memory = own.device, own.data_ptr(), own.dtype, own.shape, own.stride()
+        return super().add_copy(live, node, path, matcher, memory)
 
     def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:
         if not is_ordinary(live) or stored.dtype != NAMES[live.dtype]:
@@ -164,9 +160,8 @@ class TensorCodec(TensorAdapter):
             shared.owners[device] = shared.owners["cpu"].to(device)
         view = torch.empty(0, dtype=_dtype(stored.dtype), device=device)
         steps = [stride // view.itemsize for stride in strides or ()]
-        return view.set_(
-            shared.owners[device].untyped_storage(), offset // view.itemsize, stored.shape, steps
-        )
+        storage = shared.owners[device].untyped_storage()
+        return view.set_(storage, offset // view.itemsize, stored.shape, steps)
 
     def arranged(self, array: Any, strides: Sequence[int] | None, device: str) -> Any:
         if strides is None:

@@ -64,10 +64,10 @@ class Weights:
     def as_state_dict(self, values: Mapping[str, Any], versions: Mapping[str, Any]) -> OrderedDict[str, Any]:
         """What the module's `load_state_dict` takes."""
         state = OrderedDict((self.live_name(name), value) for name, value in values.items())
-        private.set_state_dict_versions(
-            state,
-            {route: dict(versions.get(prefix, PLAIN_VERSION)) for prefix, route in self._routes.items()},
-        )
+        by_route = {
+            route: dict(versions.get(prefix, PLAIN_VERSION)) for prefix, route in self._routes.items()
+        }
+        private.set_state_dict_versions(state, by_route)
         return state
 
     def _renamed(self, name: str, prefixes: Mapping[str, str]) -> str:

@@ -95,11 +95,8 @@ def move_folders(trainer: Any, checkpoint: dict[str, Any] | None, old_root: str,
     def moved(value: Any) -> Any:
         if isinstance(value, dict):
             return {moved(key): each for key, each in value.items()}
-        if (
-            isinstance(value, str)
-            and old_root != trainer.default_root_dir
-            and Path(value).is_relative_to(old_root)
-        ):
+        has_moved = old_root != trainer.default_root_dir
+        if has_moved and isinstance(value, str) and Path(value).is_relative_to(old_root):
             return str(trainer.default_root_dir / Path(value).relative_to(old_root))
         return value
 

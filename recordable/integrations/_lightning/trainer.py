@@ -64,11 +64,10 @@ class TrainerCodec(Codec):
         pl = self._pl
         trainer = decoder.remember(node, pl.Trainer.__new__(pl.Trainer))
         stored = decoder.decode(node["arguments"]) | {"strategy": decoder.decode(node["strategy"])}
+        callbacks, loggers = decoder.decode(node["callbacks"]), decoder.decode(node["loggers"])
         trainer.__init__(
             **arguments.for_this_machine(stored, pl),
-            **arguments.part_arguments(
-                decoder.decode(node["callbacks"]), decoder.decode(node["loggers"]), pl
-            ),
+            **arguments.part_arguments(callbacks, loggers, pl),
             plugins=decoder.decode(node["plugins"]) + ([self._plugin()] if node["uses_plugin"] else []),
         )
         held = Held(*(decoder.decode(node[name]) for name in ("checkpoint", "module", "logs")))
@@ -103,9 +102,8 @@ class TrainerCodec(Codec):
         self._restore_callbacks(trainer, held.checkpoint["callbacks"] if held.checkpoint else {})
 
     def live_part(self, live: Any, name: str) -> Any:
-        return {"module": live.lightning_module, "callbacks": live.callbacks, "loggers": live.loggers}.get(
-            name, ABSENT
-        )
+        parts = {"module": live.lightning_module, "callbacks": live.callbacks, "loggers": live.loggers}
+        return parts.get(name, ABSENT)
 
     def _hold(self, trainer: Any, held: Held) -> None:
         private.set_connector(trainer, self._connector(trainer, held))

@@ -45,11 +45,8 @@ class _Symbol(NamedTuple):
     def is_stock(self) -> bool:
         # Built-in functions such as activations are written with the module "builtins".
         module = "keras.activations" if self.module == "builtins" else self.module
-        return (
-            self.key == self.name
-            and package_of(str(module)) == "keras"
-            and is_allowlisted(f"{module}.{self.name}")
-        )
+        is_keras = package_of(str(module)) == "keras"
+        return self.key == self.name and is_keras and is_allowlisted(f"{module}.{self.name}")
 
 
 def _symbols(config: Any) -> Iterator[_Symbol]:

@@ -66,13 +66,9 @@ class LayerCodec(Codec):
         except Unstorable as failure:
             node["shell"] = encoder.shell(obj, failure)
         folder = encoder.context.scratch()
-        node["state"] = encoder.encode_fields(
-            {
-                "file": files.write(obj, folder, with_config="custom" in node),
-                "assets": files.assets_of(obj, folder),
-                "seeds": [keras.ops.convert_to_numpy(each) for each in _seeds(obj)],
-            }
-        )
+        file = files.write(obj, folder, with_config="custom" in node)
+        assets, seeds = files.assets_of(obj, folder), [*map(keras.ops.convert_to_numpy, _seeds(obj))]
+        node["state"] = encoder.encode_fields({"file": file, "assets": assets, "seeds": seeds})
         if keras.config.backend() == "torch":
             members.lend_tensors(obj, node, encoder)
 

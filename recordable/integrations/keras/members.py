@@ -63,12 +63,8 @@ def lend_tensors(layer: Any, node: Fields, encoder: Encoder) -> None:
     for position, tensor in enumerate(parts(layer, "tensor")):
         if (earlier := encoder.node_of(tensor)) and earlier["$"] == MemberCodec.tag:
             continue
-        facts = {
-            "kind": "tensor",
-            "position": position,
-            "dtype": str(tensor.dtype).removeprefix("torch."),
-            "shape": list(tensor.shape),
-        }
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        facts = {"kind": "tensor", "position": position, "dtype": dtype, "shape": list(tensor.shape)}
         if member := encoder.lend(tensor, node, {"$": MemberCodec.tag} | facts):
             node["members"].append(member)
 

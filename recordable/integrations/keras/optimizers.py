@@ -78,9 +78,8 @@ class OptimizerCodec(Codec):
         elif problem := problem_with(live, node, trained, matcher):
             matcher.mismatch(live, path, problem)
         else:
-            matcher.add(
-                LoadState(path, live, _load, (trained if node["built"] else None, AsStored(node["values"])))
-            )
+            arguments = trained if node["built"] else None, AsStored(node["values"])
+            matcher.add(LoadState(path, live, _load, arguments))
 
     def are_equal(self, live: Any, loaded: Any) -> bool:
         return members.have_same_values(live.variables, loaded.variables)

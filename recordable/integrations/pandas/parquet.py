@@ -130,11 +130,9 @@ def _is_exact(one: Any, other: Any) -> bool:
     if isinstance(one, np.ndarray):
         if (one.dtype, one.shape) != (other.dtype, other.shape):
             return False
-        return (
-            all(map(_is_exact, one.flat, other.flat))
-            if one.dtype.hasobject
-            else one.tobytes() == other.tobytes()
-        )
+        if one.dtype.hasobject:
+            return all(map(_is_exact, one.flat, other.flat))
+        return bool(one.tobytes() == other.tobytes())
     if isinstance(one, list):
         return len(one) == len(other) and all(map(_is_exact, one, other))
     if isinstance(one, dict):

@@ -121,21 +121,16 @@ def _exact_file(obj: Any, encoder: Encoder) -> bytes | None:
                 return None
     except Exception:  # Storing it by its attributes either works or says exactly what is in the way.
         return None
-    is_shared = any(
-        encoder.node_of(part) is not None
-        and isinstance(part, BaseEstimator | RandomState)
-        and part is not obj
-        for part, _ in parts.values()
-    )
+    shareable = (part for part, _ in parts.values() if isinstance(part, BaseEstimator | RandomState))
+    is_shared = any(part is not obj and encoder.node_of(part) is not None for part in shareable)
     return None if is_shared else data
 
 
 def _has_large_dict(obj: Any) -> bool:
     """Such as a vocabulary, for each word of which skops writes some 400 bytes."""
     inner = obj.get_params().values() if isinstance(obj, BaseEstimator) else ()
-    values = (
-        value for each in (obj, *inner) if isinstance(each, BaseEstimator) for value in vars(each).values()
-    )
+    estimators = (each for each in (obj, *inner) if isinstance(each, BaseEstimator))
+    values = (value for each in estimators for value in vars(each).values())
     return any(isinstance(value, dict) and len(value) > _LARGEST_DICT for value in values)
 
 
@@ -154,9 +149,8 @@ def _is_stock(name: str) -> bool:
 def _takes(cls: type) -> bool:
     """Stock estimators, and the compiled parts of them that have no attributes to store."""
     is_compiled = hasattr(cls, "__pyx_vtable__")
-    return package_of(str(cls.__module__)) in ("sklearn", "_loss") and (
-        is_compiled or issubclass(cls, BaseEstimator)
-    )
+    is_sklearns = package_of(str(cls.__module__)) in ("sklearn", "_loss")
+    return is_sklearns and (is_compiled or issubclass(cls, BaseEstimator))
 
 
 add(EstimatorCodec(), when=_takes)
