@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections import deque
+from collections.abc import Callable, Container, Hashable, Mapping, Set
 from typing import Any, NamedTuple
 
 from recordable.engine.codec import ABSENT, ArrayCodec
@@ -25,12 +26,22 @@ from recordable.engine.plan import Replace
 from recordable.engine.registry import codec_for, reader_of
 from recordable.engine.unpack import Wanted, unpack
 from recordable.errors import CorruptError, StorageError, problem_of
-from recordable.format.records import Node, Tagged, entries, follow, has_kind, has_tag, is_plain
+from recordable.format.records import (
+    Node,
+    Tagged,
+    container_base,
+    entries,
+    follow,
+    has_kind,
+    has_tag,
+    is_plain,
+)
 from recordable.format.tags import Kind, Role
 from recordable.names import importable_name
 from recordable.paths import TreePath, show
 
 _BY_PARTS = (Kind.CONTAINER, Kind.OBJECT, Kind.MODULE)
+_SETS = ("set", "frozenset")
 _AUXILIARY = ("shell", "versions", "params", "members")
 """Fields that serve the loading of other fields. Only their arrays count."""
 
@@ -39,7 +50,9 @@ class Consumption(NamedTuple):
     """What the operations of a plan take from the checkpoint."""
 
     nodes: set[int]
-    views: set[Hashable]
+    copied: set[int]
+    """Those of the nodes whose elements the engine itself has put in a live tensor."""
+    views: dict[Hashable, Node]
     """A `state_dict` holds other tensors than its object does, over the same bytes. See `view_of`."""
     replaced: dict[TreePath, Node]
     """The places that get a new value. Numbers and strings have no identity, and are known only by these."""
@@ -54,7 +67,7 @@ class _Visit(NamedTuple):
     subject: TreePath | None = None
     """The outermost value around it that was never matched. A difference anywhere inside is reported as that."""
     is_handed: bool = False
-    """Whether it is inside an object that loads its own state, where a consumed value may have been copied."""
+    """Whether it is inside an object that loads its own state, which may have ignored what it was given."""
     arrays_only: bool = False
     """Whether it is inside bookkeeping."""
     is_matched: bool = False
@@ -82,7 +95,7 @@ def _goes_by_parts(node: Node) -> bool:
     """Whether each of its parts has a live counterpart to be compared with. The items of a set have none."""
     if not isinstance(node, Tagged):
         return True
-    return node.kind in _BY_PARTS and node.get("base") not in ("set", "frozenset")
+    return node.kind in _BY_PARTS and node.get("base") not in _SETS
 
 
 def _fields_of(node: Node) -> list[tuple[str, Role, Node]]:
@@ -101,7 +114,7 @@ class _Audit:
     def __init__(self, matcher: TreeMatcher, consumption: Consumption) -> None:
         plan = matcher.plan
         self._matcher, self._plan, self._selects = matcher, plan, matcher.selection.includes
-        self._consumed, self._views, self._replaced, self._handed = consumption
+        self._consumed, self._copied, self._views, self._replaced, self._handed = consumption
         self._reported = {*plan.missing, *plan.unexpected, *plan.different}
         self._above_reported = {path[:depth] for path in self._reported for depth in range(len(path))}
         self._matches = {key: m for key, m in plan.matches.items() if not isinstance(m.value, Replace)}
@@ -190,7 +203,10 @@ class _Audit:
             return False
         if visit.is_matched and has_kind(node, Kind.TENSOR):  # That was its elements. It may have attributes.
             return False
-        if (visit.is_handed or visit.arrays_only) and not has_kind(node, Kind.MODULE):
+        # An object may keep what it was given under another name, and a bare `state_dict` has no other parts.
+        is_bare_state = id(visit.live) in self._handed and container_base(node) == "dict"
+        is_untraceable = is_bare_state or (visit.is_handed and visit.live is ABSENT)
+        if (is_untraceable or visit.arrays_only) and not has_kind(node, Kind.MODULE):
             return True
         if visit.is_matched:
             return not _goes_by_parts(node)
@@ -215,10 +231,11 @@ class _Audit:
         return self._is_equal(live, node)
 
     def _judge_array(self, visit: _Visit, node: Tagged) -> bool:
-        is_copied = visit.is_matched and id(node) in self._consumed
+        is_copied = visit.is_matched and id(node) in (self._copied if visit.is_handed else self._consumed)
         if node.kind is Kind.TENSOR and visit.is_matched and not is_copied and self._feeds_an_operation(node):
             return self._enter(visit)  # A wrapper, which is filled through the tensors inside it.
-        is_copied = is_copied or (visit.is_handed and view_of(node) in self._views)
+        if visit.is_handed and visit.live is ABSENT:
+            return self._given(node) is not ABSENT
         if not (is_copied or self._is_equal(visit.live, node)):
             return False
         return node.kind is not Kind.TENSOR or self._enter(visit, only=("attributes", "state"))
@@ -245,7 +262,9 @@ class _Audit:
                 current = entries_of(counterpart) or {}
                 are_attributes = name != "state_dict"
                 surplus = self._align(inner, entries(part), current, below, are_attributes=are_attributes)
-                self._report_state_among(surplus, inner)
+                # A module's own loading code may have filled weights that are stored under other names.
+                if name == "attributes" or not visit.is_handed or visit.subject is not None:
+                    self._report_state_among(surplus, inner)
             else:
                 path = (*visit.path, name) if role is Role.STEP else visit.path
                 below.append(inner._replace(live=counterpart, node=part, path=path))
@@ -299,7 +318,7 @@ class _Audit:
 
     def _report_state_among(self, surplus: list[tuple[Any, TreePath, Any]], holder: _Visit) -> None:
         """Report the live tensors, and objects with state, that no node stands for."""
-        for key, place, value in () if holder.is_handed else surplus:
+        for key, place, value in surplus:
             is_exempt = codec_for(type(holder.live)).is_bookkeeping(holder.live, key)
             if not is_exempt and self._has_unmatched_state(value):
                 self._found[place if holder.subject is None else holder.subject] = None
@@ -321,12 +340,28 @@ class _Audit:
 
     @functools.cached_property
     def _matched_objects(self) -> set[int]:
-        return {live for _, live in self._matches} | set(map(id, self._matcher.bound.built.values()))
+        built = (*self._matcher.bound.built.values(), *self._matcher.stored.built.values())
+        return {live for _, live in self._matches} | set(map(id, built))
+
+    def _given(self, node: Tagged) -> Any:
+        """Return the value that an operation got for the node, which spares reading it again."""
+        key = id(self._views.get(view_of(node), node))
+        if key not in self._consumed:
+            return ABSENT
+        return self._matcher.stored.built.get(key, self._matcher.bound.built.get(key, ABSENT))
 
     def _is_same_class(self, live: Any, node: Node) -> bool:
         if live is ABSENT:
             return False
-        if not isinstance(node, Tagged) or node.kind is Kind.CONTAINER or (name := node.class_name) is None:
+        if base := container_base(node):  # A list is as good as a tuple.
+            limit = node.get("maxlen") if isinstance(node, Tagged) else None
+            kinds = (
+                isinstance(live, Mapping),
+                isinstance(live, Set),
+                live.maxlen if isinstance(live, deque) else None,
+            )
+            return kinds == (base == "dict", base in _SETS, limit)
+        if not isinstance(node, Tagged) or (name := node.class_name) is None:
             return True
         return self._matcher.means(name, codec_for(type(live)).stored_class(live))
 
@@ -337,6 +372,8 @@ class _Audit:
             if "class" not in node:
                 return callable(live)
             return importable_name(live) == matcher.context.importer.renamed(node["class"])
+        if (given := self._given(node)) is not ABSENT:
+            return are_equal(live, given)
         if stored := node.array:
             codec, reader = codec_for(type(live)), reader_of(node, matcher.context.packages)
             if not (isinstance(codec, ArrayCodec) and isinstance(reader, ArrayCodec)):

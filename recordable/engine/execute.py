@@ -70,9 +70,11 @@ def check(matcher: TreeMatcher, *, strict: bool, checks_the_rest: bool) -> Check
         (each.action, [_resolve(value, matcher, assembled) for value in (each.live, *each.arguments)])
         for each in updates
     ]
+    copied = {id(each.node) for each in copies}
     consumption = Consumption(
-        nodes=built.nodes | scan(as_stored).nodes | {id(each.node) for each in copies},
-        views={view_of(each) for each in built.arrays} - {None},
+        nodes=built.nodes | scan(as_stored).nodes | copied,
+        copied=copied,
+        views={view: each for each in built.arrays if (view := view_of(each))},
         replaced={each.path: follow(each.node) for each in values if isinstance(each, Replace)},
         handed={id(each.live) for each in updates if isinstance(each, LoadState)},
     )

@@ -19,6 +19,7 @@ from recordable.checkpoint.stream import open_stream
 from recordable.errors import MismatchError, NotFoundError, UnsupportedError, storage_errors
 from recordable.format import safetensors
 from recordable.format.records import Tagged
+from recordable.logs import warn
 from recordable.outline.build import outline
 from recordable.outline.draw import summary
 from recordable.outline.elements import elements_of
@@ -98,6 +99,10 @@ def _write(weights: Mapping[str, Item], files: Files, target: Location) -> Expor
                 path=name,
                 remedy="Share the checkpoint itself.",
             )
+        if _has_state_of_its_own(item.tensor):
+            warn(
+                f"Only the elements of {name} are exported, not the other state of its {item.tensor['class']}."
+            )
         parts[name] = elements_of(stored, files)
         tensors.append(safetensors.Tensor(name, *typed, parts[name].nbytes))
     tensors = safetensors.aligned_order(tensors)
@@ -105,6 +110,12 @@ def _write(weights: Mapping[str, Item], files: Files, target: Location) -> Expor
     file = File(target.name, content, sum(part.nbytes for part in content))
     _write_atomically(file, target)
     return Exported(len(tensors), file.size)
+
+
+def _has_state_of_its_own(tensor: Tagged) -> bool:
+    """torch's own notes on a subclass have private names."""
+    has_attributes = any(not name.startswith("_") for name in tensor.get("attributes", ()))
+    return "class" in tensor and ("state" in tensor or has_attributes)
 
 
 def _write_atomically(file: File, target: Location) -> None:

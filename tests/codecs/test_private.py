@@ -189,7 +189,9 @@ def test_a_subclass_is_a_parameter_or_a_buffer_by_a_flag():
     marked, parameter, buffer = (torch.ones(1).as_subclass(Marked) for _ in range(3))
     private.mark_as_parameter(marked)
     assert isinstance(marked, nn.Parameter) and vars(marked) == vars(nn.Parameter(parameter))
-    assert {*vars(marked), *vars(nn.Buffer(buffer))} - {"persistent"} < {*private.TENSOR_FLAGS}
+    assert all(
+        map(private.TENSOR_FLAGS.fullmatch, {*vars(marked), *vars(nn.Buffer(buffer))} - {"persistent"})
+    )
 
 
 def test_the_description_that_torchao_patches_onto_a_layer_is_dropped():

@@ -17,6 +17,14 @@ from tests.processes import run_code
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
+def holding(tensor, loads_itself=False):
+    module = nn.Module()
+    module.register_buffer("w", tensor)
+    if loads_itself:
+        module.register_load_state_dict_post_hook(subclasses.do_nothing)
+    return module
+
+
 def test_load_rebuilds_every_kind_in_a_new_process(tmp_path):
     recordable.save({kind: job(kind, 2.0) for kind in KINDS}, tmp_path)
     code = """
@@ -60,7 +68,7 @@ def test_another_shape_is_a_mismatch_and_changes_nothing(kind, tmp_path):
     make, read = KINDS[kind]
     target = make(7.0)
     with pytest.raises(recordable.MismatchError, match=r"w: stored with shape \[3\]"):
-        restored({"w": target}, {"w": torch.ones(3)}, tmp_path)
+        restored(holding(target), holding(torch.ones(3)), tmp_path)
     assert read(target) == read(make(7.0))
 
 
@@ -70,7 +78,8 @@ def test_plain_values_go_into_a_subclass_and_the_other_way_round_with_a_report(k
     assert restored({"w": plain}, {"w": make(2.0)}, tmp_path).different[0] == "w"
     assert plain.tolist() == [2, 2]
     target = make(7.0)
-    restored({"w": target}, {"w": plain}, tmp_path)
+    kept = [f"w/{name}" for name in {"slots": ["scale"], "getstate": ["gain", "inverse"]}[kind]]
+    assert restored({"w": target}, {"w": plain}, tmp_path).different == kept
     assert target.tolist() == [2, 2]
 
 

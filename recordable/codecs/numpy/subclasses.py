@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from recordable.codecs.numpy.dtypes import describe
+from recordable.codecs.python.entries import match_subclass_attributes
 from recordable.codecs.python.registered import Converter
 from recordable.codecs.python.state import attributes_of, encode_state, set_attributes
 from recordable.engine.builder import Fields
@@ -85,6 +86,8 @@ class DerivedArrayCodec(Codec):
         matcher.pair(live, node, path)
         if not (has_tag(node, self.tag) and matcher.means(node["class"], type(live))):
             matcher.different(path)
+        elif not _sets_its_state(type(live)):
+            match_subclass_attributes(live, _state_of(live) or {}, node.get("attributes", {}), path, matcher)
         elif (saved := node.get("state", node.get("attributes"))) is not None:
             matcher.add(Update(path, live, _set_state, (matcher.match(_state_of(live), saved, path),)))
         return Keep(live)
@@ -99,11 +102,20 @@ def _defines_state(cls: Any) -> bool:
 
 
 def _state_of(array: Any) -> Any:
-    return array.__getstate__() if _defines_state(type(array)) else attributes_of(array) or None
+    if _defines_state(type(array)):
+        return array.__getstate__()
+    # A masked array notes that class for itself, and loading its name would take trust.
+    if (attributes := attributes_of(array)).get("_baseclass") is np.ndarray:
+        del attributes["_baseclass"]
+    return attributes or None
+
+
+def _sets_its_state(cls: Any) -> bool:
+    return _defines_state(cls) and cls.__setstate__ is not np.ndarray.__setstate__
 
 
 def _set_state(array: Any, state: Any) -> None:
-    if _defines_state(type(array)) and type(array).__setstate__ is not np.ndarray.__setstate__:
+    if _sets_its_state(type(array)):
         array.__setstate__(state)
     else:
         set_attributes(array, state)

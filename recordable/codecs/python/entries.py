@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from recordable.codecs.python.state import can_hold, is_attributes, set_state
+from recordable.codecs.python.state import can_hold, is_attributes, set_attributes, set_state
 from recordable.engine.codec import Matcher
 from recordable.engine.live import holds_state, reachable
 from recordable.engine.plan import Entries, Keep, Replace, Update, Value
@@ -94,21 +94,44 @@ def match_state(
                 matcher.unexpected((*path, name))
         attributes = match_entries(current, saved, path, matcher, by_name=by_name)
         unsaved = [name for name in current if name not in attributes.values]
-        # Behind these the class has a default, or a cached property. The rest its code may have come to need.
-        own = getattr(live, "__dict__", ())
-        stale = [name for name in unsaved if name in own and hasattr(type(live), name)]
-        kept = {name: current[name] for name in unsaved if name not in stale}
-        for name in kept:
-            matcher.different((*path, name))
-        matcher.add(Update(path, target, _set_attributes, (attributes, kept, stale)))
+        kept = {name: current[name] for name in match_unsaved(live, unsaved, path, matcher)}
+        matcher.add(Update(path, target, _set_attributes, (attributes, kept)))
     elif (whole := node.get("state", node.get("attributes"))) is not None:
         matcher.add(Update(path, target, set_state, (matcher.match(state, whole, path),)))
 
 
-def _set_attributes(
-    obj: object, attributes: dict[str, Any], kept: dict[str, Any], stale: Iterable[str]
+def match_subclass_attributes(
+    live: object, current: Mapping[str, Any], saved: Mapping[str, Node], path: TreePath, matcher: Matcher
 ) -> None:
-    for name in stale:
-        del vars(obj)[name]
+    """Match the attributes of a tensor or an array, whose own `__setstate__` is not for those."""
+    values: dict[str, Value] = {}
+    for name, node in saved.items():
+        place = (*path, name)
+        values[name] = matcher.match(current[name], node, place) if name in current else Replace(node, place)
+    match_unsaved(live, [name for name in current if name not in saved], path, matcher)
+    if values:
+        matcher.add(Update(path, live, set_attributes, (Entries(values),)))
+
+
+def match_unsaved(live: object, unsaved: Iterable[str], path: TreePath, matcher: Matcher) -> list[str]:
+    """Deal with the attributes that only the live object has, and return those that it keeps.
+
+    One is removed if the class has a default or a cached property behind it. Its code may need the others.
+    """
+    kept = []
+    for name in unsaved:
+        if name in getattr(live, "__dict__", ()) and hasattr(type(live), name):
+            matcher.add(Update(path, live, _remove, (name,)))
+        else:
+            matcher.different((*path, name))
+            kept.append(name)
+    return kept
+
+
+def _remove(obj: object, name: str) -> None:
+    vars(obj).pop(name, None)
+
+
+def _set_attributes(obj: object, attributes: dict[str, Any], kept: dict[str, Any]) -> None:
     if attributes or kept:
         set_state(obj, attributes | kept)

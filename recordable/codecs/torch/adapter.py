@@ -136,7 +136,8 @@ class TensorAdapter(ArrayCodec):
         return state_of(live) if name == "state" else super().live_part(live, name)
 
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
-        return name in private.TENSOR_FLAGS or (name == "persistent" and isinstance(live, nn.Buffer))
+        is_of_buffer = name == "persistent" and isinstance(live, nn.Buffer)
+        return is_of_buffer or bool(private.TENSOR_FLAGS.fullmatch(str(name)))
 
     def are_equal(self, live: Any, loaded: Any) -> bool:
         if not (isinstance(loaded, torch.Tensor) and self.accepts(loaded)):

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from recordable.codecs.python.entries import match_subclass_attributes
 from recordable.codecs.python.state import attributes_of, set_attributes
 from recordable.codecs.torch import private
 from recordable.codecs.torch.memory import PLAIN_TYPES
 from recordable.codecs.torch.values import constant_name
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Decoder, Encoder, Matcher
-from recordable.engine.plan import Entries, Replace, Update
+from recordable.engine.plan import Update
 from recordable.format.records import Tagged
 from recordable.logs import warn
 from recordable.paths import TreePath
@@ -84,22 +85,15 @@ def apply_flags(tensor: torch.Tensor, node: Tagged) -> torch.Tensor:
 
 def match_attributes(live: torch.Tensor, node: Tagged, path: TreePath, matcher: Matcher) -> None:
     """A subclass's attributes are part of its value. A plain tensor's are kept, like those of a module."""
-    if "class" not in node:
-        return
-    if not matcher.means(node["class"], type(live)):
+    if "class" in node and not matcher.means(node["class"], type(live)):
         matcher.different(path)
-    elif "state" in node:
+    elif "state" in node and _sets_its_state(type(live)):
         state = matcher.match(state_of(live), node["state"], path, always=True)
         matcher.add(Update(path, live, _set_state, (state,)))
-    elif saved := without_flags(node.get("attributes", {})):
-        current = attributes_of(live)
-        values = {
-            name: matcher.match(current[name], each, (*path, name))
-            if name in current
-            else Replace(each, (*path, name))
-            for name, each in saved.items()
-        }
-        matcher.add(Update(path, live, set_attributes, (Entries(values),)))
+    elif type(live) not in PLAIN_TYPES:
+        current = (state_of(live) or {}) if "state" in node else without_flags(attributes_of(live))
+        saved = matcher.entries(node.get("state", node.get("attributes", {}))) if "class" in node else {}
+        match_subclass_attributes(live, current, without_flags(saved), path, matcher)
 
 
 def defines_state(cls: Any) -> bool:
@@ -115,7 +109,7 @@ def state_of(tensor: Any) -> Any:
 
 
 def without_flags(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in attributes.items() if name not in private.TENSOR_FLAGS}
+    return {name: value for name, value in attributes.items() if not private.TENSOR_FLAGS.fullmatch(name)}
 
 
 def _sets_its_state(cls: Any) -> bool:

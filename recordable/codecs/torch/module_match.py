@@ -14,12 +14,14 @@ from recordable.codecs.python.state import attributes_of
 from recordable.codecs.python.stateful import compare_state
 from recordable.codecs.torch import private
 from recordable.codecs.torch.adapter import is_wrapper_like, meta_misfit
+from recordable.codecs.torch.memory import is_ordinary
 from recordable.codecs.torch.metadata import match_attributes
 from recordable.codecs.torch.saved_weights import SavedWeights, is_derived, saved_weights
 from recordable.codecs.torch.values import constant_name
 from recordable.codecs.torch.wrappers import Weights, longest_prefix, refuse_older_fsdp, unwrap
 from recordable.engine.codec import MISSING, UNEXPECTED, Matcher
 from recordable.engine.plan import AsStored, Entries, Keep, LoadState, Replace, Turn, Update, Value
+from recordable.engine.registry import codec_for
 from recordable.format.records import Node, Tagged, follow, has_field, has_tag, is_tensor
 from recordable.format.tags import Kind
 from recordable.paths import TreePath
@@ -92,29 +94,33 @@ class _WeightMatch:
         else:
             self._handed[name] = node
             if self._weights.owns(name):
-                self._match_handed(live, node, place)
+                yield from ((name, problem) for problem in self._match_handed(live, node, place))
             if not (isinstance(live, torch.Tensor) and nn.parameter.is_lazy(live)):
                 problems = compare_state(live, node, place, matcher)
                 yield from ((name, problem) for at, problem in problems if at is place)
 
-    def _match_handed(self, live: Any, node: Node, path: TreePath) -> None:
+    def _match_handed(self, live: Any, node: Node, path: TreePath) -> Iterator[str]:
         """See to what `load_state_dict` would pass over in silence, such as a scale that `copy_` forgets."""
-        if is_wrapper_like(live, node, self._matcher):
-            self._matcher.match(live, node, path, in_place=True)
+        matcher = self._matcher
+        if is_wrapper_like(live, node, matcher):
+            matcher.match(live, node, path, in_place=True)
             return
-        self._matcher.pair(live, node, path)
-        if private.has_own_dispatch(type(live)):
-            self._matcher.supply(attributes_of(live), deeply=True)
-        if has_tag(node, "registered"):
-            return
-        if not is_tensor(node):
-            self._matcher.wrong_kind(live, node, path)
+        matcher.pair(live, node, path)
+        if is_wrapper := private.has_own_dispatch(type(live)) and not codec_for(type(live)).is_sharded:
+            matcher.supply(attributes_of(live), deeply=True)
+        is_other_class = has_field(node, "class") and not matcher.means(node["class"], type(live))
+        if not (is_tensor(node) or has_tag(node, "registered")):
+            matcher.wrong_kind(live, node, path)
+        elif is_wrapper or is_other_class or node.tag in ("registered", "torch.wrapper"):
+            matcher.different(path)
+            yield f"stored as {node.class_name or 'a plain tensor'}, but the target has {type(live).__name__}"
         elif problem := meta_misfit(live, node):
-            self._matcher.mismatch(live, path, problem)
-        elif node["dtype"] != constant_name(live.dtype):
-            self._matcher.different(path)
-        if has_field(node, "class") and node.array:
-            match_attributes(live, node, path, self._matcher)
+            matcher.mismatch(live, path, problem)
+        else:
+            if node["dtype"] != constant_name(live.dtype):
+                matcher.different(path)
+            if node.array and is_ordinary(live):
+                match_attributes(live, node, path, matcher)
 
     def _add_new_buffer(self, name: str, node: Tagged) -> bool:
         """In torch's own layers a buffer that is None is switched off, rather than not created yet."""

@@ -124,7 +124,7 @@ class OptimizerCodec(StatefulCodec):
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
         """Its `state_dict` says the same as the first two, and each group has its own of the defaults."""
         is_torchs_own = str(name).startswith("_") and type(live).__module__.startswith("torch.optim.")
-        is_restated = name in ("state", "param_groups", "defaults")
+        is_restated = name in ("state", "param_groups", "defaults", *private.OPTIMIZER_CACHES)
         return is_restated or is_torchs_own or private.is_hook_table(str(name))
 
 

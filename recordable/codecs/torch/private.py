@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import sys
 import weakref
 from collections import OrderedDict
@@ -22,8 +23,11 @@ OPTIMIZER_TRANSIENTS = ("step", "_opt_called", "_zero_grad_profile_name")
 """What schedulers and the profiler patch onto an optimizer."""
 
 
-TENSOR_FLAGS = ("_is_param", "_is_buffer", "_is_hf_initialized")
-"""What `Parameter`, `Buffer` and transformers note on a tensor. They describe its place, not its value."""
+OPTIMIZER_CACHES = ("_numel_cache",)
+"""What LBFGS works out from its parameters when it first needs it."""
+
+TENSOR_FLAGS = re.compile(r"_is_(param|buffer|hf_initialized)|_(has_)?dynamo_\w+|_specialize_on")
+"""What `Parameter`, `Buffer`, `torch.compile` and transformers note on a tensor. None is part of its value."""
 
 DISPOSABLE_HOOKS = {"_weight_norm_compat_hook"}
 """Names of hooks that need not be stored. This one only renames the keys of `weight_norm`'s deprecated form."""

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from recordable.codecs.python.entries import match_unsaved
 from recordable.codecs.python.registered import REGISTERED_AS, RegisteredCodec
 from recordable.codecs.python.state import attributes_of, set_attributes
-from recordable.codecs.torch import private
 from recordable.codecs.torch.adapter import TensorAdapter, add_adapter
-from recordable.codecs.torch.memory import copy_elements, is_ordinary, unseen_by_autograd
+from recordable.codecs.torch.memory import copy_elements, is_ordinary
 from recordable.codecs.torch.metadata import NAMES, apply_flags, describe, without_flags
 from recordable.engine.builder import Fields
 from recordable.engine.codec import ABSENT, Decoder, Encoder, Folder, Matcher, Unstorable
@@ -88,11 +88,10 @@ class WrapperAdapter(TensorAdapter):
             for name, each in node["parts"].items()
         }
         others = {name: Replace(each, (*path, name)) for name, each in node.get("attributes", {}).items()}
+        unknown = without_flags(attributes_of(live)).keys() - others.keys() - _rebuilt(live).keys()
+        match_unsaved(live, sorted(unknown), path, matcher)
         arguments = Entries(inner), Build(node["context"]), Entries(others)
         return matcher.add(Update(path, live, _refresh, arguments))
-
-    def copy_into(self, live: Any, loaded: Any) -> None:
-        _take_over(live, loaded)
 
     def live_part(self, live: Any, name: str) -> Any:
         parts = self.flatten(live, facts := dict[str, Any]())
@@ -116,10 +115,37 @@ class RegisteredTensorCodec(RegisteredCodec, TensorAdapter):
         return apply_flags(built, node) if "dtype" in node and isinstance(built, torch.Tensor) else built
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-        return TensorAdapter.match(self, live, node, path, matcher)
+        """One that is like the stored one stays, and takes over its content. Any other is replaced if it can be."""
+        matcher.supply(attributes_of(live), deeply=True)
+        is_free = matcher.first_source(id(live), node) is node if has_tag(node, self.tag) else False
+        if is_free and _is_alike(live, loaded := matcher.preview(node)):
+            surplus = without_flags(attributes_of(live)).keys() - attributes_of(loaded).keys()
+            if matcher.in_place or not surplus:
+                matcher.pair(live, node, path)
+                match_unsaved(live, sorted(surplus), path, matcher)
+                return matcher.add(Update(path, live, self.refill, (Build(node.with_fields()),)))
+        if matcher.in_place:
+            return TensorAdapter.match(self, live, node, path, matcher)
+        return matcher.replace(live, node, path)
+
+    def refill(self, live: Any, loaded: Any) -> None:
+        if is_ordinary(live):
+            copy_elements(loaded, live)
+        _take_attributes(live, loaded)
+        if not self.are_equal(live, loaded):  # Some of its content is in no attribute.
+            TensorAdapter.copy_into(self, live, loaded)
 
     def copy_into(self, live: Any, loaded: Any) -> None:
-        _take_over(live, loaded)
+        if type(loaded) is type(live) and loaded.dtype == live.dtype:
+            self.refill(live, loaded)
+        else:
+            TensorAdapter.copy_into(self, live, loaded)
+
+
+def _is_alike(live: torch.Tensor, loaded: Any) -> bool:
+    if type(loaded) is not type(live) or (is_ordinary(live) and 0 in live.stride()):
+        return False
+    return bool((loaded.shape, loaded.dtype, loaded.is_meta) == (live.shape, live.dtype, live.is_meta))
 
 
 def _unflatten(
@@ -128,33 +154,31 @@ def _unflatten(
     return cls.__tensor_unflatten__(dict(parts), context, torch.Size(shape), tuple(stride))
 
 
+def _rebuilt(wrapper: Any) -> dict[str, Any]:
+    """Return the attributes that its class gives one, as opposed to those that were set on it later."""
+    names, context = wrapper.__tensor_flatten__()
+    parts = {name: getattr(wrapper, name) for name in names}
+    return attributes_of(_unflatten(type(wrapper), parts, context, wrapper.shape, wrapper.stride()))
+
+
 def _refresh(live: Any, parts: dict[str, Any], context: Any, others: dict[str, Any]) -> None:
     """Give a wrapper whose inner tensors are filled the stored context, and what its class derives from both."""
-    _take_over(live, _unflatten(type(live), parts, context, live.shape, live.stride()))
+    _take_attributes(live, _unflatten(type(live), parts, context, live.shape, live.stride()))
     set_attributes(live, others)
 
 
-def _take_over(live: Any, loaded: Any) -> None:
-    """A subclass's own `copy_` may leave out a scale or a table, so between two of one class it is not asked."""
-    if is_ordinary(live):
-        copy_elements(loaded, live)
-    elif (
-        type(loaded) is not type(live)
-        or not private.has_own_dispatch(type(live))
-        or loaded.dtype != live.dtype
-    ):
-        with unseen_by_autograd(live):
-            live.copy_(loaded)
-        return
-    current = attributes_of(live)
-    for name, value in without_flags(attributes_of(loaded)).items():
-        old = current.get(name)
-        if not isinstance(value, torch.Tensor):
-            set_attributes(live, {name: value})
-        elif not (isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (value.shape, value.dtype)):
-            set_attributes(live, {name: value.to(live.device)})
-        elif old is not value:
-            _take_over(old, value)
+def _take_attributes(live: Any, loaded: Any) -> None:
+    """A subclass's own `copy_` may leave out a scale or a table, so between two of one class it is not asked.
+
+    Nothing is copied into the live inner tensors, which may be shared or expanded. They only say where to go.
+    """
+    current, attributes = attributes_of(live), without_flags(attributes_of(loaded))
+    for name, value in attributes.items():
+        if isinstance(value, torch.Tensor):
+            attributes[name] = value.to(
+                old.device if torch.is_tensor(old := current.get(name)) else live.device
+            )
+    set_attributes(live, attributes)
 
 
 add_adapter(WrapperAdapter())

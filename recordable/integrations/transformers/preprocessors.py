@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import transformers
@@ -23,6 +24,9 @@ class PreprocessorCodec(EntryCodec):
         state = super().stored_state(obj, state)
         is_backed = isinstance(obj, transformers.PreTrainedTokenizerFast)
         return private.without_second_vocabulary(type(obj), state) if is_backed else state
+
+    def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
+        return name == private.HASH_OF_THIS_PROCESS
 
 
 class SentencePieceCodec(Converter):

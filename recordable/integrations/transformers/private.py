@@ -12,6 +12,9 @@ from transformers import modeling_utils
 CAPTURING_HOOK = "output_capturing_hook"
 """Collects hidden states. A model installs these when it is first asked for some."""
 
+HASH_OF_THIS_PROCESS = "_original_object_hash"
+"""By which a generation config knows that it was edited. Python hashes its text anew in each process."""
+
 _MODEL = "transformers.modeling_utils.PreTrainedModel"
 REQUIRE_GRADS_HOOK = f"{_MODEL}.enable_input_require_grads.<locals>.make_inputs_require_grads"
 OFFLOADING_CHECKPOINT = f"{_MODEL}._activation_checkpointing_enable.<locals>.checkpoint_func"
