@@ -1,4 +1,4 @@
-"""Places to save to. Each fixture gives a fresh `Place`, with `.url`, `.options` and `.location`."""
+"""The quick tier, and fixtures that each give a fresh `Place` to save to."""
 
 import uuid
 from importlib.util import find_spec
@@ -6,6 +6,31 @@ from importlib.util import find_spec
 import pytest
 
 from tests import servers  # first of all: it keeps the cloud clients from contacting outside hosts
+
+SLOW_FOLDERS = ("distributed", "examples", "integrations")
+"""Several ranks, whole training jobs and the heavy libraries."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the slow tests and the cloud servers")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """They are not even imported, which alone takes long."""
+    if config.getoption("quick") and collection_path.name in SLOW_FOLDERS:
+        return True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        items[:] = [item for item in items if not (item.get_closest_marker("slow") or _needs_a_server(item))]
+
+
+def _needs_a_server(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names = {*item.fixturenames, *(each for each in parameters if isinstance(each, str))}
+    return not names.isdisjoint({"gcs", "s3", "gcs_place", "s3_place", "gcs_server", "s3_server"})
 
 
 def _require(*packages):

@@ -75,6 +75,7 @@ def test_a_docstring_has_arguments_result_errors_and_an_example(name, value):
     assert ">>> " in section(value, "Example")
 
 
+@pytest.mark.slow
 def test_the_examples_give_what_they_show():
     assert run("-m", __spec__.name).stdout.split() == ["failed:", "0"]
 

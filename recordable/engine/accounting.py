@@ -32,6 +32,7 @@ from recordable.format.records import (
     container_base,
     entries,
     follow,
+    has_field,
     has_kind,
     has_tag,
     is_plain,
@@ -354,13 +355,9 @@ class _Audit:
         if live is ABSENT:
             return False
         if base := container_base(node):  # A list is as good as a tuple.
-            limit = node.get("maxlen") if isinstance(node, Tagged) else None
-            kinds = (
-                isinstance(live, Mapping),
-                isinstance(live, Set),
-                live.maxlen if isinstance(live, deque) else None,
-            )
-            return kinds == (base == "dict", base in _SETS, limit)
+            if isinstance(live, deque) and has_field(node, "maxlen") and live.maxlen != node["maxlen"]:
+                return False
+            return isinstance(live, Mapping) == (base == "dict") and isinstance(live, Set) == (base in _SETS)
         if not isinstance(node, Tagged) or (name := node.class_name) is None:
             return True
         return self._matcher.means(name, codec_for(type(live)).stored_class(live))

@@ -121,6 +121,7 @@ def test_a_reader_at_any_point_of_a_save_gets_a_whole_checkpoint(root):
     assert found == sorted(found) and set(found) == {1, 2}
 
 
+@pytest.mark.slow
 def test_a_writer_that_another_overtakes_at_any_point_spoils_nothing(root):
     save(1, root)
     add_users_files(root)

@@ -60,6 +60,7 @@ def strike_everywhere(root, scenario, is_slow):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.slow
 def test_no_fault_loses_a_checkpoint_and_the_next_save_clears_up(place, scenario):
     strike_everywhere(place.location, SCENARIOS[scenario], is_slow=bool(place.options))
 

@@ -92,6 +92,7 @@ class Steps(Saves):
 
 
 @pytest.mark.parametrize("machine", [Saves, Steps])
+@pytest.mark.slow
 def test_no_sequence_of_faults_loses_the_last_commit(machine):
     effort = settings(
         max_examples=200 if THOROUGH else 15,

@@ -116,6 +116,7 @@ def cut_everywhere(tmp_path, scenario, store):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.slow
 def test_a_power_cut_loses_no_checkpoint_and_none_that_was_reported_saved(tmp_path, scenario):
     cut_everywhere(tmp_path, SCENARIOS[scenario], LocalStore(threads=1))
 

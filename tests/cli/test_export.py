@@ -4,7 +4,9 @@ import torch
 from torch import nn
 
 import recordable
+from tests import processes
 from tests.cli.commands import SavesItself, Tied, cli, experiment, files_in, flip_a_bit, save
+from tests.codecs.subclasses import slotted
 
 
 class HidesItsBody(Tied):
@@ -114,3 +116,10 @@ def test_no_file_of_a_checkpoint_is_overwritten(tmp_path):
     (file,) = tmp_path.rglob("*.safetensors")
     assert "part of a checkpoint" in cli("export", tmp_path, file, "--replace", code=2).err
     cli("verify", tmp_path)
+
+
+def test_the_state_of_a_subclass_is_not_left_out_in_silence(tmp_path):
+    recordable.save({"w": slotted(2.0)}, tmp_path / "exp")
+    result = processes.run("-m", "recordable", "export", tmp_path / "exp", tmp_path / "out.safetensors")
+    assert "Only the elements of w" in result.stderr
+    assert_same(safetensors.torch.load_file(tmp_path / "out.safetensors"), {"w": torch.full([2], 2.0)})

@@ -12,6 +12,8 @@ from tests import processes
 from tests.cli import sharded_job
 from tests.cli.commands import cli
 
+pytestmark = pytest.mark.slow
+
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 

@@ -1,5 +1,7 @@
 """Subclasses of `Tensor` and `ndarray` come back with all of their state."""
 
+import functools
+import itertools
 import json
 
 import numpy as np
@@ -11,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import recordable
 from tests.codecs import subclasses
 from tests.codecs.likeness import NOTHING_TO_REPORT, copy_of, restored
-from tests.codecs.subclasses import KINDS, Flattened, Quantity, facts, job
+from tests.codecs.subclasses import KINDS, Flattened, Quantity, Registered, facts, job
 from tests.processes import run_code
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -148,3 +150,79 @@ def test_an_array_subclass_of_numpy_itself_loads():
 def test_a_plain_array_cannot_stand_for_a_subclass(tmp_path):
     with pytest.raises(recordable.MismatchError, match=r"lengths: stored as .*Quantity"):
         restored({"lengths": np.zeros(2)}, {"lengths": Quantity([1.0, 2.0], "m")}, tmp_path)
+
+
+def with_cache(tensor):
+    tensor.cache = tensor.inner * tensor.scale
+    return tensor
+
+
+AWKWARD = {
+    "shared": lambda: [Registered(inner := torch.zeros(2), 0.0), Registered(inner, 0.0)],
+    "tied": lambda: [Registered(torch.zeros(2), 0.0)] * 2,
+    "expanded": lambda: [Registered(torch.zeros(1).expand(2), 0.0) for _ in range(2)],
+    "empty": lambda: [Registered(torch.zeros(0), 0.0) for _ in range(2)],
+    "half": lambda: [Registered(torch.zeros(2).half(), 0.0) for _ in range(2)],
+    "cached": lambda: [with_cache(Registered(torch.zeros(2), 0.0)) for _ in range(2)],
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_a_registered_entry_ends_up_as_saved_whatever_was_there(name, tmp_path):
+    saved, target = (
+        [Registered(torch.tensor([1.0, 2.0]) * scale, scale) for scale in (1.0, 3.0)],
+        AWKWARD[name](),
+    )
+    assert restored(target, saved, tmp_path) == NOTHING_TO_REPORT
+    for ours, theirs in zip(target, saved, strict=True):
+        torch.testing.assert_close(vars(ours), vars(theirs), rtol=0, atol=0)
+
+
+def test_a_registered_tensor_goes_on_referring_to_the_live_weight(tmp_path):
+    def build(value):
+        weight = torch.full([2], value)
+        return {"w": Registered(weight, value), "weight": weight}
+
+    assert restored(target := build(7.0), build(2.0), tmp_path) == NOTHING_TO_REPORT
+    assert target["w"].inner is target["weight"] and target["weight"].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("loads_itself", [False, True])
+@pytest.mark.parametrize(("stored", "live"), itertools.permutations([*KINDS, "plain"], 2))
+def test_another_kind_of_tensor_is_reported_or_refused_before_any_change(
+    stored, live, loads_itself, tmp_path
+):
+    def build(kind, value):
+        return holding(KINDS[kind][0](value) if kind in KINDS else torch.full([2], value), loads_itself)
+
+    try:
+        assert restored(build(live, 7.0), build(stored, 2.0), tmp_path).different
+    except recordable.MismatchError as error:
+        assert "is unchanged" in str(error)
+
+
+class SummedTensor(torch.Tensor):
+    total = functools.cached_property(lambda self: sum(self.tolist()))
+
+
+class SummedArray(np.ndarray):
+    total = functools.cached_property(lambda self: sum(self.tolist()))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda x: x.as_subclass(SummedTensor), lambda x: x.numpy().view(SummedArray)]
+)
+def test_a_cached_property_is_worked_out_again(make, tmp_path):
+    target = make(torch.zeros(2))
+    assert target.total == 0
+    assert restored([target], [make(torch.ones(2))], tmp_path) == NOTHING_TO_REPORT
+    assert target.total == 2
+
+
+class Masked(np.ma.MaskedArray):
+    pass
+
+
+def test_a_subclass_of_the_masked_array_needs_no_trust():
+    loaded = copy_of(Masked([1, 2], mask=[True, False]))
+    assert (type(loaded), loaded.tolist()) == (Masked, [None, 2])

@@ -28,6 +28,7 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", sweep.CASES)
+@pytest.mark.slow
 def test_it_behaves_bit_for_bit_the_same_in_a_new_process_after_load_and_after_restore(case, outcomes):
     expected, actual = outcomes
     if isinstance(expected[case], Exception):

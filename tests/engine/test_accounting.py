@@ -232,3 +232,59 @@ def test_a_fault_in_the_accounting_is_not_blamed_on_a_live_object(monkeypatch, t
     monkeypatch.setattr("recordable.engine.execute.unaccounted", lambda *arguments: {}["bug"])
     with pytest.raises(recordable.RebuildError, match="bug"):
         restored(linear(2.0), linear(1.0), tmp_path)
+
+
+class Trainer:
+    """It stores its average, and forgets to load it."""
+
+    def __init__(self, value):
+        self.model, self.average = linear(value), linear(value)
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "average": self.average.state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+
+
+class LoadsOnlyItsBias(nn.Linear):
+    def load_state_dict(self, state):
+        return super().load_state_dict({"bias": state["bias"]}, strict=False)
+
+
+def test_weights_that_a_load_state_dict_was_given_and_ignored_are_reported(tmp_path):
+    assert restored([Trainer(1.0)], [Trainer(1.0)], tmp_path) == NOTHING_TO_REPORT
+    assert restored([Trainer(2.0)], [Trainer(1.0)], tmp_path).different == ["0/average"]
+    assert restored(LoadsOnlyItsBias(2, 2), LoadsOnlyItsBias(2, 2), tmp_path).different == ["weight"]
+
+
+def test_a_scheduler_that_drives_another_optimizer_than_the_restored_one_is_reported(tmp_path):
+    def job(rate):
+        optimizer = torch.optim.SGD([torch.ones(1)], lr=rate)
+        return {"optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
+
+    target = job(0.5) | {"optimizer": job(0.5)["optimizer"]}
+    assert restored(target, job(0.25), tmp_path).different == ["scheduler/optimizer"]
+
+
+@pytest.mark.parametrize("make", [lambda: Forgetful(1.0), lambda: nn.utils.spectral_norm(linear(1.0))])
+def test_a_live_tensor_of_an_object_that_loads_its_own_state_is_reported(make, tmp_path):
+    target = make()
+    target.extra = torch.ones(2)
+    assert restored([target], [make()], tmp_path).different == ["0/extra"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "live"), [([1], {0: 1}), ([1], {1}), (collections.deque([1], 3), collections.deque([1], 5))]
+)
+def test_a_kept_container_of_another_kind_is_reported(saved, live, tmp_path):
+    models = nn.Module(), nn.Module()
+    models[0].recent, models[1].recent = live, saved
+    assert restored(*models, tmp_path).different == ["recent"]
+
+
+def test_the_marks_that_compiling_leaves_on_tensors_are_not_reported(tmp_path):
+    saved = torch.compile(linear(1.0), backend="eager")
+    saved(torch.ones(2))
+    assert any(vars(each) for each in saved.parameters())
+    assert restored(linear(2.0), saved, tmp_path) == NOTHING_TO_REPORT

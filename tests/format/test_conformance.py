@@ -10,8 +10,13 @@ from tests.processes import run
 
 pytestmark = pytest.mark.filterwarnings("ignore:Saved without")
 
+CASES = [
+    pytest.param(name, marks=[pytest.mark.slow] if name in goldens.IN_A_CHILD else [])
+    for name in sorted(goldens.STORED.keys() - {"run"})
+]
 
-@pytest.mark.parametrize("name", sorted(goldens.STORED.keys() - {"run"}))
+
+@pytest.mark.parametrize("name", CASES)
 def test_a_codec_keeps_the_same_promises_as_every_other(name, tmp_path):
     if package := goldens.lacking(name):
         pytest.skip(f"{package} is not installed")

@@ -111,6 +111,7 @@ def test_load_and_restore_give_the_saved_values(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", goldens.IN_A_CHILD)
+@pytest.mark.slow
 def test_so_do_those_of_keras_and_tensorflow_which_cover_their_codecs(name, stored_tags, tmp_path):
     require(name)
     versions = json.loads(run_code(CHILD, name, tmp_path, KERAS_HOME=str(tmp_path)).splitlines()[-1])
@@ -169,6 +170,7 @@ def test_a_run_resumes_to_the_known_draws_and_batches_and_goes_on(tmp_path):
     assert stored.steps() == [1, 2, 4, 5]
 
 
+@pytest.mark.slow
 def test_each_of_two_ranks_gets_its_shards_and_its_own_generator(tmp_path):
     assert on_ranks(2, sharded.restore_together, goldens.folder_of("sharded", tmp_path)) == [
         ({"rows": [[0, 1], [2, 3], [4, 5]], "columns": [[0, 1], [3, 4]], "one_row": [[0, 1]]}, 7),

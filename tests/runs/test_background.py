@@ -123,6 +123,7 @@ SLOW_SAVE = """
 
 
 @pytest.mark.parametrize("ending", ["exit", "interrupt", "fail"])
+@pytest.mark.slow
 def test_the_interpreter_waits_for_the_save_and_reports_its_failure(tmp_path, ending):
     result = run("-c", "if 1:" + SLOW_SAVE, tmp_path, ending, check=False)
     assert Run(tmp_path).steps() == ([] if ending == "fail" else [1])
@@ -155,6 +156,7 @@ def test_cuda_tensors_are_copied_before_the_call_returns(tmp_path, gate):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("store", ["local", "gcs"])
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments_change_no_bit_of_the_result(request, tmp_path, store):
     place, steps = request.getfixturevalue(f"{store}_place"), 120
     kills = run("-m", "tests.runs.soak", place.url, json.dumps(place.options), steps).stdout

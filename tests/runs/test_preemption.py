@@ -98,6 +98,7 @@ def job_in_its_own_process_group(script, start_method):
 
 @linux_only
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_workers_survive_a_signal_to_the_whole_job_and_still_end_with_it(tmp_path, start_method):
     (tmp_path / "job.py").write_text(JOB)
     with job_in_its_own_process_group(tmp_path / "job.py", start_method) as job:

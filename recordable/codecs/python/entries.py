@@ -116,11 +116,13 @@ def match_subclass_attributes(
 def match_unsaved(live: object, unsaved: Iterable[str], path: TreePath, matcher: Matcher) -> list[str]:
     """Deal with the attributes that only the live object has, and return those that it keeps.
 
-    One is removed if the class has a default or a cached property behind it. Its code may need the others.
+    One is removed if the class has a default or a cached property behind it. Its code may need the others,
+    such as a tensor's `scale`, or a `mean` that happens to hide the method.
     """
     kept = []
     for name in unsaved:
-        if name in getattr(live, "__dict__", ()) and hasattr(type(live), name):
+        has_default = name in getattr(live, "__dict__", ()) and hasattr(type(live), name)
+        if has_default and (callable(vars(live)[name]) or not callable(getattr(type(live), name))):
             matcher.add(Update(path, live, _remove, (name,)))
         else:
             matcher.different((*path, name))

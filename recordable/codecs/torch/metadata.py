@@ -11,7 +11,7 @@ from torch import nn
 from recordable.codecs.python.entries import match_subclass_attributes
 from recordable.codecs.python.state import attributes_of, set_attributes
 from recordable.codecs.torch import private
-from recordable.codecs.torch.memory import PLAIN_TYPES
+from recordable.codecs.torch.memory import PLAIN_TYPES, is_ordinary
 from recordable.codecs.torch.values import constant_name
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Decoder, Encoder, Matcher
@@ -85,15 +85,20 @@ def apply_flags(tensor: torch.Tensor, node: Tagged) -> torch.Tensor:
 
 def match_attributes(live: torch.Tensor, node: Tagged, path: TreePath, matcher: Matcher) -> None:
     """A subclass's attributes are part of its value. A plain tensor's are kept, like those of a module."""
-    if "class" in node and not matcher.means(node["class"], type(live)):
+    if "class" not in node:
+        if type(live) not in PLAIN_TYPES and is_ordinary(live):
+            for name in without_flags(attributes_of(live)):
+                matcher.different((*path, name))
+    elif not matcher.means(node["class"], type(live)):
         matcher.different(path)
     elif "state" in node and _sets_its_state(type(live)):
         state = matcher.match(state_of(live), node["state"], path, always=True)
         matcher.add(Update(path, live, _set_state, (state,)))
-    elif type(live) not in PLAIN_TYPES:
-        current = (state_of(live) or {}) if "state" in node else without_flags(attributes_of(live))
-        saved = matcher.entries(node.get("state", node.get("attributes", {}))) if "class" in node else {}
-        match_subclass_attributes(live, current, without_flags(saved), path, matcher)
+    elif "state" in node:
+        match_subclass_attributes(live, state_of(live) or {}, matcher.entries(node["state"]), path, matcher)
+    else:
+        current, saved = without_flags(attributes_of(live)), without_flags(node.get("attributes", {}))
+        match_subclass_attributes(live, current, saved, path, matcher)
 
 
 def defines_state(cls: Any) -> bool:

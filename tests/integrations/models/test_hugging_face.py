@@ -252,3 +252,14 @@ def test_every_architecture_loads_with_default_trust():
         "-m", "tests.integrations.models.catalogue", timeout=3600, HF_HUB_OFFLINE="1"
     ).stdout
     assert int(printed.splitlines()[-1].split()[0]) > 500
+
+
+def test_a_generative_model_resumes_in_a_new_process_with_nothing_to_report(tmp_path):
+    code = """
+        import sys, recordable, transformers
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=4, n_layer=1, n_head=1))
+        print(recordable.restore(model, sys.argv[1]).different)
+    """
+    config = transformers.GPT2Config(n_embd=4, n_layer=1, n_head=1)
+    recordable.save(transformers.GPT2LMHeadModel(config), tmp_path)
+    assert processes.run_code(code, tmp_path).strip() == "[]"
