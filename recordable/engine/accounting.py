@@ -103,8 +103,8 @@ def _fields_of(node: Node) -> list[tuple[str, Role, Node]]:
     """Return the fields that hold nodes. An object that had no attributes, say, may have live ones now."""
     if not isinstance(node, Tagged):
         return [("items", Role.ENTRIES, node)]
-    named = [name for name in node.declared.fields if node.role(name) is Role.NAMED and "state" not in node]
-    return [*node.content(), *((name, Role.NAMED, {}) for name in named if name not in node)]
+    named = [name for name, role in node.declared.content.items() if role is Role.NAMED and name not in node]
+    return [*node.content(), *((name, Role.NAMED, {}) for name in named if "state" not in node)]
 
 
 def _has_attribute(owner: object, name: str, loaded: object) -> bool:
@@ -307,15 +307,30 @@ class _Audit:
                 step = position if is_state(key) else key  # A parameter would print all its elements.
             keys.append(key)
             place = (*path, *codec.steps(step))
-            if self._replaced.get(place, ABSENT) is not child:
+            value = current.get(key, ABSENT)
+            if self._replaced.get(place, ABSENT) is not child and not self._is_just_copied(value, child):
                 is_quiet = arrays_only or (are_attributes and codec.is_bookkeeping(live, key))
-                below.append(_Visit(current.get(key, ABSENT), child, place, subject, is_handed, is_quiet))
+                below.append(_Visit(value, child, place, subject, is_handed, is_quiet))
         places = {key: (*path, *codec.steps(key)) for key in (() if arrays_only else current.keys() - keys)}
         return [
             (key, place, current[key])
             for key, place in places.items()
             if self._selects(place) and place not in self._reported and place not in self._above_reported
         ]
+
+    def _is_just_copied(self, live: Any, node: Node) -> bool:
+        """Spares the visit of a tensor that was filled, and has nothing but its elements. Most are such."""
+        if id(node := follow(node)) not in self._copied or (id(node), id(live)) not in self._matches:
+            return False
+        if (
+            not isinstance(node, Tagged)
+            or not node.array
+            or node.content()
+            or getattr(live, "__dict__", None)
+        ):
+            return False
+        self._judged.add(id(node))
+        return True
 
     def _report_state_among(self, surplus: list[tuple[Any, TreePath, Any]], holder: _Visit) -> None:
         """Report the live tensors, and objects with state, that no node stands for."""

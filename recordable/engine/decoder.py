@@ -13,7 +13,7 @@ from recordable.engine.memory import uncollected
 from recordable.engine.registry import reader_of
 from recordable.engine.unpack import Wanted, unpack
 from recordable.errors import RebuildError, is_unexpected, needs_pickle
-from recordable.format.records import Link, Node, Tagged, entries, follow, is_plain
+from recordable.format.records import COMPOUND, Link, Node, Tagged, entries, follow, is_plain
 from recordable.format.scan import Requirements, scan
 from recordable.paths import Selector, TreePath, show
 from recordable.settings import Device
@@ -51,9 +51,9 @@ class TreeDecoder:
         self._deepest += 4 * len(needs.nodes)
         with uncollected():
             wanted = [
-                Wanted(id(node), node.array, codec, codec.device(node, self))
+                Wanted(id(node), array, codec, codec.device(node, self))
                 for node in needs.arrays
-                if node.array and isinstance(codec := self._codecs[node.tag], ArrayCodec)
+                if (array := node.array) and isinstance(codec := self._codecs[node.tag], ArrayCodec)
             ]
             self._arrays.update(unpack(wanted, self.context.checkpoint, mapped=self._mapped))
         return needs
@@ -97,7 +97,7 @@ class TreeDecoder:
         return self.context.importer
 
     def decode(self, node: Node) -> Any:
-        if not isinstance(node, Tagged | dict | list):
+        if not isinstance(node, COMPOUND):
             return node
         if (built := self.built.get(id(node), _MISSING)) is not _MISSING:
             return built
@@ -147,7 +147,7 @@ class TreeDecoder:
         return self._arrays[id(node)]
 
     def _run_codec(self, node: Tagged, codec: Codec) -> Any:
-        if "tie" in node and (tied := self._tied(node)) is not _MISSING:
+        if (is_tied := "tie" in node) and (tied := self._tied(node)) is not _MISSING:
             return self.remember(node, tied)
         try:
             obj = codec.decode(node, self)
@@ -160,7 +160,7 @@ class TreeDecoder:
                 remedy="If its class has changed, migrate the state in `__setstate__`, or `restore` into "
                 "a live object.",
             ) from error
-        if "tie" in node:
+        if is_tied:
             self.context.ties.setdefault(node["tie"], (obj, {str(node.record)}))
         # A tuple in a cycle is built twice, and the inner one is already in use.
         return self.built.setdefault(id(node), obj)

@@ -155,10 +155,10 @@ class TreeEncoder:
         codec = codec_for(type(value))
         if (inner := codec.unwrap(value)) is not value:
             return self.encode_here(inner)
-        if self._deserves_folder(value, codec):
+        if (folder := codec.folder(value)) is not Folder.NEVER and self._deserves(folder):
             keys = tuple(self.path[len(self._builder.place) :])
             builder = self._reserve(value, codec, self._folders.below(self._builder.folder, keys))
-            if codec.folder(value) is Folder.AS_TOP_ENTRY:  # In its turn, so that later entries refer to it.
+            if folder is Folder.AS_TOP_ENTRY:  # In its turn, so that later entries refer to it.
                 self._encode_inner_record(self._waiting.pop())
             return {"$": "record", "record": self._builder.relative(builder.file)}
         return self._fill(value, codec, _blank(value, codec))
@@ -357,10 +357,9 @@ class TreeEncoder:
 
     # The walk.
 
-    def _deserves_folder(self, value: object, codec: Codec) -> bool:
-        folder = codec.folder(value)
-        if folder is Folder.NEVER or folder is Folder.ALWAYS:
-            return folder is Folder.ALWAYS
+    def _deserves(self, folder: Folder) -> bool:
+        if folder is Folder.ALWAYS:
+            return True
         if folder is Folder.AS_TOP_ENTRY:
             is_top = self._depth == 1 and self._builder is self.builders[0] and is_mapping(self._builder.root)
             if not is_top or self._builder.field_files or len(self.builders) >= _MOST_TOP_RECORDS:

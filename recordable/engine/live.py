@@ -13,7 +13,7 @@ from recordable.engine.registry import codec_for
 from recordable.format.tags import Kind
 from recordable.paths import Selector
 
-PLAIN = (str, int, float, bool, type(None))
+PLAIN = frozenset((str, int, float, bool, type(None)))
 
 
 def children_of(value: Any) -> dict[Any, Any]:

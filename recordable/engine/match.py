@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from recordable.engine.codec import Codec, has_state_dict
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
-from recordable.engine.live import holds_state, reachable
+from recordable.engine.live import PLAIN, holds_state, reachable
 from recordable.engine.memory import uncollected
 from recordable.engine.plan import Keep, Match, Operation, Pending, Replace, RestorePlan, Value
 from recordable.engine.registry import codec_for, reader_of
@@ -73,6 +73,8 @@ class TreeMatcher:
         """
         if not (always or self.selection.includes(path)):
             return Keep(live)
+        if type(live) in PLAIN and type(node) in PLAIN and not in_place:  # Lists of numbers can be long.
+            return Replace(node, path)
         node = follow(node)
         if has_kind(node, Kind.GAP):
             self.stand_in(live, node)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
+import functools
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
 
 from recordable.engine.codec import Codec
 from recordable.errors import RebuildError
@@ -43,8 +44,8 @@ class _Registry:
     by_base: dict[type, Codec] = field(default_factory=dict)
     routes: list[_Route] = field(default_factory=list)
     variants: dict[str, list[tuple[Callable[[Any], bool], Codec]]] = field(default_factory=dict)
-    chosen: WeakKeyDictionary[type, Codec] = field(default_factory=WeakKeyDictionary)
-    """Weak, since a class may be made for one object and hold on to it, as a parametrized module's does."""
+    chosen: dict[int, tuple[Codec, weakref.ref[type]]] = field(default_factory=dict)
+    """By the id of a class, until that is freed. A parametrized module has its own, which holds on to it."""
 
 
 _registry = _Registry()
@@ -94,9 +95,11 @@ def variant(of: str, value: object) -> Codec | None:
 
 
 def codec_for(cls: type) -> Codec:
-    if (chosen := _registry.chosen.get(cls)) is None:
-        chosen = _registry.chosen[cls] = _best(cls, Priority)
-    return chosen
+    # A `WeakKeyDictionary` would make a reference at each look-up, and this runs for every value.
+    if (chosen := _registry.chosen.get(id(cls))) is None:
+        forget = functools.partial(_registry.chosen.pop, id(cls))
+        chosen = _registry.chosen[id(cls)] = _best(cls, Priority), weakref.ref(cls, forget)
+    return chosen[0]
 
 
 def codec_by_type(cls: type) -> Codec:

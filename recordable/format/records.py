@@ -20,6 +20,7 @@ from recordable.format.tags import UNKNOWN, Kind, Role, Tag, declaration
 
 Node: TypeAlias = "bool | int | float | str | list[Node] | dict[str, Node] | Tagged | None"
 
+_WITH_ELEMENTS = (Kind.TENSOR, Kind.ARRAY)
 _RECORD: Form = {"codecs": {str: int}, "value": object}
 _OPTIONAL: dict[str, Form] = {"script": str, "tensor_files": [str], "fields": {str: str}}
 
@@ -77,7 +78,7 @@ class Tagged:
     @property
     def array(self) -> StoredArray | None:
         """Its elements, if they lie in tensor files."""
-        if self._array is None and has_elements(self._fields) and self.kind in (Kind.TENSOR, Kind.ARRAY):
+        if self._array is None and self.declared.kind in _WITH_ELEMENTS and has_elements(self._fields):
             try:
                 record = self.record
                 self._array = StoredArray.parse(self.fields, record.tensor_files, record.records.files)
@@ -92,8 +93,8 @@ class Tagged:
 
     def content(self) -> list[tuple[str, Role, Node]]:
         """The fields that hold nodes."""
-        found = ((name, self.role(name), value) for name, value in self.fields.items())
-        return [each for each in found if each[1] not in (Role.FACT, Role.IMPORT)]
+        fields, roles = self.fields, self.declared.content
+        return [(name, roles[name], value) for name, value in fields.items() if name in roles]
 
     def with_fields(self, **changes: Node) -> Tagged:
         """Return a new node, which is another object than this one when both are loaded."""
@@ -116,7 +117,7 @@ class Tagged:
                 if declared is UNKNOWN:
                     raise self.record.too_new(self.tag)
                 raise self.record.malformed(f"the {name!r} of a {self.tag!r} has another form")
-        if declared.kind is Kind.CONTAINER and "base" in fields:
+        if "base" in fields and declared.kind is Kind.CONTAINER:
             items, is_dict = fields.get("items"), fields["base"] == "dict"
             fits = (type(items) is dict or has_tag(items, "dict")) if is_dict else type(items) is list
             names_fit = "fields" not in fields or (
@@ -125,6 +126,10 @@ class Tagged:
             if not (fits and names_fit):
                 raise self.record.malformed(f"the items of a {self.tag!r} do not fit its base")
         self._is_checked = True
+
+
+COMPOUND = (Tagged, dict, list)
+"""The nodes that are no plain values."""
 
 
 class Link(Tagged):
@@ -259,7 +264,7 @@ def follow(node: Node) -> Node:
 
 def is_plain(node: Node) -> bool:
     """Whether it is a number, a string or None, which is its own value and has no identity."""
-    return not isinstance(node, dict | list | Tagged)
+    return not isinstance(node, COMPOUND)
 
 
 def has_tag(node: Node, *tags: str) -> TypeGuard[Tagged]:

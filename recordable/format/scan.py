@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
-from recordable.format.records import Link, Node, Record, Tagged, follow
+from recordable.format.records import COMPOUND, Link, Node, Record, Tagged, follow
 from recordable.format.tags import Kind, Role
 
 
@@ -34,7 +34,7 @@ def scan(nodes: Iterable[Node], known: Container[int] = ()) -> Requirements:
             links[0].record.records.fetch(link.path for link in links if "record" in link)
             stack, links = [follow(link) for link in links], []
         node = stack.pop()
-        if not isinstance(node, dict | list | Tagged) or id(node) in visited or id(node) in known:
+        if not isinstance(node, COMPOUND) or id(node) in visited or id(node) in known:
             continue
         visited.add(id(node))
         if isinstance(node, Link):
@@ -48,24 +48,24 @@ def scan(nodes: Iterable[Node], known: Container[int] = ()) -> Requirements:
 
 def _note(node: Tagged, found: Requirements) -> list[Node]:
     """Add what one node needs, and return the nodes inside it."""
-    declared = node.declared
-    if declared.kind is Kind.GAP:
+    fields, declared, kind = node.fields, node.declared, node.declared.kind
+    if node.array:
+        found.arrays.append(node)
+    elif kind is Kind.GAP:
         found.gaps.append(node)
         return []
+    elif kind is Kind.PICKLE:
+        found.pickles.append(node)
     found.tags.setdefault(node.tag, node)
     found.records.add(node.record)
-    found.holds_state |= declared.holds_state or "state_dict" in node
-    if declared.kind is Kind.PICKLE:
-        found.pickles.append(node)
-    elif node.array:
-        found.arrays.append(node)
-    inside = []
-    for name, value in reversed(node.fields.items()):
-        if (meaning := declared.fields.get(name)) is None:
-            if declared.kind is Kind.OPAQUE:  # An integration's codec may have fields of its own.
-                inside.append(value)
-        elif meaning.role is Role.IMPORT:
-            found.names.add(value)
-        elif meaning.role is not Role.FACT and meaning.role is not Role.RESTATED:
-            inside.append(value)
-    return inside
+    if declared.holds_state or "state_dict" in fields:
+        found.holds_state = True
+    for name in declared.imports:
+        if name in fields:
+            found.names.add(fields[name])
+    roles = declared.content
+    if kind is Kind.OPAQUE:  # An integration's codec may have fields of its own.
+        roles = dict.fromkeys(fields.keys() - declared.fields.keys(), Role.PART) | roles
+    elif fields.keys().isdisjoint(roles):
+        return []
+    return [fields[name] for name in reversed(fields) if roles.get(name) not in (None, Role.RESTATED)]

@@ -6,8 +6,9 @@ Every reader goes by this table, so none has to import a codec to find its way t
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import NoneType
 from typing import NamedTuple
 
@@ -69,11 +70,19 @@ class Tag:
     """Whether a missing or surplus one is a mismatch for `restore`, rather than changed data."""
     version: int = 1
     """Raised when its nodes change. Its codec goes on reading the earlier ones."""
-    required: frozenset[str] = field(init=False)
 
-    def __post_init__(self) -> None:
-        required = frozenset(name for name, each in self.fields.items() if each.is_required)
-        object.__setattr__(self, "required", required)
+    @functools.cached_property
+    def required(self) -> set[str]:
+        return {name for name, each in self.fields.items() if each.is_required}
+
+    @functools.cached_property
+    def imports(self) -> list[str]:
+        return [name for name, each in self.fields.items() if each.role is Role.IMPORT]
+
+    @functools.cached_property
+    def content(self) -> dict[str, Role]:
+        """The fields that hold nodes."""
+        return {name: f.role for name, f in self.fields.items() if f.role not in (Role.FACT, Role.IMPORT)}
 
 
 def _fact(form: Form) -> Field:

@@ -47,6 +47,19 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return (tensor.storage_offset() + count) * tensor.itemsize <= tensor.untyped_storage().nbytes() * per_byte
 
 
+def memory_in_place(tensor: torch.Tensor) -> tuple[int, memoryview] | None:
+    """Return the address and bytes of a plain tensor whose elements lie in CPU memory as they are stored."""
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        return None
+    try:
+        storage, address, size = tensor.untyped_storage(), tensor.data_ptr(), tensor.nbytes
+        start = storage.data_ptr()
+    except RuntimeError:  # It has no storage, or one with no address.
+        return None
+    is_held = start and address + size <= start + storage.nbytes()
+    return (address, memory_at(address, size, storage)) if is_held else None
+
+
 @contextmanager
 def unseen_by_autograd(target: torch.Tensor) -> Iterator[None]:
     with torch.inference_mode(target.is_inference()), torch.no_grad():

@@ -18,7 +18,7 @@ from recordable.codecs.torch.memory import (
     has_memory,
     have_same_elements,
     is_ordinary,
-    memory_of,
+    memory_in_place,
     plain,
     row_major_bytes,
     storage_bytes,
@@ -116,12 +116,12 @@ class TensorCodec(TensorAdapter):
     def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:
         if not is_ordinary(live) or stored.dtype != NAMES[live.dtype]:
             return None
-        live = plain(live)
-        if not (live.is_cpu and live.is_contiguous()) or live.is_conj() or live.is_neg():
-            return None
-        if not live.is_inference():  # Autograd must learn that values it may have saved are gone.
+        in_place = memory_in_place(live := plain(live))
+        if (
+            in_place and not live.is_inference()
+        ):  # Autograd must learn that values it may have saved are gone.
             torch.autograd.graph.increment_version(live)
-        return live.data_ptr(), memory_of(live)
+        return in_place
 
     def copy_into(self, live: Any, loaded: Any) -> None:
         if adapter := adapter_of(live):
@@ -190,27 +190,30 @@ def _dtype(name: str) -> torch.dtype:
 
 def add_elements(tensor: torch.Tensor, shape: Sequence[int], node: Fields, encoder: Encoder) -> Array:
     """Store the elements of a plain tensor, and note which other arrays they could overlap."""
-    if not has_memory(tensor):
-        if not private.is_zero_tensor(tensor):
-            raise Unstorable("it has no storage, or one that has been freed or shrunk", is_essential=True)
-        tensor = torch.zeros(shape, dtype=tensor.dtype, device=tensor.device)
-    elif tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.resolve_conj().resolve_neg()
-    size, address, storage = tensor.itemsize, tensor.data_ptr(), tensor.untyped_storage()
-    is_contiguous, is_cpu = tensor.is_contiguous(), tensor.is_cpu
-    data = memory_at(address, tensor.nbytes, storage) if is_cpu and is_contiguous else row_major_bytes(tensor)
-    array = encoder.add_array(node, shape, size, data)
-    if not is_contiguous or (1 in shape and _is_channels_last(tensor)):
+    if (in_place := memory_in_place(tensor)) is None:
+        tensor = _readable(tensor)
+    address, data = in_place or (tensor.data_ptr(), row_major_bytes(tensor))
+    array = encoder.add_array(node, shape, size := tensor.itemsize, data)
+    if not (in_place or tensor.is_contiguous()) or (1 in shape and _is_channels_last(tensor)):
         array.strides = [stride * size for stride in tensor.stride()]
-    if is_cpu:
+    if in_place or tensor.is_cpu:
         array.address = 0 if address % size else address
         return array
     if tensor.is_cuda:  # Other threads do the copying, and know nothing of this one's stream.
         torch.cuda.current_stream(tensor.device).synchronize()
+    storage = tensor.untyped_storage()
     array.device = f"{tensor.device} {id(storage)}"
     array.address = _STORAGE_START + int(tensor.storage_offset()) * size
     array.memory = lambda at, count: row_major_bytes(storage_bytes(storage)[at - _STORAGE_START :][:count])
     return array
+
+
+def _readable(tensor: torch.Tensor) -> torch.Tensor:
+    if has_memory(tensor):
+        return tensor.resolve_conj().resolve_neg()
+    if private.is_zero_tensor(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    raise Unstorable("it has no storage, or one that has been freed or shrunk", is_essential=True)
 
 
 def _is_channels_last(tensor: torch.Tensor) -> bool:
