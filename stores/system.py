@@ -44,8 +44,7 @@ def create(path: str) -> int:
 
 def read_into(fd: int, offset: int, views: list[memoryview]) -> bool:
     """Fill the views, none of which is empty, from `offset` on. False if the file ends first."""
-    pending = [view[at : at + _CALL_MAX] for view in views for at in range(0, len(view), _CALL_MAX)]
-    first = 0
+    pending, first = list(views), 0
     while first < len(pending):
         count = _read_some(fd, offset, pending[first : first + _IOV_MAX])
         if not count:
@@ -60,8 +59,10 @@ def read_into(fd: int, offset: int, views: list[memoryview]) -> bool:
 
 
 def _read_some(fd: int, offset: int, views: list[memoryview]) -> int:
+    if sum(map(len, views)) > _CALL_MAX:
+        views = [views[0][:_CALL_MAX]]
     if hasattr(os, "preadv"):
-        return os.preadv(fd, views if sum(map(len, views)) <= _CALL_MAX else views[:1], offset)
+        return os.preadv(fd, views, offset)
     with open(fd, "rb", buffering=0, closefd=False) as file:
         file.seek(offset)
         return file.readinto(views[0]) or 0

@@ -14,6 +14,7 @@ from recordable.checkpoint.stream import open_stream
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
 from recordable.engine.live import descend
+from recordable.engine.memory import uncollected
 from recordable.errors import NotFoundError
 from recordable.format.records import Tagged, container_base, has_field
 from recordable.paths import PathSpec, Selector, show
@@ -24,7 +25,8 @@ from stores import locate
 def rebuild(context: LoadContext, at: Selector | None = None, only: Sequence[Selector] | None = None) -> Any:
     """Build the root of an open checkpoint, or a part of it."""
     checkpoint, options = context.checkpoint, context.options
-    node, depth = checkpoint.root, 0
+    with uncollected():
+        node, depth = checkpoint.root, 0
     if at is not None:
         context.at = at.parts
         node, depth = checkpoint.find(at, TreeDecoder(context).load)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -179,6 +180,10 @@ class Files:
         pieces: list[memoryview | int] = []
         position = end = 0
         for offset, memory in targets:
+            if offset == position < (stop := offset + len(memory)) <= end:  # A small tensor after another.
+                pieces.append(memory)
+                position = stop
+                continue
             if offset < 0 or offset + len(memory) > size:
                 raise damaged(self.describe(path), "is smaller than its record says")
             while memory:
@@ -273,7 +278,7 @@ def _with_memory(blocks: Iterable[list[memoryview | int]], spare: memoryview) ->
 def _without_overlaps(targets: Sequence[Target]) -> list[list[Target]]:
     """Sort targets into layers that one pass can fill: nearly always a single one."""
     layers: list[list[Target]] = []
-    for target in sorted(targets, key=lambda target: target[0]):
+    for target in sorted(targets, key=itemgetter(0)):
         for layer in layers:
             if layer[-1][0] + len(layer[-1][1]) <= target[0]:
                 layer.append(target)

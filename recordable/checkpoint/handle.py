@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from recordable.checkpoint.files import Files, check_is_inside
 from recordable.errors import NotFoundError, damaged
@@ -61,11 +61,8 @@ class Commit:
         return Commit.among(self.folder, self.folder.list(), self.within) == self
 
 
-class ReadRequest(NamedTuple):
-    array: StoredArray
-    target: memoryview
-    """For its elements, in row-major order."""
-    box: Box | None = None
+ReadRequest: TypeAlias = tuple[StoredArray, memoryview, Box | None]
+"""An array, the memory for its elements in row-major order, and the box to read, if not all of it."""
 
 
 @dataclass(frozen=True)

@@ -46,17 +46,18 @@ class TreeDecoder:
         """Check all that decoding the nodes will take, and read their arrays."""
         self._kept += nodes
         with uncollected():
-            needs = scan(nodes, self.built)
-        self._check(needs)
+            self._check(needs := scan(nodes, self.built))
+            self._read(needs.arrays)
         self._deepest += 4 * len(needs.nodes)
-        with uncollected():
-            wanted = [
-                Wanted(id(node), array, codec, codec.device(node, self))
-                for node in needs.arrays
-                if (array := node.array) and isinstance(codec := self._codecs[node.tag], ArrayCodec)
-            ]
-            self._arrays.update(unpack(wanted, self.context.checkpoint, mapped=self._mapped))
         return needs
+
+    def _read(self, nodes: Sequence[Tagged]) -> None:
+        wanted = [
+            Wanted(id(node), array, codec, codec.device(node, self))
+            for node in nodes
+            if (array := node.array) and isinstance(codec := self._codecs[node.tag], ArrayCodec)
+        ]
+        self._arrays.update(unpack(wanted, self.context.checkpoint, mapped=self._mapped))
 
     def _check(self, needs: Requirements) -> None:
         context = self.context

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from recordable.checkpoint.handle import ReadRequest
 from recordable.engine.accounting import Consumption, unaccounted, view_of
 from recordable.engine.codec import MISSING, UNEXPECTED
 from recordable.engine.match import TreeMatcher
@@ -164,7 +163,7 @@ def _read(copies: Iterable[CopyInto], matcher: TreeMatcher) -> None:
             if address < end:
                 staged.append(wanted)
             else:
-                requests.append(ReadRequest(wanted.stored, memory, wanted.box))
+                requests.append((wanted.stored, memory, wanted.box))
                 end = address + len(memory)
     checkpoint.read(requests)
     for (copy, codec), array in unpack(staged, checkpoint, transient=True) if staged else ():

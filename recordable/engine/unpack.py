@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from recordable.checkpoint.handle import Checkpoint, ReadRequest
 from recordable.engine.codec import ArrayCodec, SharedMemory
-from recordable.format.arrays import Box, StoredArray, check_claims
+from recordable.format.arrays import Box, Span, StoredArray, check_claims
 
 _STAGED_BYTES = 128 << 20
 """How much is read before it is passed on, where it cannot be read straight into place."""
@@ -27,9 +27,9 @@ def unpack(
 ) -> Iterator[tuple[Any, Any]]:
     """Yield each key with its array. If the caller drops `transient` ones, memory stays bounded."""
     files = checkpoint.files
-    files.find_all(check_claims({id(each.stored): each.stored for each in wanted}.values(), files))
+    files.find_all(check_claims({each.stored for each in wanted}, files))
     requests: list[ReadRequest] = []
-    filling: list[tuple[list[Wanted], Any]] = []
+    filling: list[tuple[Sequence[Wanted], Any]] = []
     staged = 0
     for group in _sharing_memory(wanted):
         _, stored, codec, device, box = group[0]
@@ -39,10 +39,10 @@ def unpack(
         elif stored is not group[0].stored:
             codec = next((each.codec for each in group if each.codec.allocates_shared), codec)
             held = codec.allocate_shared(stored.nbytes)
-            requests.append(ReadRequest(stored, held.memory))
+            requests.append((stored, held.memory, None))
         else:
             held, memory = codec.allocate(stored.dtype, box.sizes if box else stored.shape)
-            requests.append(ReadRequest(stored, memory, box))
+            requests.append((stored, memory, box))
         filling.append((group, held))
         if transient or device != "cpu" or stored.strides:
             staged += stored.nbytes
@@ -54,14 +54,17 @@ def unpack(
     yield from _finished(filling)
 
 
-def _sharing_memory(wanted: Iterable[Wanted]) -> Iterable[list[Wanted]]:
-    groups: dict[Hashable, list[Wanted]] = {}
-    for position, each in enumerate(wanted):
-        groups.setdefault((not each.box and each.stored.view) or position, []).append(each)
-    return groups.values()
+def _sharing_memory(wanted: Iterable[Wanted]) -> Iterator[Sequence[Wanted]]:
+    views: dict[Span, list[Wanted]] = {}
+    for each in wanted:
+        if each.stored.view and not each.box:
+            views.setdefault(each.stored.view, []).append(each)
+        else:
+            yield (each,)
+    yield from views.values()
 
 
-def _finished(filled: Iterable[tuple[list[Wanted], Any]]) -> Iterator[tuple[Any, Any]]:
+def _finished(filled: Iterable[tuple[Sequence[Wanted], Any]]) -> Iterator[tuple[Any, Any]]:
     for group, held in filled:
         for key, stored, codec, device, box in group:
             strides = None if box else stored.strides

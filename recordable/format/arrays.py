@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -65,7 +65,7 @@ class Span(NamedTuple):
     nbytes: int
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class StoredArray:
     dtype: Any
     shape: Sequence[int]
@@ -104,7 +104,7 @@ class StoredArray:
             raise ValueError("an array's strides are out of proportion")
         if (view.offset + view.nbytes if view else offset + nbytes) > files.size(paths[index]):
             raise ValueError(f"an array ends after {paths[index]} does")
-        return cls(dtype, shape, [Chunk(paths[index], offset)], view, strides, itemsize, nbytes)
+        return cls(dtype, shape, (Chunk(paths[index], offset),), view, strides, itemsize, nbytes)
 
     @property
     def run(self) -> Chunk | None:
@@ -147,12 +147,12 @@ class ReadBatch:
 
     def __init__(self, files: Readable) -> None:
         self._files = files
-        self._wanted: dict[str, list[Target]] = {}
+        self._wanted: dict[str, list[Target]] = defaultdict(list)
         self._copies: list[tuple[Any, Any]] = []
         self._staged = 0
 
     def add(self, file: str, offset: int, target: memoryview) -> None:
-        self._wanted.setdefault(file, []).append((offset, target))
+        self._wanted[file].append((offset, target))
 
     def add_strided(self, file: str, offset: int, strides: Sequence[int], target: Any) -> None:
         """Fill a NumPy array: straight from the file if both sides are contiguous, else through a buffer."""
@@ -180,7 +180,7 @@ class ReadBatch:
         self._files.read(self._wanted)
         for target, source in self._copies:
             target[...] = source
-        self._wanted, self._copies, self._staged = {}, [], 0
+        self._wanted, self._copies, self._staged = defaultdict(list), [], 0
 
 
 def has_elements(fields: Mapping[str, Any]) -> bool:
@@ -189,7 +189,7 @@ def has_elements(fields: Mapping[str, Any]) -> bool:
 
 def check_claims(arrays: Iterable[StoredArray], files: Readable) -> set[str]:
     """Return the files that these arrays lie in, once it is known that no more is allocated than those hold."""
-    claimed: Counter[str] = Counter()
+    claimed: dict[str, int] = defaultdict(int)
     spans: set[Span] = set()
     for array in arrays:
         if array.view:

@@ -16,7 +16,7 @@ from recordable.format import strict_json
 from recordable.format.arrays import Readable, StoredArray, has_elements
 from recordable.format.manifest import check_format
 from recordable.format.strict_json import Form, conforms
-from recordable.format.tags import UNKNOWN, Kind, Role, Tag, declaration
+from recordable.format.tags import TAGS, UNKNOWN, Kind, Role, Tag, declaration
 
 Node: TypeAlias = "bool | int | float | str | list[Node] | dict[str, Node] | Tagged | None"
 
@@ -40,7 +40,7 @@ class Tagged:
         declared: Tag | None = None,
     ) -> None:
         self.tag, self._fields, self.record, self._is_checked = tag, fields, record, is_checked
-        self.declared: Tag = declared or declaration(tag)
+        self.declared: Tag = declared or TAGS.get(tag) or declaration(tag)
         self._array: StoredArray | None = None
 
     def __repr__(self) -> str:
@@ -78,12 +78,12 @@ class Tagged:
     @property
     def array(self) -> StoredArray | None:
         """Its elements, if they lie in tensor files."""
-        if self._array is None and self.declared.kind in _WITH_ELEMENTS and has_elements(self._fields):
+        if self._array is None and has_elements(self._fields) and self.declared.kind in _WITH_ELEMENTS:
+            record = self.record
             try:
-                record = self.record
                 self._array = StoredArray.parse(self.fields, record.tensor_files, record.records.files)
             except ValueError as error:
-                raise self.record.malformed(str(error)) from None
+                raise record.malformed(str(error)) from None
         return self._array
 
     def role(self, name: str) -> Role:
@@ -111,9 +111,9 @@ class Tagged:
             declared = self.declared = UNKNOWN
         if not fields.keys() >= declared.required:
             raise self.record.malformed(f"a {self.tag!r} has no {min(declared.required - fields.keys())!r}")
+        forms = declared.forms
         for name, value in fields.items():
-            expected = declared.fields.get(name)
-            if expected and type(value) is not expected.form and not conforms(value, expected.form):
+            if name in forms and type(value) is not forms[name] and not conforms(value, forms[name]):
                 if declared is UNKNOWN:
                     raise self.record.too_new(self.tag)
                 raise self.record.malformed(f"the {name!r} of a {self.tag!r} has another form")

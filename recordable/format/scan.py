@@ -34,10 +34,10 @@ def scan(nodes: Iterable[Node], known: Container[int] = ()) -> Requirements:
             links[0].record.records.fetch(link.path for link in links if "record" in link)
             stack, links = [follow(link) for link in links], []
         node = stack.pop()
-        if not isinstance(node, COMPOUND) or id(node) in visited or id(node) in known:
+        if not isinstance(node, COMPOUND) or (key := id(node)) in visited or key in known:
             continue
-        visited.add(id(node))
-        if isinstance(node, Link):
+        visited.add(key)
+        if type(node) is Link:
             links.append(node)
         elif isinstance(node, Tagged):
             stack += _note(node, found)
@@ -58,14 +58,16 @@ def _note(node: Tagged, found: Requirements) -> list[Node]:
         found.pickles.append(node)
     found.tags.setdefault(node.tag, node)
     found.records.add(node.record)
-    if declared.holds_state or "state_dict" in fields:
-        found.holds_state = True
-    for name in declared.imports:
-        if name in fields:
-            found.names.add(fields[name])
-    roles = declared.content
-    if kind is Kind.OPAQUE:  # An integration's codec may have fields of its own.
-        roles = dict.fromkeys(fields.keys() - declared.fields.keys(), Role.PART) | roles
-    elif fields.keys().isdisjoint(roles):
+    found.holds_state |= declared.holds_state or "state_dict" in fields
+    if declared.facts.issuperset(fields):  # As for most tensors.
         return []
-    return [fields[name] for name in reversed(fields) if roles.get(name) not in (None, Role.RESTATED)]
+    inside = []
+    for name, value in reversed(fields.items()):
+        if name not in declared.fields:
+            if kind is Kind.OPAQUE:  # An integration's codec may have fields of its own.
+                inside.append(value)
+        elif (role := node.role(name)) is Role.IMPORT:
+            found.names.add(value)
+        elif role not in (Role.FACT, Role.RESTATED):
+            inside.append(value)
+    return inside

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from types import NoneType
 from typing import NamedTuple
 
+from recordable.format.arrays import ARRAY_FIELDS
 from recordable.format.strict_json import Form
 
 
@@ -76,8 +77,12 @@ class Tag:
         return {name for name, each in self.fields.items() if each.is_required}
 
     @functools.cached_property
-    def imports(self) -> list[str]:
-        return [name for name, each in self.fields.items() if each.role is Role.IMPORT]
+    def forms(self) -> dict[str, Form]:
+        return {name: each.form for name, each in self.fields.items() if each.form is not object}
+
+    @functools.cached_property
+    def facts(self) -> set[str]:
+        return {name for name, each in self.fields.items() if each.role is Role.FACT}
 
     @functools.cached_property
     def content(self) -> dict[str, Role]:
@@ -103,7 +108,8 @@ _ANY = _optional(state_dict=_RESTATED, tie=_NUMBER, type=_TEXT)
 _OBJECT = _CLASS | _STATE | _optional(call=_LIST, new=_LIST)
 _TENSOR = {"dtype": _TEXT} | _optional(parameter=_FLAG, requires_grad=_FLAG, device=_TEXT, **_CLASS) | _STATE
 _ASSEMBLED = _TENSOR | {"shape": _SHAPE, "parts": Field(Role.PART, dict)}
-_ELEMENTS = {"shape": _fact(list)}  # `StoredArray` knows, and checks, the rest.
+_ELEMENTS = {"shape": _fact(list)} | _optional(**dict.fromkeys(ARRAY_FIELDS, _fact(object)))
+"""`StoredArray` checks their values."""
 _DTYPE = _fact((str, list, dict))
 _SHELL = {"shell": _PART, "state_dict": _PART} | _optional(
     versions=_PART, params=Field(Role.RESTATED, [list])

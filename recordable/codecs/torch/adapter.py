@@ -84,8 +84,9 @@ class TensorAdapter(ArrayCodec):
         return apply_metadata(tensor, node, decoder)
 
     def device(self, node: Tagged, decoder: Decoder) -> str:
-        saved = node.get("device", "cpu")
-        return "cpu" if saved == "cpu" and decoder.device is None else device_for(saved, decoder)
+        if "device" not in node and decoder.device is None:
+            return "cpu"
+        return device_for(node.get("device", "cpu"), decoder)
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if not (is_tensor(node) or has_tag(node, "registered")):
