@@ -58,7 +58,7 @@ VALUES = {
     "tensor": lambda value: torch.full([2], value),
     "sparse": lambda value: torch.full([2], value).to_sparse(),
     "array": lambda value: np.full(2, value),
-    "number": lambda value: value,
+    "number": complex,
     "list": lambda value: [1, torch.full([2], value)],
     "tuple": lambda value: (1, value),
     "set": lambda value: {value},

@@ -117,8 +117,11 @@ class RegisteredTensorCodec(RegisteredCodec, TensorAdapter):
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         """One that is like the stored one stays, and takes over its content. Any other is replaced if it can be."""
         matcher.supply(attributes_of(live), deeply=True)
-        is_free = matcher.first_source(id(live), node) is node if has_tag(node, self.tag) else False
-        if is_free and _is_alike(live, loaded := matcher.preview(node)):
+        if (
+            has_tag(node, self.tag)
+            and matcher.first_source(id(live), node) is node
+            and _is_alike(live, loaded := matcher.preview(node))
+        ):
             surplus = without_flags(attributes_of(live)).keys() - attributes_of(loaded).keys()
             if matcher.in_place or not surplus:
                 matcher.pair(live, node, path)
@@ -175,9 +178,8 @@ def _take_attributes(live: Any, loaded: Any) -> None:
     current, attributes = attributes_of(live), without_flags(attributes_of(loaded))
     for name, value in attributes.items():
         if isinstance(value, torch.Tensor):
-            attributes[name] = value.to(
-                old.device if torch.is_tensor(old := current.get(name)) else live.device
-            )
+            old = current.get(name)
+            attributes[name] = value.to(old.device if isinstance(old, torch.Tensor) else live.device)
     set_attributes(live, attributes)
 
 
