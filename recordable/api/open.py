@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from recordable.check import hooks
 from recordable.checkpoint import folders
 from recordable.checkpoint.handle import Checkpoint, Commit
 from recordable.checkpoint.legacy import has_records, open_legacy, partly_copied
@@ -56,6 +57,7 @@ def read(
     with reading(location):
         if any_folder and (handed := _handed_out(location)):
             return use(handed)
+        location = hooks.source(location)
         for _ in range(_MOST_RESTARTS):
             try:
                 commit = find(location)

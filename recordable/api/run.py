@@ -12,6 +12,7 @@ from recordable.api.load import load
 from recordable.api.open import find
 from recordable.api.restore import RestoreRequest, restore_from
 from recordable.api.save import PendingSave, warn_of_gaps
+from recordable.check import hooks
 from recordable.checkpoint.snapshot import Snapshots
 from recordable.checkpoint.writer import Reuse
 from recordable.data.rng import RngState
@@ -82,7 +83,7 @@ class Run:
         check_switches(background=background, reuse=reuse, distributed=distributed)
         retention = Retention(keep_last, keep_best, keep_every, metric, mode)
         location = locate(where, resolve(storage_options=storage_options).storage_options)
-        self._ledger = Ledger(location, retention)
+        self._ledger = Ledger(hooks.run_folder(location), retention)
         self._history = self._ledger.history
         self._distributed, self._reuses = distributed, reuse
         self._check_told()
@@ -160,12 +161,13 @@ class Run:
             {'epoch': 1}
         """
         self.wait()
-        step = self._find(which)
+        ledger = self._ledger.at(hooks.source(self._history.folder))
+        step = _find(ledger, which)
         for _ in range(_MOST_RESTARTS):  # A running job may prune the step while it is being read.
             try:
-                return load(self._history.location(step), **keywords)  # type: ignore[arg-type]
+                return load(ledger.history.location(step), **keywords)  # type: ignore[arg-type]
             except (NotFoundError, CorruptError):
-                tried, step = step, self._find(which)
+                tried, step = step, _find(ledger, which)
                 if step == tried:
                     raise
         raise StorageError(
@@ -221,6 +223,7 @@ class Run:
         self._history.went_back = collective.on_rank0(ledger.note_resumed, resumed)
         if faults:
             warn(f"Resumed from step {resumed}, passing over damage in {' '.join(faults)}")
+        hooks.resumed(self._history.folder, resumed, state)
         return resumed or 0
 
     def save(self, step: int, state: object, *, metrics: Mapping[str, Any] | None = None) -> None:
@@ -260,6 +263,9 @@ class Run:
         gaps = {place: why for place, why in saving.context.gaps.items() if place not in self._known_gaps}
         self._known_gaps.update(gaps)
         warn_of_gaps(gaps)
+        if hooks.IS_CHECKED:
+            self.wait()
+            collective.on_rank0(hooks.saved, self._history.folder, info.step, state)
 
     def wait(self) -> None:
         """Wait until the background save, if there is one, is durable.
@@ -337,11 +343,6 @@ class Run:
         self._check_told()
         return collective_for(bool(self._distributed))
 
-    def _find(self, which: int | str) -> int:
-        if which == "latest":
-            return self._ledger.latest()
-        return self._ledger.best() if which == "best" else self._ledger.existing(_step_number(which))
-
     def _restore(self, step: int, state: object, collective: Collective) -> None:
         try:
             request = RestoreRequest(state, resolve(), generators=RngState())
@@ -390,6 +391,12 @@ class _RunCodec(Codec):
 
     def encode(self, obj: Run, node: Fields, encoder: Encoder) -> None:
         replace_node(node, encoder.gap("it is a Run"))
+
+
+def _find(ledger: Ledger, which: int | str) -> int:
+    if which == "latest":
+        return ledger.latest()
+    return ledger.best() if which == "best" else ledger.existing(_step_number(which))
 
 
 def _step_number(step: Any) -> int:

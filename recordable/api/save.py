@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from recordable.check import hooks
 from recordable.checkpoint.commit import Transaction
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.plan import CHUNK, WritePlan
@@ -148,7 +149,7 @@ def save_content(content: Content, where: Where, *, distributed: bool = False, *
         _save_nested(content, local, options, outer)
         return
     collective = collective_for(distributed)
-    pending = PendingSave(content, folder, options, collective)
+    pending = PendingSave(content, hooks.destination(folder), options, collective)
     pending.finish(collective)
     warn_of_gaps(pending.context.gaps)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from recordable.api.open import read
+from recordable.check import hooks
 from recordable.checkpoint.handle import Checkpoint
 from recordable.errors import CorruptError, NotFoundError, problem_of, storage_errors
 from recordable.runs.history import History, is_run
@@ -49,6 +50,7 @@ def verify(where: Where, *, storage_options: Mapping[str, Any] | None = None) ->
 
 def verdicts(location: Location) -> Iterator[Verdict]:
     """On a checkpoint, or on each step of a run in turn."""
+    location = hooks.source(location)
     with storage_errors(f"read {location}"):
         if not is_run(location):
             yield _verdict(location, None)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import typer
 
 from recordable.api.inspect import local_time
+from recordable.check import hooks
 from recordable.cli import screen
 from recordable.cli.arguments import AsJson, Metric, MetricMode, RunPath, StorageOptions, located
 from recordable.cli.failures import FOUND
@@ -30,7 +31,7 @@ def ls(
     storage_options: StorageOptions = None,
 ) -> None:
     """List a run's steps, with their time, size and metrics."""
-    (folder,) = located(storage_options, run)
+    (folder,) = map(hooks.source, located(storage_options, run))
     listing = list_run(folder, metric, mode)
     if as_json:
         screen.write_json(vars(listing) | {"steps": list(map(vars, listing.steps))})

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from recordable.check import hooks
 from recordable.cli import screen
 from recordable.cli.arguments import AsJson, Metric, MetricMode, RunPath, StorageOptions, located
 from recordable.errors import storage_errors
@@ -33,7 +34,7 @@ def prune(
     """
     if (metric or mode) and not keep_best:
         raise typer.BadParameter("--metric and --mode only serve --keep-best. Give that too.")
-    (folder,) = located(storage_options, run)
+    (folder,) = map(hooks.destination, located(storage_options, run))
     with storage_errors(f"read {folder}"):
         history = history_of(folder)
         rated_by = rating(history, metric, mode) if keep_best else (None, None)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from recordable.api.load import rebuild
 from recordable.api.open import IncompleteError, context_for, read, sole_root
 from recordable.api.save import save_content
+from recordable.check import hooks
 from recordable.checkpoint.handle import Checkpoint
 from recordable.codecs.python.custom_save import has_save_and_load
 from recordable.engine import nested_calls
@@ -188,7 +189,8 @@ def _holds_separate_saves(folder: Location) -> bool:
 
 def _subfolders(folder: Location) -> list[str]:
     with storage_errors(f"read {folder}"):
-        return sorted(entry.name for entry in folder.list() if entry.is_folder and entry.name[0] != ".")
+        listing = {*folder.list(), *hooks.written_in(folder)}
+    return sorted(entry.name for entry in listing if entry.is_folder and entry.name[0] != ".")
 
 
 def _records_at(context: LoadContext, is_wanted: IsWanted) -> dict[Any, Any]:

@@ -24,6 +24,10 @@ class Ledger:
         self._written: set[int] = set()
         self._has_warned = False
 
+    def at(self, folder: Location) -> Ledger:
+        """The ledger of a folder under the same rules, which is this one for its own folder."""
+        return self if folder == self.history.folder else Ledger(folder, self._retention)
+
     def steps(self) -> list[int]:
         with self._current() as history:
             return [step.number for step in history.steps() if not step.is_abandoned]

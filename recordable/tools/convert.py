@@ -14,6 +14,7 @@ from typing import Any
 from recordable.api.load import load
 from recordable.api.open import NoManifestError, find
 from recordable.api.save import save_content
+from recordable.check import hooks
 from recordable.checkpoint import folders
 from recordable.checkpoint.files import Files
 from recordable.engine.encoder import BARE_MAPPING, Content
@@ -37,6 +38,7 @@ _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
 
 def convert(source: Location, target: Location, *, replace: bool = False) -> str:
     """Returns what the source was: "torch.save", "safetensors" or "older"."""
+    source, target = hooks.source(source), hooks.destination(target)
     with storage_errors(f"convert {source}"):
         _check_apart(source, target)
         if not replace:

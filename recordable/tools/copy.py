@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from recordable.api.open import read
+from recordable.check import hooks
 from recordable.checkpoint.commit import Transaction
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.handle import Checkpoint, Commit
@@ -48,6 +49,7 @@ def copy(
         replace: Go ahead although the target holds something else.
         recheck: Read what the target has already, and not just its sizes, before skipping it.
     """
+    source, target = hooks.source(source), hooks.destination(target)
     with storage_errors(f"copy {source} to {target}"):
         if is_run(source):
             yield from _copy_run(History(source), History(target), replace, recheck)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from recordable.api.load import rebuild
 from recordable.api.open import context_for, find, read, sole_root
 from recordable.api.save import dumps
+from recordable.check import hooks
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.handle import Checkpoint
 from recordable.checkpoint.plan import CHUNK, File, HashedChunks, Part
@@ -39,6 +40,7 @@ class Exported(NamedTuple):
 
 def export(source: Location, target: Location, *, at: str = "", replace: bool = False) -> Exported:
     """The bytes go from file to file. Only a module that saved itself has to be loaded."""
+    target = hooks.destination(target)
     with storage_errors(f"export {source} to {target}"):
         _check_target(target, replace)
         return read(source, lambda checkpoint: _export(checkpoint, target, at))

@@ -9,6 +9,7 @@ import torch
 
 from recordable.api.load import load
 from recordable.api.save import save
+from recordable.check import hooks
 from recordable.checkpoint import commit
 from recordable.errors import storage_errors
 from recordable.settings import Where, resolve
@@ -78,6 +79,7 @@ class Plugin:
             >>> CheckpointIO().remove_checkpoint("last.ckpt")
         """
         folder = locate(path, resolve(storage_options=self._storage_options).storage_options)
+        folder = hooks.destination(folder)
         with storage_errors(f"remove {folder}"):
             if folder.local_path and folder.local_path.is_symlink():  # From save_last="link".
                 folder.local_path.unlink()
