@@ -12,7 +12,7 @@ from recordable.checkpoint.handle import Checkpoint
 from recordable.format import layout
 from recordable.logs import human_size
 from recordable.outline.build import outline
-from recordable.outline.draw import Line, counted, draw
+from recordable.outline.draw import Line, counted, draw, labelled
 from recordable.outline.items import Item
 from recordable.outline.literals import number, printable, shortened
 from recordable.settings import Where, resolve
@@ -85,10 +85,6 @@ def overview(checkpoint: Checkpoint) -> Overview:
         _text="\n".join([*map(str, tree), "", *(labelled(label) + text for label, text in notes)]),
     )
     return Overview(description, root, tree, notes, untrusted, ranks)
-
-
-def labelled(label: str) -> str:
-    return f"{label:<13}"
 
 
 def local_time(moment: datetime) -> str:

@@ -12,7 +12,7 @@ import typer
 
 from recordable.cli.failures import reported
 
-_COMMANDS = ("ls", "show", "verify", "diff", "copy", "prune", "convert", "export")
+_COMMANDS = ("ls", "show", "verify", "diff", "copy", "prune", "convert", "export", "check")
 """Each is the function of its name, in the module of its name."""
 
 

@@ -38,11 +38,10 @@ def diff(
     ours, theirs = located(storage_options, first, second)
     found = read(ours, lambda a: read(theirs, lambda b: compare(a, b, measure=largest)))
     if as_json:
-        listed = [vars(each) | {"path": list(map(str, each.path))} for each in found]
-        screen.write_json({"differences": listed})
+        screen.write_json({"differences": list(map(difference_as_json, found))})
     else:
         # There are often thousands of tensors, and what else has changed must not drown among them.
-        screen.write(map(_line, sorted(found, key=lambda each: each.change != "tensor")))
+        screen.write(map(difference_line, sorted(found, key=lambda each: each.change != "tensor")))
         tensors = sum(each.change == "tensor" for each in found)
         others = counted(len(found) - tensors, "other difference")
         screen.say(f"{counted(tensors, 'changed tensor')}, {others}" if found else "No differences")
@@ -50,7 +49,11 @@ def diff(
         raise typer.Exit(FOUND)
 
 
-def _line(difference: Difference) -> list[Piece]:
+def difference_as_json(difference: Difference) -> dict[str, object]:
+    return vars(difference) | {"path": list(map(str, difference.path))}
+
+
+def difference_line(difference: Difference) -> list[Piece]:
     before, after = difference.before, difference.after
     if difference.change == "tensor":
         detail = "" if difference.largest is None else f"by up to {number(difference.largest)}"

@@ -9,10 +9,12 @@ import json
 import math
 import shutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import TypeAlias
 
+from recordable.outline.draw import labelled
 from recordable.outline.literals import printable
 from stores import Location
 
@@ -46,6 +48,17 @@ def write(lines: Iterable[Sequence[Piece]], *, crop: bool = False) -> None:
             parts = [*Segment.adjust_line_length(parts, room - 1), Segment("…")]
         segments += [*parts, Segment.line()]
     Console().print(Segments(segments), crop=False)
+
+
+def labelled_lines(notes: Iterable[tuple[str, str]], style: str = "dim") -> Iterator[list[Piece]]:
+    """A long name is not broken, so that it can be copied."""
+    room = max(width() - len(labelled("")), 20)
+    for label, text in notes:
+        lines = [text]
+        if len(text) > room:
+            lines = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
+        for at, line in enumerate(lines):
+            yield [(labelled("" if at else label), style), line]
 
 
 def write_json(report: Mapping[str, object]) -> None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
-from recordable.api.inspect import Overview, labelled, overview
+from recordable.api.inspect import overview
 from recordable.api.open import read
 from recordable.cli import screen
 from recordable.cli.arguments import AsJson, CheckpointPath, StorageOptions, located
@@ -40,7 +39,7 @@ def show(
         screen.write_json(report | ({"tensors": list(map(drawing.as_json, listed))} if tensors else {}))
         return
     screen.write((_styled(line.fitted(screen.width())) for line in found.tree), crop=True)
-    screen.write([[], *_notes(found)])
+    screen.write([[], *screen.labelled_lines(found.notes)])
     if listed:
         screen.write([[], *_table(listed)])
 
@@ -51,17 +50,6 @@ def _styled(line: drawing.Line) -> list[Piece]:
         (line.branch, "dim"),
         *(("  " * bool(at) + text, style) for at, (text, style) in enumerate(parts)),
     ]
-
-
-def _notes(found: Overview) -> Iterator[list[Piece]]:
-    """A long name is not broken, so that it can be copied."""
-    room = max(screen.width() - len(labelled("")), 20)
-    for label, text in found.notes:
-        lines = [text]
-        if len(text) > room:
-            lines = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
-        for at, line in enumerate(lines):
-            yield [(labelled("" if at else label), "dim"), line]
 
 
 def _table(tensors: list[Item]) -> Iterator[list[Piece]]:

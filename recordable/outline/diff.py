@@ -16,7 +16,11 @@ from recordable.outline.items import Item, Label, Sort
 from recordable.outline.literals import literal
 from recordable.paths import TreePath
 
-_GENERATORS = (Label("(generators)"),)
+# The paths of what is kept beside the state.
+GENERATORS = (Label("(generators)"),)
+METADATA = (Label("(metadata)"),)
+METRICS = (Label("(metrics)"),)
+STEP = (Label("(step)"),)
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Difference:
 
 def compare(first: Checkpoint, second: Checkpoint, *, measure: bool = False) -> list[Difference]:
     """Read and check both. If asked to `measure`, find each changed tensor's largest difference."""
-    pairs = _roots(first), _roots(second)
+    pairs = whole_outline(first), whole_outline(second)
     unequal = unequal_tensors(list(_tensor_pairs(*pairs)), first.files, second.files, measure)
     found = list(_Comparison(first.files, second.files, unequal).children(*pairs))
     for checkpoint, root in zip((first, second), pairs, strict=True):
@@ -46,24 +50,24 @@ def compare(first: Checkpoint, second: Checkpoint, *, measure: bool = False) -> 
 
 def _by_generator(difference: Difference) -> Difference:
     """The numbers in a generator's state tell a person nothing, so just its name is given."""
-    if difference.path[:2] != (*_GENERATORS, "state_dict") or len(difference.path) < 3:
+    if difference.path[:2] != (*GENERATORS, "state_dict") or len(difference.path) < 3:
         return difference
-    return Difference("changed", (*_GENERATORS, difference.path[2]))
+    return Difference("changed", (*GENERATORS, difference.path[2]))
 
 
-def _roots(checkpoint: Checkpoint) -> Item:
+def whole_outline(checkpoint: Checkpoint) -> Item:
     """The state, and what the manifest keeps beside it, under one item."""
     manifest, files = checkpoint.manifest, checkpoint.files
     parts = [outline(checkpoint, opens_json=True)]
     if not checkpoint.within:
         if manifest.generators:
-            parts.append(outline(checkpoint.choose(manifest.generators), path=_GENERATORS))
+            parts.append(outline(checkpoint.choose(manifest.generators), path=GENERATORS))
         for rank, record in list(enumerate(layout.rank_records(files.listing)))[1:]:
             parts.append(outline(checkpoint.choose(record), path=(Label(f"(rank {rank})"),)))
-        plain: dict[str, object] = {"(metadata)": manifest.metadata}
+        plain: dict[TreePath, object] = {METADATA: manifest.metadata}
         if manifest.run:
-            plain |= {"(step)": manifest.run.step, "(metrics)": manifest.run.metrics}
-        parts += [outline_of_plain(files, value, (Label(name),)) for name, value in plain.items()]
+            plain |= {STEP: manifest.run.step, METRICS: manifest.run.metrics}
+        parts += [outline_of_plain(files, value, path) for path, value in plain.items()]
     return Item((), sort=Sort.GROUP, children={part.path: part for part in parts})
 
 

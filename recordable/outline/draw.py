@@ -69,6 +69,10 @@ def size_of(item: Item) -> int:
     return sum(each.size for each in item.walk())
 
 
+def labelled(label: str) -> str:
+    return f"{label:<13}"
+
+
 def counted(count: int, noun: str) -> str:
     plural = f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}s"
     return f"{count:,} {noun if count == 1 else plural}"

@@ -1,0 +1,164 @@
+"""Why a resume was not exact, or did not happen, and what to do about it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from recordable.check.comparison import Comparison, Finding, state_differences
+from recordable.check.events import Holder
+from recordable.check.interruption import Interruption
+from recordable.check.trials import Trial
+from recordable.outline.diff import GENERATORS
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A live object, and what became of it in the resumed trial."""
+
+    name: str
+    holder: Holder
+    """As it was at the first save."""
+    is_in_state: bool
+    came_back: bool
+    is_in_use: bool
+    """Whether it changed between the two saves."""
+    ends_otherwise: bool
+    """Whether the two trials have it differently at the second save."""
+
+    @property
+    def is_lost(self) -> bool:
+        """Gradients are gone again after the next update, so that they end the same proves nothing."""
+        is_pending = self.holder.kind == "gradients" and bool(self.holder.fingerprint)
+        return not self.came_back and (self.ends_otherwise or is_pending)
+
+    @property
+    def is_proof(self) -> bool:
+        """Whether it spoils a resume even if the steps are equal, as a schedule does that has yet to drop.
+
+        A loader or a generator may serve only to evaluate or to log.
+        """
+        matters = self.holder.kind not in ("loader", "generator")
+        return matters and self.is_lost and self.is_in_use and self.ends_otherwise
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether equal steps leave open that it makes a difference later."""
+        if self.is_in_state or self.holder.fingerprint is None or self.holder.kind in ("model", "gradients"):
+            return False
+        if self.is_in_use:
+            return self.is_lost
+        return self.holder.kind in ("optimizer", "scheduler") or not self.came_back
+
+    def __str__(self) -> str:
+        return f"The {self.holder.kind} `{self.name}` ({self.holder.class_name})"
+
+
+def suspects_in(comparisons: list[Comparison], unbroken: Trial, resumed: Trial) -> list[Suspect]:
+    stored = {name for event in unbroken.events for name, each in event.holders.items() if each.is_in_state}
+    found: dict[str, Suspect] = {}
+    for comparison in comparisons:
+        first, second, again = (
+            save.event for save in (comparison.pair.first, comparison.pair.second, comparison.resumed)
+        )
+        resumes = [event.holders for event in resumed.where("resumed") if event.process == again.process]
+        for name, holder in first.holders.items():
+            if name in second.holders and name in again.holders:
+                restored = [each[name].fingerprint for each in resumes if name in each]
+                end = second.holders[name].fingerprint
+                suspect = Suspect(
+                    name,
+                    holder,
+                    is_in_state=name in stored,
+                    came_back=holder.fingerprint in restored if restored else name in stored,
+                    is_in_use=holder.fingerprint != end,
+                    ends_otherwise=again.holders[name].fingerprint != end,
+                )
+                found.setdefault(name, suspect)
+    return list(found.values())
+
+
+def why_inexact(
+    findings: list[Finding], suspects: list[Suspect], interruption: Interruption, resumed: Trial
+) -> list[Cause]:
+    """`findings` are those that matter."""
+    if repeats := list(_repeats(interruption, resumed)):  # Then everything differs, whatever else is wrong.
+        return repeats
+    if lost := [each for each in suspects if (each.is_lost if findings else each.is_proof)]:
+        return list(dict.fromkeys(map(_lost, lost)))
+    if any(each.varies and not each.is_plain for each in findings):
+        message = (
+            "Two resumes from the same step differ too. Seed whatever is random and outside the state, such as "
+            "a split of the data. On a GPU, also call torch.use_deterministic_algorithms(True)."
+        )
+        return [Cause("nondeterminism", message)]
+    return list(_guesses(findings, suspects))
+
+
+def why_not_resumed(interruption: Interruption, trial: Trial) -> list[Cause]:
+    run = interruption.pairs[0].first.event
+    if not (opened := trial.where("opened")):
+        return []
+    if all(event.twin != run.twin for event in opened):
+        message = f"This time its Run was in {opened[0].name}. Give the Run the same folder at every start."
+    else:
+        message = (
+            "Call `run.resume(state)` at every start: on a new run it returns 0. If a flag asks for it, add that "
+            "flag to the command. A test such as os.path.exists does not see the steps of a check."
+        )
+    return [Cause("resume", message)]
+
+
+def _repeats(interruption: Interruption, resumed: Trial) -> Iterator[Cause]:
+    for pair in interruption.pairs:
+        again = next((save for save in pair.saves_in(resumed) if save.step == pair.first.step), None)
+        if again and any(each.change == "tensor" for each in state_differences(pair.first, again)):
+            message = (
+                f"After resuming, the script trained and then saved step {again.step} again. Count on from what "
+                "`resume` returns, and save the number of steps that are done."
+            )
+            yield Cause("step", message)
+            return
+
+
+def _lost(suspect: Suspect) -> Cause:
+    if suspect.holder.kind == "gradients":
+        message = (
+            "Gradients were pending at the save, and they are not stored. Save just after `optimizer.step()`, "
+            "not while accumulating."
+        )
+    elif suspect.is_in_state:
+        message = f"{suspect} did not come back, though the state refers to it. Make it an entry of its own."
+    else:
+        message = f"{suspect} is not in the state. Add the object itself."
+    return Cause(suspect.holder.kind, message)
+
+
+def _guesses(findings: list[Finding], suspects: list[Suspect]) -> Iterator[Cause]:
+    """Nothing was seen to be lost, so these go by what differs."""
+    in_state = [each for each in findings if each.difference.path[:1] != GENERATORS]
+    loaders = [each for each in suspects if each.holder.kind == "loader" and each.holder.fingerprint is None]
+    if loaders and not all(each.is_plain for each in findings):
+        yield Cause(
+            "loader",
+            f"{loaders[0]} may have begun its epoch again. Use a recordable.ResumableLoader, and add that to "
+            "the state.",
+        )
+    elif len(in_state) < len(findings):
+        yield Cause(
+            "global generators",
+            "The global random generators took another course. Seed them, and build whatever draws from them, "
+            "before `resume`. Whatever draws from them after a save has to do so after a resume too.",
+        )
+    else:
+        yield Cause(
+            "unknown",
+            "Look for something that changes in training and is not in the state: a counter, a running mean, a "
+            "module's plain attribute, or work that follows the save and that a resume skips.",
+        )
