@@ -72,6 +72,13 @@ def main():
         sys.exit(f"The weights differ: {', '.join(differing)}")
     print(f"All {len(expected)} tensors of the resumed run are bit-identical to the unbroken run's.")
 
+    print(
+        "6. `recordable check` runs such a test on any script, and leaves the script's own folder alone",
+        flush=True,
+    )
+    command = [sys.executable, HERE / "train.py", config, resumed, access]
+    sys.exit(subprocess.call([sys.executable, "-m", "recordable", "check", "--", *command]))
+
 
 if __name__ == "__main__":
     main()

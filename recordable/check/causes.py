@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from recordable.check.comparison import Comparison, Finding, state_differences
 from recordable.check.events import Holder
-from recordable.check.interruption import Interruption
+from recordable.check.interruption import Interruption, Pair
 from recordable.check.trials import Trial
+from recordable.format import layout
 from recordable.outline.diff import GENERATORS
 
 
@@ -92,13 +93,7 @@ def why_inexact(
         return repeats
     if lost := [each for each in suspects if (each.is_lost if findings else each.is_proof)]:
         return list(dict.fromkeys(map(_lost, lost)))
-    if any(each.varies and not each.is_plain for each in findings):
-        message = (
-            "Two resumes from the same step differ too. Seed whatever is random and outside the state, such as "
-            "a split of the data. On a GPU, also call torch.use_deterministic_algorithms(True)."
-        )
-        return [Cause("nondeterminism", message)]
-    return list(_guesses(findings, suspects))
+    return [_guess(findings, suspects, any(_has_unsaved_ranks(pair, resumed) for pair in interruption.pairs))]
 
 
 def why_not_resumed(interruption: Interruption, trial: Trial) -> list[Cause]:
@@ -140,25 +135,40 @@ def _lost(suspect: Suspect) -> Cause:
     return Cause(suspect.holder.kind, message)
 
 
-def _guesses(findings: list[Finding], suspects: list[Suspect]) -> Iterator[Cause]:
-    """Nothing was seen to be lost, so these go by what differs."""
-    in_state = [each for each in findings if each.difference.path[:1] != GENERATORS]
+def _guess(findings: list[Finding], suspects: list[Suspect], has_unsaved_ranks: bool) -> Cause:
+    """No object was seen to be lost, so this goes by what differs."""
+    opaque = [each for each in findings if not each.is_plain]
     loaders = [each for each in suspects if each.holder.kind == "loader" and each.holder.fingerprint is None]
-    if loaders and not all(each.is_plain for each in findings):
-        yield Cause(
+    if any(each.varies for each in opaque):
+        return Cause(
+            "nondeterminism",
+            "Two resumes from the same step differ too. Seed whatever is random and outside the state, such as "
+            "a split of the data. On a GPU, also call torch.use_deterministic_algorithms(True).",
+        )
+    if opaque and has_unsaved_ranks:
+        return Cause(
+            "ranks",
+            "One rank saves, so all resume with its generators. Give the Run distributed=True, and save on all.",
+        )
+    if opaque and loaders:
+        return Cause(
             "loader",
             f"{loaders[0]} may have begun its epoch again. Use a recordable.ResumableLoader, and add that to "
             "the state.",
         )
-    elif len(in_state) < len(findings):
-        yield Cause(
+    if any(each.difference.path[:1] == GENERATORS for each in opaque):
+        return Cause(
             "global generators",
             "The global random generators took another course. Seed them, and build whatever draws from them, "
             "before `resume`. Whatever draws from them after a save has to do so after a resume too.",
         )
-    else:
-        yield Cause(
-            "unknown",
-            "Look for something that changes in training and is not in the state: a counter, a running mean, a "
-            "module's plain attribute, or work that follows the save and that a resume skips.",
-        )
+    return Cause(
+        "unknown",
+        "Look for something that changes in training and is not in the state: a counter, a running mean, a "
+        "module's plain attribute, or work that follows the save and that a resume skips.",
+    )
+
+
+def _has_unsaved_ranks(pair: Pair, resumed: Trial) -> bool:
+    readers = {event.process for event in resumed.where("resumed") if event.twin == pair.first.event.twin}
+    return len(readers) > max(len(layout.rank_records(pair.first.open().files.listing)), 1)

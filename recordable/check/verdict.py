@@ -22,6 +22,8 @@ from recordable.trust.preview import needing_trust
 
 Announce: TypeAlias = Callable[[str], None]
 
+_MOST_NAMED = 5
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -99,7 +101,7 @@ def _judge(comparisons: list[Comparison], interruption: Interruption, resumed: T
     start = f"Resumed from step {first}, the command"
     findings = [finding for each in comparisons for finding in each.findings]
     mattering = [each for each in findings if each.matters]
-    notes = [_passed_over(each) for each in findings if not each.matters]
+    notes = list(_passed_over([each for each in findings if not each.matters]))
     suspects = causes.suspects_in(comparisons, interruption.unbroken, resumed)
     if mattering or any(each.is_proof for each in suspects):
         summary = (
@@ -123,14 +125,18 @@ def _judge(comparisons: list[Comparison], interruption: Interruption, resumed: T
     return Verdict("exact", f"{start} saved the same step {second}.", findings=findings, notes=notes)
 
 
-def _passed_over(finding: Finding) -> str:
-    reason = "it differs between any two runs, as a time does" if finding.varies else "no resume reads it"
-    return f"{show(finding.difference.path)} does not count, since {reason}."
+def _passed_over(findings: list[Finding]) -> Iterator[str]:
+    for varies, reason in (True, "they differ in every run, as a time does"), (False, "no resume reads them"):
+        if paths := [show(each.difference.path) for each in findings if each.varies is varies]:
+            more = f" and {len(paths) - _MOST_NAMED:,} more" * (len(paths) > _MOST_NAMED)
+            yield f"These do not count, since {reason}: {', '.join(paths[:_MOST_NAMED])}{more}."
 
 
 def _why_not_twice(trial: Trial) -> str:
     if trial.status:
-        return f"The command {_ending(trial)} before its second save."
+        hint = " Under a check, it cannot find a checkpoint's files by their usual path."
+        has_written = bool(trial.saves or trial.where("wrote"))
+        return f"The command {_ending(trial)} before its second save.{hint * has_written}"
     if trial.where("opened"):
         saved = "never saved twice in one process" if saves_that_count(trial) else "saved no step"
         but = ", not counting step 0" * any(save.step == 0 for save in trial.saves)

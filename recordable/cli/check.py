@@ -30,7 +30,9 @@ _MOST_DIFFERENCES = 8
 def check(
     command: Annotated[
         list[str],
-        typer.Argument(metavar="-- COMMAND...", help="What starts the training.", show_default=False),
+        typer.Argument(
+            metavar="COMMAND", help="What starts the training. Put -- before it.", show_default=False
+        ),
     ],
     as_json: AsJson = False,
 ) -> None:
