@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from recordable.codecs.python.registered import register
     from recordable.data.loader import ResumableLoader
     from recordable.data.rng import RngState
+    from recordable.engine.report import RestoreReport
     from recordable.errors import (
         CorruptError,
         MismatchError,
@@ -53,6 +54,7 @@ _MODULES = {
     "api.restore": ("restore",),
     "api.save": ("dump", "dumps", "save"),
     "codecs.python.registered": ("register",),
+    "engine.report": ("RestoreReport",),
     "errors": (
         "CorruptError",
         "MismatchError",
@@ -95,6 +97,7 @@ __all__ = [
     "RecordableMapping",
     "RecordableTorchModule",
     "RecordableTorchModuleMapping",
+    "RestoreReport",
     "ResumableLoader",
     "RngState",
     "Run",

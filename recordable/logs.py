@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -19,6 +20,11 @@ def warn(message: str) -> None:
     ):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+def listed(items: Sequence[str], separator: str = ", ") -> str:
+    """The first ten, for a warning."""
+    return separator.join(items[:10]) + (f" and {len(items) - 10} more" if len(items) > 10 else "")
 
 
 def log(message: str) -> None:

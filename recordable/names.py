@@ -77,6 +77,16 @@ def importable_name(obj: Any) -> str | None:
     return None
 
 
+def is_findable(obj: Any) -> bool:
+    """Whether a stored class's name leads to a class again. A notebook may have defined that one anew."""
+    if not isinstance(obj, type) or importable_name(obj):
+        return True
+    found = sys.modules.get(obj.__module__)
+    for part in obj.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return isinstance(found, type)
+
+
 def is_within(name: str, prefix: str) -> bool:
     return name == prefix or name.startswith(f"{prefix}.")
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 import signal
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self, TypeAlias
 
+from recordable.api.as_built import AsBuilt
+from recordable.api.forewarning import Forewarnings
 from recordable.api.load import load
+from recordable.api.notice import notice
 from recordable.api.open import find
 from recordable.api.restore import RestoreRequest, restore_from
-from recordable.api.save import PendingSave, warn_of_gaps
+from recordable.api.save import PendingSave
 from recordable.check import hooks
 from recordable.checkpoint.snapshot import Snapshots
 from recordable.checkpoint.writer import Reuse
@@ -22,16 +26,21 @@ from recordable.engine.builder import Fields, replace_node
 from recordable.engine.codec import Codec, Encoder
 from recordable.engine.encoder import Content
 from recordable.engine.registry import codec
+from recordable.engine.report import Outcome, RestoreReport
 from recordable.errors import CorruptError, MismatchError, NotFoundError, StorageError, problem_of
 from recordable.format import strict_json
 from recordable.format.manifest import FileInfo, StepInfo
 from recordable.logs import warn
+from recordable.paths import PathSpec, Rule
 from recordable.runs.background import Task
 from recordable.runs.ledger import Ledger
 from recordable.runs.preemption import Preemption
 from recordable.runs.retention import Retention
-from recordable.settings import Where, check_switches, resolve
+from recordable.selection import Selection
+from recordable.settings import Options, Where, check_switches, resolve
 from stores import locate
+
+Which: TypeAlias = int | Literal["latest", "best"]
 
 _MOST_RESTARTS = 10
 
@@ -92,7 +101,10 @@ class Run:
         self._in_flight: Task | None = None
         self._preemption: Preemption | None = None
         self._sound_files: set[tuple[FileInfo, str]] = set()
-        self._known_gaps: set[str] = set()
+        self._forewarnings = Forewarnings()
+        self._as_built: AsBuilt | None = None
+        self._resume_options = Options()
+        self._report: RestoreReport | None = None
 
     def __repr__(self) -> str:
         return f"Run({str(self._history.folder)!r})"
@@ -103,23 +115,28 @@ class Run:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def path(self, step: int) -> str:
+    def path(self, step: Which) -> str:
         """Give the place of a step's checkpoint, whether or not it has been saved.
 
         Args:
-            step: The step's number.
+            step: The step's number, or "latest" or "best".
 
         Returns:
             Its folder or URL, which `load`, `restore` and `inspect` take.
 
         Raises:
             ValueError: The number is negative.
+            NotFoundError: No step is the latest or the best.
 
         Example:
             >>> recordable.Run("memory://run").path(100)
             'memory://run/step-000100'
         """
-        return str(self._history.location(_step_number(step)))
+        if not isinstance(step, str):
+            return str(self._history.location(_step_number(step)))
+        self.wait()
+        ledger = self._ledger.at(hooks.source(self._history.folder))
+        return str(ledger.history.location(_find(ledger, step)))
 
     def steps(self) -> list[int]:
         """List the finished steps, once any background save is done.
@@ -139,7 +156,7 @@ class Run:
         self.wait()
         return self._ledger.steps()
 
-    def load(self, which: int | Literal["latest", "best"] = "latest", **keywords: Any) -> Any:
+    def load(self, which: Which = "latest", **keywords: Any) -> Any:
         """Rebuild a step's state, leaving the global RNG state alone.
 
         Args:
@@ -176,14 +193,32 @@ class Run:
             remedy="Keep more.",
         )
 
-    def resume(self, state: object, step: int | None = None) -> int:
+    def resume(
+        self,
+        state: object,
+        step: Which | None = None,
+        *,
+        only: Iterable[PathSpec] | None = None,
+        exclude: Iterable[PathSpec] | None = None,
+        strict: bool = True,
+        rename: Mapping[Any, PathSpec] | None = None,
+        attributes: bool = False,
+    ) -> int:
         """Restore `state` in place from the newest uncorrupted checkpoint, including global RNG state.
 
-        It warns if it passes over a damaged step, and if anything in the state is not as it was saved.
+        It warns once if it passes over a damaged step, if anything that could change results is not as it was
+        saved, or if it overwrites a setting that the script has changed. `report` has the details.
 
         Args:
             state: The objects that `save` was given, built anew.
-            step: Go back to this step instead. The later ones are abandoned once the next step is saved.
+            step: Go back to this step, or to the "best", instead. The later ones are abandoned once the next
+                step is saved.
+            only: Restore just these paths. The global RNG state is set all the same.
+            exclude: Leave these paths as they are.
+            strict: If false, missing and unexpected names go in the report instead of raising.
+            rename: Live paths for stored ones, as in `recordable.restore`.
+            attributes: Also restore the plain attributes of modules, their non-persistent buffers,
+                `requires_grad` and the mode.
 
         Returns:
             The number of the step that was restored, or 0 on a new run, which leaves the state as it is.
@@ -200,39 +235,54 @@ class Run:
             >>> recordable.Run("run").resume(state), state
             (100, {'weight': tensor([1., 1.])})
         """
+        check_switches(strict=strict, attributes=attributes)
+        self._resume_options, selection, rules = (
+            resolve(),
+            Selection.parse(only, exclude),
+            Rule.parse_all(rename),
+        )
+        request = RestoreRequest(
+            state, self._resume_options, selection, rules, strict, attributes, generators=RngState()
+        )
         self.wait()
-        collective, ledger, faults = self._collective(), self._ledger, list[str]()
-        resumed = None
-        for number in collective.on_rank0(ledger.resumable, None if step is None else _step_number(step)):
-            try:
-                self._restore(number, state, collective)
-            except CorruptError as error:
-                if step is not None:
-                    raise
-                faults.append(f"step {number}: {problem_of(error)}")
-            else:
-                resumed = number
-                break
-        if faults and resumed is None:
-            listed = "".join(f"  {fault}\n" for fault in faults)
-            raise CorruptError(
-                f"No step in {self._history.folder} is sound.\n{listed}",
-                file=self._history.folder,
-                remedy="Copy the run again from its source. The state may be partly filled.",
-            )
-        self._history.went_back = collective.on_rank0(ledger.note_resumed, resumed)
+        is_going_back = self._as_built is not None and self._as_built.is_of(state)
+        as_built = None if is_going_back else AsBuilt(state, attributes=attributes)
+        collective, sentences = self._collective(), list[str]()
+        resumed, outcome, faults = self._restore(None if step == "latest" else step, request, collective)
+        self._history.went_back = collective.on_rank0(self._ledger.note_resumed, resumed)
+        self._as_built = as_built or self._as_built
+        if outcome and as_built:
+            outcome = dataclasses.replace(outcome, overwritten=as_built.overwritten(state, outcome))
+        self._report = outcome.report() if outcome else RestoreReport()
         if faults:
-            warn(f"Resumed from step {resumed}, passing over damage in {' '.join(faults)}")
+            sentences.append(f"Resumed from step {resumed}, passing over damage in {' '.join(faults)}")
+        if outcome and (message := notice(outcome, state, attributes=attributes, is_resume=True)):
+            sentences += [message] if faults else [f"Resumed from step {resumed}.", message]
+        if sentences:
+            warn(" ".join(sentences))
         hooks.resumed(self._history.folder, resumed, state)
         return resumed or 0
 
-    def save(self, step: int, state: object, *, metrics: Mapping[str, Any] | None = None) -> None:
+    @property
+    def report(self) -> RestoreReport | None:
+        """The report of the last `resume`, which is empty on a new run. None before the first."""
+        return self._report
+
+    def save(
+        self,
+        step: int,
+        state: object,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, object] | None = None,
+    ) -> None:
         """Save the state and the global RNG state as a step, then remove the steps that are no longer kept.
 
         Args:
             step: A whole number above the latest step's. Saving the latest step again replaces it.
             state: Anything that `recordable.save` takes, usually a dict.
             metrics: Numbers by name, as Python, NumPy or torch scalars. `keep_best` goes by one of them.
+            metadata: JSON values that `inspect` returns without loading anything.
 
         Raises:
             MismatchError: The step is out of order, as when the script has not called `resume`.
@@ -249,8 +299,9 @@ class Run:
         collective = self._collective()
         given = collective.gather(collective.on_all(_checked, step, metrics or {}))
         info, sequence = collective.on_rank0(self._begin, given)
-        content, folder = Content(state, generators=RngState(), run=info), self._history.location(info.step)
-        options = resolve(replace=True)
+        note = self._as_built.note(state) if self._as_built else {}
+        content = Content(state, generators=RngState(), run=info, settings=note)
+        folder, options = self._history.location(info.step), resolve(replace=True, metadata=metadata)
         saving = PendingSave(
             content, folder, options, collective, lowest_number=sequence, snapshots=self._snapshots
         )
@@ -260,9 +311,9 @@ class Run:
             self._in_flight = Task(lambda: self._finish(saving, info, background))
         else:
             self._finish(saving, info, collective)
-        gaps = {place: why for place, why in saving.context.gaps.items() if place not in self._known_gaps}
-        self._known_gaps.update(gaps)
-        warn_of_gaps(gaps)
+        self._forewarnings.after_encoding(saving.context)
+        if self._as_built:
+            self._forewarnings.of_trust(saving.context, self._as_built.names, self._resume_options)
         if hooks.IS_CHECKED:
             self.wait()
             collective.on_rank0(hooks.saved, self._history.folder, info.step, state)
@@ -343,23 +394,27 @@ class Run:
         self._check_told()
         return collective_for(bool(self._distributed))
 
-    def _restore(self, step: int, state: object, collective: Collective) -> None:
-        try:
-            request = RestoreRequest(state, resolve(), generators=RngState())
-            report = restore_from(self._history.location(step), request, collective)
-        except MismatchError as error:
-            error.add_note(
-                f"`resume` takes the whole state. For a part, call `restore` on {self.path(step)}, and then "
-                f"save from step {step + 1} on."
+    def _restore(
+        self, which: Which | None, request: RestoreRequest, collective: Collective
+    ) -> tuple[int | None, Outcome | None, list[str]]:
+        """Return the step that was restored, the outcome, and the damage in later steps that was passed over."""
+        step = None if which is None else collective.on_rank0(_find, self._ledger, which)
+        faults: list[str] = []
+        for number in collective.on_rank0(self._ledger.resumable, step):
+            try:
+                return number, restore_from(self._history.location(number), request, collective), faults
+            except CorruptError as error:
+                if step is not None:
+                    raise
+                faults.append(f"step {number}: {problem_of(error)}")
+        if faults:
+            listed = "".join(f"  {fault}\n" for fault in faults)
+            raise CorruptError(
+                f"No step in {self._history.folder} is sound.\n{listed}",
+                file=self._history.folder,
+                remedy="Copy the run again from its source. The state may be partly filled.",
             )
-            raise
-        # Every training loop sets the mode itself.
-        if kept := [place for place in report.different if place.rpartition("/")[2] != "training"]:
-            warn(
-                f"After resuming, these are not as they were saved in step {step}: {', '.join(kept[:10])}"
-                f"{f' and {len(kept) - 10} more' if len(kept) > 10 else ''}. If training changes one, set it "
-                "again, or make it a buffer or an entry of the state."
-            )
+        return None, None, faults
 
     def _finish(self, saving: PendingSave, info: StepInfo, collective: Collective) -> None:
         """Everything that may happen in the background."""
@@ -404,7 +459,7 @@ def _step_number(step: Any) -> int:
         number = operator.index(step)
     except TypeError:
         raise TypeError(
-            f"A step is a whole number (or, to load, 'latest' or 'best'), not {step!r}."
+            f"A step is a whole number (or, to read one, 'latest' or 'best'), not {step!r}."
         ) from None
     if isinstance(step, bool) or not 0 <= number < 10**18:
         raise ValueError(f"A step is a whole number from 0 on, not {step!r}.")

@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from recordable.api.forewarning import Forewarnings, warn_of_dropped_records
 from recordable.check import hooks
 from recordable.checkpoint.commit import Transaction
 from recordable.checkpoint.files import Files
@@ -33,7 +34,7 @@ from recordable.errors import CorruptError, StorageError, storage_errors
 from recordable.format import layout
 from recordable.format.layout import SaveId
 from recordable.format.manifest import FileInfo, Manifest
-from recordable.logs import human_size, log, warn
+from recordable.logs import human_size, log
 from recordable.settings import Options, Where, check_switches, resolve
 from stores import Location, locate
 
@@ -72,13 +73,17 @@ class PendingSave:
         self._reported = storage_errors(f"save {folder}")
         """Decorates a stage, so that another rank hears of its failure as a `StorageError` too."""
         root_class = None if options.replace else content.class_name
-        save_id, is_new = collective.on_rank0(self._reported(_begin), folder, root_class, lowest_number)
+        save_id, is_new, earlier = collective.on_rank0(
+            self._reported(_begin), folder, root_class, lowest_number
+        )
         self.transaction = Transaction(folder, save_id, is_new)
         self._scratch = Scratch(self.transaction.staging.local_path)
         self.context = SaveContext(options, self._scratch.make, collective.is_collective)
         self._plan: WritePlan | None = None  # It stays so if a later save overtakes this one meanwhile.
         with self._guarded():
             encoded = collective.on_all(encode, content, self.context)
+            if earlier:  # Before anything is lost, so that a program may turn the warning into an error.
+                warn_of_dropped_records(folder, earlier, encoded.records())
             plan = partition(encoded, collective) if collective.is_collective else pack(encoded)
             self._plan = collective.on_all(snapshots.take, plan) if snapshots else plan
 
@@ -126,19 +131,11 @@ class PendingSave:
                 raise
 
 
-def _begin(folder: Location, root_class: str | None, lowest_number: int) -> tuple[SaveId, bool]:
-    """Return what another rank needs to take part in a new transaction."""
+def _begin(folder: Location, root_class: str | None, lowest_number: int) -> tuple[SaveId, bool, list[str]]:
+    """Return what another rank needs to take part in a new transaction, and the records that it will supersede."""
     transaction = Transaction.begin(folder, root_class, lowest_number)
-    return transaction.save_id, transaction.folder_is_new
-
-
-def warn_of_gaps(gaps: Mapping[str, str]) -> None:
-    if gaps:
-        listed = "; ".join(f"{place} ({reason})" for place, reason in list(gaps.items())[:10])
-        warn(
-            f"Saved without {listed}{f' and {len(gaps) - 10} more' if len(gaps) > 10 else ''}. `restore` keeps "
-            "the live values, and `load` needs them in `provide=`. Use named functions, or pickle_fallback=True."
-        )
+    files = transaction.guarded.files if transaction.guarded else ()
+    return transaction.save_id, transaction.folder_is_new, list(filter(layout.is_record, files))
 
 
 def save_content(content: Content, where: Where, *, distributed: bool = False, **keywords: Any) -> None:
@@ -151,7 +148,7 @@ def save_content(content: Content, where: Where, *, distributed: bool = False, *
     collective = collective_for(distributed)
     pending = PendingSave(content, hooks.destination(folder), options, collective)
     pending.finish(collective)
-    warn_of_gaps(pending.context.gaps)
+    Forewarnings().after_encoding(pending.context)
 
 
 def _save_nested(content: Content, folder: Path, options: Options, outer: nested_calls.OuterSave) -> None:
@@ -186,7 +183,7 @@ def save(
         obj: A module, an optimizer, a tensor, a plain value, or any nesting of those.
         where: A local path or an fsspec URL, such as "gs://bucket/exp".
         metadata: JSON values that `inspect` returns without loading anything.
-        replace: Allow overwriting a checkpoint whose root has another class.
+        replace: Allow overwriting a checkpoint whose root has another class, and drop its entries in silence.
         pickle_fallback: Store with cloudpickle the values that cannot be stored otherwise.
         distributed: Save on all `torch.distributed` ranks together, each writing its own share.
         storage_options: Passed to the fsspec file system of a URL.
@@ -241,7 +238,7 @@ def dump(
             write_stream(pack(encode(Content(obj), context)), file)
     finally:
         scratch.clear()
-    warn_of_gaps(context.gaps)
+    Forewarnings().after_encoding(context)
 
 
 def dumps(

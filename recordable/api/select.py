@@ -1,4 +1,4 @@
-"""Apply `only` to nodes, so that what is not asked for is never read."""
+"""Apply `at` and `only` to nodes, so that what is not asked for is never read."""
 
 from __future__ import annotations
 
@@ -8,8 +8,42 @@ from typing import Any
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
 from recordable.errors import NotFoundError
-from recordable.format.records import Node, Tagged, container_base, entries, follow, has_field
-from recordable.paths import Selector
+from recordable.format.records import (
+    Node,
+    Tagged,
+    children,
+    container_base,
+    entries,
+    follow,
+    has_field,
+    has_kind,
+)
+from recordable.format.tags import Kind
+from recordable.logs import listed
+from recordable.paths import Selector, split
+
+
+def meanings(selector: Selector, node: Node, context: LoadContext) -> list[Selector]:
+    """Spell out a selector with dots or stars. One that matches nothing stays, for its reader to complain of."""
+
+    def below(node: Node) -> dict[Any, Node] | None:
+        node = follow(node)
+        if not (found := children(node)) and has_kind(node, Kind.CUSTOM_SAVE, Kind.OPAQUE, Kind.MODULE):
+            return None
+        keys = TreeDecoder(context).load([key for key, _ in found])
+        return {key: child for key, (_, child) in zip(keys, found, strict=True)}
+
+    paths = selector.find(node, below) if selector.pattern else []
+    return [Selector(path, exact=False) for path in paths] or [selector]
+
+
+def sole_meaning(at: Selector, context: LoadContext) -> Selector:
+    found = meanings(at, context.checkpoint.root, context)
+    if len(found) > 1:
+        raise NotFoundError(
+            f"at='{at}' matches {listed(list(map(str, found)))}.", path=str(at), remedy="Name one of them."
+        )
+    return found[0] if len(split(found[0].parts)) == len(split(at.parts)) else at
 
 
 def narrowed(node: Node, only: Sequence[Selector], context: LoadContext, depth: int = 0) -> Node:
@@ -58,7 +92,7 @@ def _grouped(only: Sequence[Selector], keys: Mapping[Any, Any], depth: int) -> d
 
 
 def _not_a_mapping(only: Sequence[Selector]) -> NotFoundError:
-    listed = ", ".join(f"'{selector}'" for selector in only)
+    named = ", ".join(f"'{selector}'" for selector in only)
     return NotFoundError(
-        f"only=[{listed}] picks entries of mappings, and this is none.", remedy="Use `at` for a part of it."
+        f"only=[{named}] picks entries of mappings, and this is none.", remedy="Use `at` for a part of it."
     )

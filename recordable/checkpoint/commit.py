@@ -44,14 +44,16 @@ class Transaction:
     save_id: SaveId
     folder_is_new: bool = False
     may_be_committed: bool = False
+    guarded: Manifest | None = None
+    """The manifest that it will supersede, if it was told to look at that."""
 
     @classmethod
     def begin(cls, folder: Location, root_class: str | None, lowest_number: int = 1) -> Transaction:
         """Step 1: take a save id. A checkpoint of another class than `root_class`, if given, is left alone."""
-        entries = folder.list()
+        entries, guarded = folder.list(), None
         if committed := layout.committed_save(entries):
             if root_class is not None:
-                _check_same_class(folder / committed.manifest, root_class)
+                guarded = _check_same_class(folder / committed.manifest, root_class)
         elif layout.step_numbers(entries):
             raise MismatchError(
                 f"{folder} holds the steps of a Run.",
@@ -60,7 +62,7 @@ class Transaction:
             )
         numbers = [save_id.number + 1 for save_id in layout.all_saves(entries)]
         is_new = not entries and not (folder.local_path and os.path.lexists(folder.local_path))
-        transaction = cls(folder, SaveId.new(max([lowest_number, *numbers])), is_new)
+        transaction = cls(folder, SaveId.new(max([lowest_number, *numbers])), is_new, guarded=guarded)
         folder.store.make_folder(transaction.staging.path)
         return transaction
 
@@ -176,14 +178,15 @@ def remove(folder: Location, up_to: int | None = None) -> None:
     folder.store.delete(folder.path)
 
 
-def _check_same_class(file: Location, root_class: str) -> None:
+def _check_same_class(file: Location, root_class: str) -> Manifest | None:
     try:
-        stored = Manifest.read(file).root_class
+        stored = Manifest.read(file)
     except (CorruptError, FileNotFoundError, EOFError):
-        return
-    if stored != root_class:
+        return None
+    if stored.root_class != root_class:
         raise MismatchError(
-            f"{file.parent} holds a {stored}, and a folder holds one checkpoint.",
+            f"{file.parent} holds a {stored.root_class}, and a folder holds one checkpoint.",
             file=file.parent,
             remedy=f"Save this {root_class} elsewhere, or pass replace=True to overwrite it.",
         )
+    return stored

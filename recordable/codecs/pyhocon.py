@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from pyhocon import ConfigTree
@@ -60,6 +61,9 @@ class TreeCodec(Codec):
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         return match_tree(live, live, node, path, matcher)
+
+    def settings(self, live: Any) -> Mapping[Any, Any]:
+        return dict(dict.items(live))
 
     def are_equal(self, live: Any, loaded: Any) -> bool:
         return hocon.dump_tree(live) == hocon.dump_tree(loaded)

@@ -18,7 +18,6 @@ from recordable.logs import warn
 _GENERATORS = ("python", "numpy", "torch", "cuda")
 
 
-@stored_as_state
 class RngState:
     """Stands for the global RNG state of Python, NumPy and torch (CPU and CUDA).
 
@@ -98,6 +97,9 @@ class RngState:
                 "so install one with numpy.random.set_bit_generator first"
             ]
         return []
+
+
+stored_as_state(RngState, is_generator=True)
 
 
 def _bit_generator_class(name: str) -> type[np.random.BitGenerator] | None:

@@ -21,7 +21,6 @@ from recordable.engine.decoder import TreeDecoder
 from recordable.engine.live import are_equal, entries_of, is_state, reachable
 from recordable.engine.match import TreeMatcher
 from recordable.engine.memory import uncollected
-from recordable.engine.nested_calls import generators_preserved
 from recordable.engine.plan import Replace
 from recordable.engine.registry import codec_for, reader_of
 from recordable.engine.unpack import Wanted, unpack
@@ -36,6 +35,7 @@ from recordable.format.records import (
     has_kind,
     has_tag,
     is_plain,
+    view_of,
 )
 from recordable.format.tags import Kind, Role
 from recordable.names import importable_name
@@ -78,17 +78,9 @@ class _Visit(NamedTuple):
         return self.path if self.subject is None else self.subject
 
 
-def view_of(node: Tagged) -> Hashable:
-    array = node.array
-    if not (array and array.view):
-        return None
-    return array.chunks[0], repr((array.dtype, array.shape, array.strides))
-
-
 def unaccounted(matcher: TreeMatcher, consumption: Consumption) -> list[TreePath]:
     """Return the paths that break the rule, and so have to be added to the report."""
-    # Comparing runs the user's code, after a resume has set the generators.
-    with uncollected(), generators_preserved():
+    with uncollected():
         return _Audit(matcher, consumption).run()
 
 
@@ -114,7 +106,7 @@ def _has_attribute(owner: object, name: str, loaded: object) -> bool:
 class _Audit:
     def __init__(self, matcher: TreeMatcher, consumption: Consumption) -> None:
         plan = matcher.plan
-        self._matcher, self._plan, self._selects = matcher, plan, matcher.selection.includes
+        self._matcher, self._plan, self._selects = matcher, plan, matcher.scope.selection.includes
         self._consumed, self._copied, self._views, self._replaced, self._handed = consumption
         self._reported = {*plan.missing, *plan.unexpected, *plan.different}
         self._above_reported = {path[:depth] for path in self._reported for depth in range(len(path))}

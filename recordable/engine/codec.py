@@ -13,11 +13,13 @@ from typing import Any, Protocol
 from recordable.checkpoint.plan import Part
 from recordable.engine.builder import Array, Fields
 from recordable.engine.context import LoadContext, SaveContext
-from recordable.engine.plan import Operation, Value
+from recordable.engine.plan import Operation, Stage, Value
 from recordable.format.arrays import Box, StoredArray
 from recordable.format.records import Node, Tagged
+from recordable.format.scan import Requirements
 from recordable.format.tags import Tag, declaration
 from recordable.paths import TreePath
+from recordable.selection import Selection
 from recordable.settings import Device
 from recordable.trust.importer import Importer
 
@@ -31,10 +33,12 @@ ABSENT: Any = object()
 class Unstorable(Exception):
     """A codec cannot store this value. The encoder makes it a gap, a pickle or an `UnsupportedError`."""
 
-    def __init__(self, reason: str, *, is_essential: bool = False) -> None:
+    def __init__(self, reason: str, *, is_essential: bool = False, is_code: bool = False) -> None:
         super().__init__(reason)
         self.is_essential = is_essential
         """Weights are never left out as a gap."""
+        self.is_code = is_code
+        """A function with no name may be left out of any object."""
         self.path: TreePath | None = None
 
 
@@ -79,9 +83,16 @@ class Encoder(Protocol):
     def node_of(self, value: object) -> Any: ...
     def stored_objects(self) -> list[object]: ...
     def forget(self, value: object) -> None: ...
+    def at_the_end(
+        self, encode: Callable[[Any, Fields, Encoder], None], obj: object, node: Fields
+    ) -> None: ...
     def is_root(self, node: Fields) -> bool: ...
     def scope(
-        self, *, allows_gaps: bool | None = None, splits_records: bool | None = None
+        self,
+        *,
+        allows_gaps: bool | None = None,
+        allows_code_gaps: bool = False,
+        splits_records: bool | None = None,
     ) -> AbstractContextManager[None]: ...
     def ingredients_of(self, obj: object) -> AbstractContextManager[None]: ...
     def undone_on_failure(self) -> AbstractContextManager[None]: ...
@@ -103,27 +114,53 @@ class Decoder(Protocol):
     def cached(self, obj: object, compute: Callable[[], Any]) -> Any: ...
 
 
+@dataclass(frozen=True)
+class Scope:
+    """How much one restore takes in."""
+
+    selection: Selection
+    is_whole: bool
+    """Whether it is of the whole checkpoint, with no selector."""
+    is_collective: bool = False
+    has_other_ranks: bool = False
+    """Whether this process is one of several, whether or not they restore together."""
+    is_resume: bool = False
+    attributes: bool = False
+
+
 class Matcher(Protocol):
     """What a codec may call while matching. None of it changes a live object. `TreeMatcher` says what each does."""
 
-    is_collective: bool
+    scope: Scope
     in_place: bool
     replaces_custom_save: bool
+    orphans: set[int]
+    former_names: dict[int, str]
 
     def match(
         self, live: Any, node: Node, path: TreePath, *, in_place: bool = False, always: bool = False
     ) -> Value: ...
     def replace(self, live: Any, node: Node, path: TreePath) -> Value: ...
     def add(self, operation: Operation) -> Value: ...
-    def defer(self, match: Callable[..., object], *arguments: Any, needs_keys: bool = False) -> None: ...
+    def defer(self, match: Callable[..., object], *arguments: Any, stage: Stage = Stage.REST) -> None: ...
+    def attempt(
+        self, match: Callable[..., object], *arguments: Any, obeys_selectors: bool = False
+    ) -> None: ...
     def selects(self, path: TreePath) -> bool: ...
+    def leave_alone(self, live: object) -> None: ...
+    def is_paired(self, live: object) -> bool: ...
+    def is_spoken_for(self, live: object) -> bool: ...
+    def is_left_to(self, holder: Tagged, live: object, node: Node) -> bool: ...
     def entries(self, node: Node) -> dict[Any, Node]: ...
     def pair(self, live: object, node: Node, path: TreePath) -> None: ...
     def refer(self, live: object, node: Node, path: TreePath) -> None: ...
     def redirect(self, node: Node, inner: Node) -> None: ...
     def counterpart(self, node: Node) -> Any: ...
     def stand_in(self, value: object, node: Node, *, is_live: bool = True) -> None: ...
+    def first_target(self, node: Tagged, live: object) -> Any: ...
     def first_source(self, key: Hashable, node: Tagged) -> Tagged: ...
+    def needs(self, node: Node) -> Requirements: ...
+    def note_device(self, saved: str, live: str) -> None: ...
     def holds_state(self, node: Node) -> bool: ...
     def load(self, *nodes: Node) -> list[Any]: ...
     def preview(self, node: Node) -> Any: ...
@@ -133,6 +170,7 @@ class Matcher(Protocol):
     def missing(self, path: TreePath) -> None: ...
     def unexpected(self, path: TreePath) -> None: ...
     def different(self, path: TreePath) -> None: ...
+    def changed_default(self, path: TreePath) -> None: ...
     def mismatch(self, live: object, path: TreePath, problem: str) -> Value: ...
     def wrong_kind(self, live: object, node: Node, path: TreePath) -> Value: ...
 
@@ -152,6 +190,9 @@ class Codec:
 
     is_sharded = False
     """Whether a rank holds only its part of one, so that only a live one can say which part to read."""
+
+    is_generator = False
+    """Whether its objects are random generators."""
 
     goes_first = False
     """Whether its records are encoded ahead of others, so that what they share is described in them."""
@@ -198,6 +239,18 @@ class Codec:
 
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
         """Whether the plain values under an attribute can change no result. Its arrays always count."""
+        return False
+
+    def settings(self, live: Any) -> Mapping[Any, Any]:
+        """The parts in which a resume could overwrite what the script has set, by their steps in a path."""
+        return {}
+
+    def is_progress(self, live: Any, name: str) -> bool:
+        """Whether a module's plain attribute is known to be training state, which a resume brings back."""
+        return False
+
+    def is_hook(self, name: str) -> bool:
+        """Whether an attribute holds hooks, which are always the live object's own."""
         return False
 
     def steps(self, key: Hashable) -> TreePath:

@@ -24,7 +24,10 @@ class SaveContext:
     scratch: Callable[[], Path]
     """Makes an empty local folder that lasts as long as the save."""
     is_collective: bool = False
-    classes: dict[str, None] = field(default_factory=dict)
+    classes: dict[str, object] = field(default_factory=dict)
+    """The classes and functions that loading will import, by name."""
+    restored_classes: dict[str, None] = field(default_factory=dict)
+    """The names of those that a restore will import too, unless the target holds them."""
     packages: set[str] = field(default_factory=set)
     gaps: dict[str, str] = field(default_factory=dict)
     pickled: list[str] = field(default_factory=list)

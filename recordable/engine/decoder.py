@@ -51,6 +51,10 @@ class TreeDecoder:
         self._deepest += 4 * len(needs.nodes)
         return needs
 
+    def check(self, nodes: Sequence[Node]) -> None:
+        """Raise if decoding the nodes would lack trust, a package or a gap's value."""
+        self._check(scan(nodes, self.built))
+
     def _read(self, nodes: Sequence[Tagged]) -> None:
         wanted = [
             Wanted(id(node), array, codec, codec.device(node, self))

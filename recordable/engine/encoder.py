@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +52,8 @@ class Content:
     """For `super().save()`, which asks for the built-in way."""
     generators: object = None
     run: StepInfo | None = None
+    settings: Mapping[TreePath, tuple[str, str]] = field(default_factory=dict)
+    """The entries of the step's note, by the paths that they are about."""
 
     @property
     def class_name(self) -> str:
@@ -76,8 +78,18 @@ def encode(content: Content, context: SaveContext, *, nested_at: TreePath | None
         None if content.generators is None else encoder.add_root(content.generators, folder="generators").file
     )
     encoder.walk()
-    encoder.manifest = Manifest(root.file, content.class_name, generators, metadata=metadata, run=content.run)
+    run = content.run and replace(content.run, settings=_stored_settings(content, context))
+    encoder.manifest = Manifest(root.file, content.class_name, generators, metadata=metadata, run=run)
     return encoder
+
+
+def _stored_settings(content: Content, context: SaveContext) -> dict[str, str]:
+    """Nothing is noted of what lies in a gap."""
+    return dict(
+        entry
+        for path, entry in content.settings.items()
+        if not any(show(path[:depth]) in context.gaps for depth in range(len(path) + 1))
+    )
 
 
 class Seen(NamedTuple):
@@ -86,11 +98,26 @@ class Seen(NamedTuple):
     node: Any
 
 
+class _Gaps(NamedTuple):
+    """What may be left out at some point of the walk."""
+
+    anything: bool = False
+    code: bool = False
+    is_caught: bool = False
+    """Whether something around it would become a gap as a whole."""
+
+    def narrowed(self, anything: bool | None, code: bool) -> _Gaps:
+        if anything is None:
+            return self._replace(code=self.code or (code and not self.is_caught))
+        is_caught = self.is_caught or anything
+        return _Gaps(anything, code and not is_caught, is_caught)
+
+
 class _Waiting(NamedTuple):
     obj: object
     codec: Codec
     builder: RecordBuilder
-    allows_gaps: bool
+    gaps: _Gaps
 
 
 class TreeEncoder:
@@ -108,10 +135,11 @@ class TreeEncoder:
         """Where the objects are that ranks have their own of, and must tell each other about."""
         self._builder = RecordBuilder("", "", ())
         self.path: list[Hashable] = list(nested_at or ())
-        self._allows_gaps = False
+        self._gaps = _Gaps()
         self._splits_records = True
         self.builders: list[RecordBuilder] = []
         self._waiting: list[_Waiting] = []
+        self._at_the_end: list[tuple[Callable[..., None], object, Fields, RecordBuilder, TreePath]] = []
         self._folders = FolderNames()
         self._depth = 0
         self._unbuilt: set[int] = set()
@@ -129,7 +157,15 @@ class TreeEncoder:
             for waiting in sorted(batch, key=lambda each: not each.codec.goes_first):
                 with uncollected(waiting.codec.declared.kind is not Kind.CUSTOM_SAVE):
                     self._encode_record(waiting)
+        for finish, obj, node, builder, path in self._at_the_end:
+            self._builder, self.path = builder, list(path)
+            finish(obj, node, self)
         self._mark_ties()
+
+    def records(self) -> list[str]:
+        """Return the paths of the records, those that a user's `save` has written included."""
+        files = (file.path for builder in self.builders for file in builder.files)
+        return [*(builder.file for builder in self.builders), *filter(layout.is_record, files)]
 
     # What codecs call.
 
@@ -192,7 +228,10 @@ class TreeEncoder:
     def name(self, obj: Any, name: str | None = None) -> str:
         """Note that loading will import a class, or a function of the given name."""
         name = name or full_classname(obj)
-        self.context.classes[name] = None
+        # A resume keeps a module's attributes, and leaves a user's `load` to trust its own package.
+        self.context.classes.setdefault(name, obj)
+        if not (self.submodules or self._is_nested):
+            self.context.restored_classes[name] = None
         if getattr(obj, "__module__", None) in MAIN:
             self._builder.script = script_name()
         return name
@@ -216,6 +255,10 @@ class TreeEncoder:
     def forget(self, value: object) -> None:
         """Let a later mention of the object store it again, rather than refer to this one."""
         del self.seen[id(value)]
+
+    def at_the_end(self, encode: Callable[..., None], obj: object, node: Fields) -> None:
+        """Finish a node once everything else is encoded."""
+        self._at_the_end.append((encode, obj, node, self._builder, tuple(self.path)))
 
     def note_place(self, obj: object) -> None:
         """Remember the path of something that each rank has its own of."""
@@ -290,14 +333,20 @@ class TreeEncoder:
             node["tie"] = self.context.ties.setdefault((id(obj), state()), (len(self.context.ties), obj))[0]
 
     @contextmanager
-    def scope(self, *, allows_gaps: bool | None = None, splits_records: bool | None = None) -> Iterator[None]:
-        before = self._allows_gaps, self._splits_records
-        self._allows_gaps = before[0] if allows_gaps is None else allows_gaps
+    def scope(
+        self,
+        *,
+        allows_gaps: bool | None = None,
+        allows_code_gaps: bool = False,
+        splits_records: bool | None = None,
+    ) -> Iterator[None]:
+        before = self._gaps, self._splits_records
+        self._gaps = before[0].narrowed(allows_gaps, allows_code_gaps)
         self._splits_records = before[1] if splits_records is None else splits_records
         try:
             yield
         finally:
-            self._allows_gaps, self._splits_records = before
+            self._gaps, self._splits_records = before
 
     @contextmanager
     def ingredients_of(self, obj: object) -> Iterator[None]:
@@ -329,8 +378,10 @@ class TreeEncoder:
 
     def _mark(self) -> Mark:
         context = self.context
-        tables = (self.seen, self.arrays, context.gaps, context.classes)
-        return Mark(*tables, self.builders, self._waiting, self._builder.files, context.pickled)
+        tables = (self.seen, self.arrays, context.gaps, context.classes, context.restored_classes)
+        return Mark(
+            *tables, self.builders, self._waiting, self._at_the_end, self._builder.files, context.pickled
+        )
 
     def _fall_back(self, value: object, node: Fields, failure: Unstorable) -> Fields:
         """Make the node a pickle or a gap, in place, since other records may refer to it."""
@@ -344,7 +395,7 @@ class TreeEncoder:
             else:
                 self.context.pickled.append(show(self.path))
                 return node
-        if failure.is_essential or not self._allows_gaps:
+        if failure.is_essential or not (self._gaps.anything or (self._gaps.code and failure.is_code)):
             raise failure
         replace_node(node, self.gap(str(failure)))
         return node
@@ -375,11 +426,11 @@ class TreeEncoder:
         if codec.has_identity and not is_json(obj):
             self.seen[id(obj)] = Seen(obj, builder, builder.root)
         self.builders.append(builder)
-        self._waiting.append(_Waiting(obj, codec, builder, self._allows_gaps))
+        self._waiting.append(_Waiting(obj, codec, builder, self._gaps))
         return builder
 
     def _encode_record(self, waiting: _Waiting) -> None:
-        obj, codec, self._builder, self._allows_gaps = waiting
+        obj, codec, self._builder, self._gaps = waiting
         self.path = list(self._builder.place)
         try:
             self._builder.root = obj if is_json(obj) else self._fill(obj, codec, self._builder.root)
@@ -399,7 +450,7 @@ class TreeEncoder:
             self._builder, self.path = outer
 
     def _fill(self, value: object, codec: Codec, node: Any) -> Any:
-        if not (self._allows_gaps or self.context.options.pickle_fallback):
+        if not (self._gaps.anything or self._gaps.code or self.context.options.pickle_fallback):
             self._run_codec(value, codec, node)
             return node
         mark = self._mark()

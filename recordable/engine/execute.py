@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from recordable.engine.accounting import Consumption, unaccounted, view_of
+from recordable.engine.accounting import Consumption, unaccounted
 from recordable.engine.codec import MISSING, UNEXPECTED
+from recordable.engine.global_rng import generators_preserved
+from recordable.engine.live import PLAIN, is_immutable, is_unchanged
 from recordable.engine.match import TreeMatcher
 from recordable.engine.memory import uncollected
 from recordable.engine.plan import (
@@ -21,14 +24,16 @@ from recordable.engine.plan import (
     Pending,
     Replace,
     RestorePlan,
-    RestoreReport,
+    TakeOver,
     Update,
     Value,
+    values_in,
 )
 from recordable.engine.registry import codec_for, codec_named
+from recordable.engine.report import Outcome, Replacement
 from recordable.engine.unpack import Wanted, unpack
 from recordable.errors import CorruptError, MismatchError, RecordableError, problem_of
-from recordable.format.records import follow, is_plain
+from recordable.format.records import follow, is_plain, view_of
 from recordable.format.scan import scan
 from recordable.paths import show
 
@@ -44,6 +49,7 @@ class CheckedPlan:
     calls: list[tuple[Callable[..., object], list[Any]]]
     """The updates in their order, with the objects that their values stand for."""
     consumption: Consumption
+    replacements: list[Replacement]
     checks_the_rest: bool
     """Whether to check the files that nothing is read from, too."""
 
@@ -52,7 +58,7 @@ def check(matcher: TreeMatcher, *, strict: bool, checks_the_rest: bool) -> Check
     """Raise for all mismatches at once. Then build the new values, and see that the tensor files are there."""
     plan = matcher.plan
     _raise_for_differences(plan, strict)
-    values = list(plan.values())
+    values = list(values_in(plan.operations))
     copies = [each for each in plan.operations if isinstance(each, CopyInto)]
     updates = [each for each in plan.operations if isinstance(each, Update)]
     updates.sort(key=lambda each: each.turn)
@@ -77,16 +83,32 @@ def check(matcher: TreeMatcher, *, strict: bool, checks_the_rest: bool) -> Check
         replaced={each.path: follow(each.node) for each in values if isinstance(each, Replace)},
         handed={id(each.live) for each in updates if isinstance(each, LoadState)},
     )
-    return CheckedPlan(matcher, copies, calls, consumption, checks_the_rest)
+    replacements = [
+        Replacement(each.path, each.old, _resolve(each, matcher, assembled))
+        for each in reversed(values)
+        if isinstance(each, Replace | TakeOver) and type(each.old) not in PLAIN
+    ]
+    return CheckedPlan(matcher, copies, calls, consumption, replacements, checks_the_rest)
 
 
-def execute(checked: CheckedPlan) -> RestoreReport:
+def execute(checked: CheckedPlan) -> Outcome:
     """Change the target, and report what is still not as it was saved."""
     plan = checked.matcher.plan
     _apply(checked)
-    found = unaccounted(checked.matcher, checked.consumption)
-    different = dict.fromkeys(map(show, [*plan.different, *found]))
-    return RestoreReport(list(map(show, plan.missing)), list(map(show, plan.unexpected)), list(different))
+    with generators_preserved():  # Comparing runs the user's code, after the generators have been set.
+        different = [*plan.different, *unaccounted(checked.matcher, checked.consumption)]
+        replaced = list(filter(_is_noticeable, checked.replacements))
+    step = checked.matcher.context.checkpoint.manifest.run
+    note = step.settings if step else {}
+    return Outcome(plan.missing, plan.unexpected, different, replaced, plan.changed_defaults, note)
+
+
+def _is_noticeable(replacement: Replacement) -> bool:
+    """Numbers, strings and tuples are expected to be replaced, and an equal date or path is as good as the old."""
+    _, old, new = replacement
+    if old is new or isinstance(old, numbers.Number | str | tuple):
+        return False
+    return not (is_immutable(old) and is_unchanged(old, new))
 
 
 def _apply(checked: CheckedPlan) -> None:
@@ -126,6 +148,8 @@ def _resolve(value: Any, matcher: TreeMatcher, assembled: dict[Value, Any]) -> A
     match value:
         case Keep():
             return value.live
+        case TakeOver():
+            return value.new
         case Build():
             return matcher.bound.decode(value.node)
         case AsStored():

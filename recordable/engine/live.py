@@ -11,7 +11,7 @@ from typing import Any
 from recordable.engine.codec import ArrayCodec, has_state_dict
 from recordable.engine.registry import codec_for
 from recordable.format.tags import Kind
-from recordable.paths import Selector
+from recordable.paths import Selector, split
 
 PLAIN = frozenset((str, int, float, bool, type(None)))
 
@@ -47,6 +47,9 @@ def descend(value: Any, selector: Selector, depth: int = 0) -> Any:
             value = items[selector.pick(index, items)]
         else:
             part = str(selector.parts[index])
+            if "." in part and not (selector.exact or hasattr(value, part)):
+                value = descend(value, Selector(split((part,)), exact=False))
+                continue
             names = [part] if hasattr(value, part) else getattr(value, "__dict__", ())
             value = getattr(value, str(selector.pick(index, names)))
     return value
@@ -77,12 +80,38 @@ def is_state(value: Any, *, counts_arrays: bool = True) -> bool:
     """Whether it is a tensor or an array, or a module, an optimizer or the like."""
     if has_state_dict(value) or codec_for(type(value)).declared.holds_state:
         return True
-    return counts_arrays and hasattr(type(value), "ndim") and hasattr(type(value), "dtype") and value.ndim > 0
+    return counts_arrays and is_array(value) and value.ndim > 0
+
+
+def is_array(value: object) -> bool:
+    return hasattr(type(value), "ndim") and hasattr(type(value), "dtype")
 
 
 def holds_state(value: object, *, counts_arrays: bool = True) -> bool:
     """Whether dropping a live value would drop weights."""
     return any(is_state(each, counts_arrays=counts_arrays) for each in reachable(value))
+
+
+def is_trained(value: Any) -> bool:
+    return hasattr(type(value), "is_leaf") and value.is_leaf is True and value.requires_grad
+
+
+def holds_weights(value: object) -> bool:
+    """Whether it holds a module, an optimizer or a parameter, as opposed to tensors that are mere data."""
+    return any(is_state(each, counts_arrays=False) or is_trained(each) for each in reachable(value))
+
+
+def is_immutable(value: object) -> bool:
+    kind = codec_for(type(value)).declared.kind
+    return kind in (Kind.VALUE, Kind.CODE) or isinstance(value, bytes | frozenset) or inspect.isroutine(value)
+
+
+def is_unchanged(old: object, new: object) -> bool:
+    """`are_equal` for any two objects. Those that cannot be looked into count as changed."""
+    try:
+        return are_equal(old, new)
+    except Exception:
+        return False
 
 
 def are_equal(live: Any, loaded: Any) -> bool:

@@ -3,62 +3,118 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import suppress
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
 
-from recordable.engine.codec import Codec, has_state_dict
+from recordable.engine.attempts import Attempt, Operations, flattened
+from recordable.engine.codec import Codec, Scope, has_state_dict
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
 from recordable.engine.live import PLAIN, holds_state, reachable
 from recordable.engine.memory import uncollected
-from recordable.engine.plan import Keep, Match, Operation, Pending, Replace, RestorePlan, Value
+from recordable.engine.plan import (
+    AsStored,
+    Build,
+    Keep,
+    Match,
+    Operation,
+    Pending,
+    Replace,
+    RestorePlan,
+    Stage,
+    Value,
+    values_in,
+)
 from recordable.engine.registry import codec_for, reader_of
 from recordable.errors import RebuildError
-from recordable.format.records import Node, Tagged, entries, follow, has_field, has_kind, has_tag, is_plain
-from recordable.format.scan import scan
+from recordable.format.records import (
+    Node,
+    Tagged,
+    entries,
+    follow,
+    has_field,
+    has_kind,
+    has_tag,
+    is_plain,
+    stored_in,
+    view_of,
+)
+from recordable.format.scan import Requirements, scan
 from recordable.format.tags import Kind
 from recordable.names import full_classname, importable_name
-from recordable.paths import Selection, TreePath
-
-_Operations: TypeAlias = list["Operation | _Operations"]
-_Deferred: TypeAlias = tuple[_Operations, Callable[..., object], tuple[Any, ...]]
+from recordable.paths import TreePath
 
 
-def _flattened(operations: _Operations) -> Iterator[Operation]:
-    for each in operations:
-        yield from _flattened(each) if isinstance(each, list) else (each,)
+class _Deferred(NamedTuple):
+    match: Callable[..., object]
+    arguments: tuple[Any, ...]
+    adding_to: Operations
+    attempt: Attempt | None
 
 
 class TreeMatcher:
-    def __init__(self, context: LoadContext, selection: Selection, *, is_collective: bool = False) -> None:
-        self.context, self.selection, self.is_collective = context, selection, is_collective
+    def __init__(self, context: LoadContext, scope: Scope, stored: TreeDecoder) -> None:
+        self.context, self.scope = context, scope
         self.plan = RestorePlan()
-        self.stored = TreeDecoder(context, device="cpu")
-        """Builds values just as they were saved."""
+        self.stored = stored
+        """Builds values just as they were saved, on the CPU."""
         self.bound = TreeDecoder(context)
         """Builds values that refer to the live objects wherever the saved ones referred to theirs."""
         self.in_place = False
         """Whether the value that is being matched has no container that a new one could be put in."""
         self.replaces_custom_save = False
         """Whether an object that saved itself will be replaced, with whatever parameters it holds."""
+        self.orphans: set[int] = set()
+        """The ids of a module's live weights, and of its stored ones, whose names the other side lacks."""
+        self.former_names: dict[int, str] = {}
+        """The stored names of live weights that have others now, by their ids."""
         self._supplied: set[type] = set()
         self._first_nodes: dict[Hashable, Node] = {}
-        self._operations: _Operations = []
+        self._first_targets: dict[Hashable, object] = {}
+        self._paired: set[int] = set()
+        self._left_out: list[object] = []
+        self._left_alone: set[int] = set()
+        self._homes: dict[int, set[int]] = {}
+        self._operations: Operations = []
         self._adding_to = self._operations
-        self._awaiting_keys: deque[_Deferred] = deque()
-        self._deferred: deque[_Deferred] = deque()
+        self._attempts: list[Attempt] = []
+        self._attempt: Attempt | None = None
+        self._deferred = {stage: deque[_Deferred]() for stage in Stage}
 
     def match_all(self, targets: Iterable[tuple[object, Node]]) -> RestorePlan:
         with uncollected():
-            for live, node in targets:
-                self.plan.roots.append(Match((), live, node, self.match(live, node, (), in_place=True)))
-            while queue := self._awaiting_keys or self._deferred:
-                self._adding_to, match, arguments = queue.popleft()
-                match(*arguments)
-        self.plan.operations += _flattened(self._operations)
-        self.selection.check_all_matched()
+            for index, (live, node) in enumerate(targets):  # Selectors are for the first alone.
+                value = self.match(live, node, (), in_place=True, always=index > 0)
+                self.plan.roots.append(Match((), live, node, value))
+            while queue := next(filter(None, self._deferred.values()), None):
+                self._run(queue.popleft())
+            for attempt in reversed(self._attempts):
+                self._settle(attempt)
+        self.plan.operations += flattened(self._operations)
+        self.scope.selection.check_all_matched()
         return self.plan
+
+    def _run(self, work: _Deferred) -> None:
+        outer = self._adding_to, self._attempt
+        self._adding_to, self._attempt = work.adding_to, work.attempt
+        with work.attempt.failing_quietly() if work.attempt else nullcontext():
+            work.match(*work.arguments)
+        self._adding_to, self._attempt = outer
+
+    def _settle(self, attempt: Attempt) -> None:
+        """Drop an attempt that did not fit, or whose new values this program could not build."""
+        values = () if attempt.is_dropped else list(values_in(flattened(attempt.operations)))
+        for kind, decoder in ((Build, self.bound), (AsStored, self.stored)):
+            if nodes := [each.node for each in values if isinstance(each, kind) and not is_plain(each.node)]:
+                with attempt.failing_quietly():
+                    decoder.check(nodes)
+        if attempt.is_dropped:
+            attempt.operations.clear()
+            # No other value may take unfilled data for the stored. A module is still best referred to.
+            for node in attempt.paired:
+                if not (has_field(node, "state_dict") or has_kind(node, Kind.MODULE)):
+                    self.bound.built.pop(id(node), None)
 
     # What codecs call.
 
@@ -71,13 +127,16 @@ class TreeMatcher:
             in_place: The caller could not put another object in its place.
             always: Selectors cannot leave it out.
         """
-        if not (always or self.selection.includes(path)):
+        if not (always or self.selects(path)):
+            self.leave_alone(live)
             return Keep(live)
         if type(live) in PLAIN and type(node) in PLAIN and not in_place:  # Lists of numbers can be long.
             return Replace(node, path)
         node = follow(node)
         if has_kind(node, Kind.GAP):
             self.stand_in(live, node)
+            return Keep(live)
+        if self._attempt and (referred := self.plan.referred.get(id(node))) and referred.live is live:
             return Keep(live)
         codec = codec_for(type(live))
         if isinstance(node, Tagged) and node.tag != codec.tag:
@@ -101,6 +160,7 @@ class TreeMatcher:
                 return self.mismatch(live, path, "one object in the target, but stored as two")
             return self.replace(live, node, path)
         pending = Pending(Keep(live))
+        self._paired.add(id(live))
         match = self.plan.matches[id(node), id(live)] = Match(path, live, node, pending)
         pending.value = match.value = codec.match(live, node, path, self)
         return match.value
@@ -115,27 +175,62 @@ class TreeMatcher:
         self.replaces_custom_save |= live is not None and has_kind(node, Kind.CUSTOM_SAVE)
         if not isinstance(live, str | int | float | None):
             self.supply(live, deeply=True)
-        return Replace(node, path)
+        return Replace(node, path, live)
 
     def add(self, operation: Operation) -> Value:
         """Add an operation to the plan. Its live object stays where it is."""
         self._adding_to.append(operation)
         return Keep(operation.live)
 
-    def defer(self, match: Callable[..., object], *arguments: Any, needs_keys: bool = False) -> None:
+    def defer(self, match: Callable[..., object], *arguments: Any, stage: Stage = Stage.REST) -> None:
         """Go on matching once the rest of the target is paired.
 
-        A dict that `needs_keys` from there goes first, and its operations keep their place in the plan: the
-        `__setstate__` of its owner must find it filled.
+        The operations of a dict keep their place in the plan: the `__setstate__` of its owner must find it filled.
         """
-        if needs_keys:
-            self._adding_to.append(reserved := _Operations())
-            self._awaiting_keys.append((reserved, match, arguments))
-        else:
-            self._deferred.append((self._operations, match, arguments))
+        adding_to = self._attempt.operations if self._attempt else self._operations
+        if stage in (Stage.KEYS, Stage.TENSOR_KEYS):
+            self._adding_to.append(adding_to := Operations())
+        self._deferred[stage].append(_Deferred(match, arguments, adding_to, self._attempt))
+
+    def attempt(self, match: Callable[..., object], *arguments: Any, obeys_selectors: bool = False) -> None:
+        """Match something that need not fit. If any of it does not, all of it is left as it is."""
+        outer = self._attempt
+        attempt = Attempt(outer, obeys_selectors and (outer is None or outer.obeys_selectors))
+        self._attempts.append(attempt)
+        self._adding_to.append(attempt.operations)
+        self._run(_Deferred(match, arguments, attempt.operations, attempt))
 
     def selects(self, path: TreePath) -> bool:
-        return self.selection.includes(path)
+        is_all_or_nothing = self._attempt is not None and not self._attempt.obeys_selectors
+        return is_all_or_nothing or self.scope.selection.includes(path)
+
+    def leave_alone(self, live: object) -> None:
+        """Note that the selectors leave a value out, so that nothing which merely refers to it fills it."""
+        self._left_out.append(live)
+
+    def is_paired(self, live: object) -> bool:
+        return id(live) in self._paired
+
+    def is_left_to(self, holder: Tagged, live: object, node: Node) -> bool:
+        """Whether an object that the holder refers to is restored through it, or else not at all.
+
+        In a partial restore it must be stored inside the holder: an optimizer does not bring the model with it.
+        """
+        if id(node) in self._paired or self.is_spoken_for(live):
+            return False
+        if self.scope.is_whole and not self.plan.unexpected:
+            return True
+        if id(holder) not in self._homes:
+            self._homes[id(holder)] = {id(each) for each in stored_in(holder) if not view_of(each)}
+        return id(node) in self._homes[id(holder)]
+
+    def is_spoken_for(self, live: object) -> bool:
+        """Whether it is paired, or left out: by itself or inside a module, but not through an optimizer."""
+        while self._left_out:
+            for each in reachable(self._left_out.pop()):
+                is_module = codec_for(type(each)).declared.kind is Kind.MODULE
+                self._left_alone.update(map(id, reachable(each, enters_state=True) if is_module else [each]))
+        return id(live) in self._paired or id(live) in self._left_alone
 
     def entries(self, node: Node) -> dict[Any, Node]:
         """Return the entries of a container's node, under the keys that they have in the target."""
@@ -145,7 +240,10 @@ class TreeMatcher:
 
     def pair(self, live: object, node: Node, path: TreePath) -> None:
         """Note that the live object stays, and is what the node stands for from now on."""
+        if self._attempt and id(node) not in self.bound.built:
+            self._attempt.paired.append(node)
         self.bound.built.setdefault(id(node), live)
+        self._paired.update((id(live), id(node)))
         if (id(node), id(live)) not in self.plan.matches:
             self.plan.matches[id(node), id(live)] = Match(path, live, node)
 
@@ -177,11 +275,23 @@ class TreeMatcher:
         first = self._first_nodes.setdefault((key,), node)
         return first if isinstance(first, Tagged) else node
 
+    def first_target(self, node: Tagged, live: object) -> Any:
+        """Return the first live weight that the stored elements were meant for."""
+        return self._first_targets.setdefault(view_of(node) or id(node), live)
+
     def holds_state(self, node: Node) -> bool:
         """Whether building the node would make a module, an optimizer or the like that the target lacks."""
         if is_plain(node) or has_tag(node, "ref"):  # What is stored elsewhere can be referred to again.
             return False
-        return scan([node], self.bound.built).holds_state
+        return self.needs(node).holds_state
+
+    def needs(self, node: Node) -> Requirements:
+        """Return what building the node would take, besides what the target has."""
+        return scan([node], self.bound.built)
+
+    def note_device(self, saved: str, live: str) -> None:
+        """New tensors that were saved on the same device as this one go to where this one is."""
+        self.context.devices.setdefault(saved, live)
 
     def load(self, *nodes: Node) -> list[Any]:
         """Return the values that `AsStored` will give, to check them."""
@@ -213,17 +323,26 @@ class TreeMatcher:
         self.plan.expected.append((path, owner, loaded))
 
     def missing(self, path: TreePath) -> None:
-        self.plan.missing.append(path)
+        self._misfit(self.plan.missing, path)
 
     def unexpected(self, path: TreePath) -> None:
-        self.plan.unexpected.append(path)
+        self._misfit(self.plan.unexpected, path)
 
     def different(self, path: TreePath) -> None:
         self.plan.different.append(path)
 
+    def changed_default(self, path: TreePath) -> None:
+        self.plan.changed_defaults.append(path)
+
     def mismatch(self, live: object, path: TreePath, problem: str) -> Value:
-        self.plan.problems.append((path, problem))
+        self._misfit(self.plan.problems, (path, problem))
         return Keep(live)
+
+    def _misfit(self, found: list[Any], finding: object) -> None:
+        if self._attempt:
+            self._attempt.has_failed = True
+        else:
+            found.append(finding)
 
     def wrong_kind(self, live: object, node: Node, path: TreePath) -> Value:
         kind = node.get("class", node.tag) if isinstance(node, Tagged) else type(node).__name__

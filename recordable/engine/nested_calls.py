@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import inspect
-import random
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +12,7 @@ from typing import Any, TypeVar
 
 from recordable.checkpoint.files import Files
 from recordable.engine.context import LoadContext, SaveContext
+from recordable.engine.global_rng import draws_undone, generators_preserved
 from recordable.errors import mark_as_users
 
 T = TypeVar("T")
@@ -83,26 +82,12 @@ def inherits_recordable(cls: type) -> bool:
     return written_method(cls, "save") is not None
 
 
-@contextmanager
-def generators_preserved() -> Iterator[None]:
-    """Building a model draws random numbers, which must not change the course of the caller's job."""
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        if numpy_random := sys.modules.get("numpy.random"):
-            stack.callback(numpy_random.set_state, numpy_random.get_state(legacy=False))
-        if torch := sys.modules.get("torch"):
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
-            if torch.cuda.is_initialized():
-                stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-        yield
-
-
 def call(receiver: Any, name: str, folder: Path) -> Any:
     """Call the `save` of an object, or the `load` of a class, as it was written."""
     given = arguments.get()
     given = given if given and given.are_for(receiver) else Arguments(receiver)
     method = written_method(receiver if isinstance(receiver, type) else type(receiver), name)
-    with holding(arguments, None), generators_preserved():
+    with holding(arguments, None), draws_undone() if name == "load" else generators_preserved():
         try:
             if method is None:
                 return getattr(receiver, name)(folder)

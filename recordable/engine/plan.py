@@ -7,25 +7,13 @@ accounting finds its node unconsumed.
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from recordable.format.arrays import Box
 from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
-
-
-@dataclass(frozen=True)
-class RestoreReport:
-    """Paths at which the live objects and the checkpoint disagreed."""
-
-    missing: list[str] = field(default_factory=list)
-    """Live, but not stored: left as they were."""
-    unexpected: list[str] = field(default_factory=list)
-    """Stored, but with no live counterpart: not read."""
-    different: list[str] = field(default_factory=list)
-    """Whatever else is not as it was saved: values that were kept or cast, and objects of another class."""
 
 
 class Value:
@@ -51,6 +39,16 @@ class Replace(Build):
     """The same, to take the place of whatever is at `path`."""
 
     path: TreePath
+    old: Any = None
+
+
+@dataclass(slots=True, eq=False)
+class TakeOver(Value):
+    """An object that a user's `load` has made, to take the place of whatever is at `path`."""
+
+    new: Any
+    path: TreePath
+    old: Any
 
 
 @dataclass(slots=True, eq=False)
@@ -95,11 +93,28 @@ class CopyInto:
 class Turn(enum.IntEnum):
     """When an update is applied. Within a turn, updates keep the order of the plan."""
 
-    FIRST = enum.auto()
-    SECOND = enum.auto()
+    FILL = enum.auto()
+    COMPLETE = enum.auto()
     """It completes a container or a module, and an update of the first turn could undo it or trip over it."""
-    LAST = enum.auto()
-    """It may look at anything else that is restored."""
+    LOAD = enum.auto()
+    """An object's own loading code, which may look at anything else that is restored."""
+    MEND = enum.auto()
+    """It puts right what that code may have undone, such as the sharing of an optimizer's groups."""
+    SEED = enum.auto()
+    """It sets the global random generators, from which any other update may draw."""
+
+
+class Stage(enum.IntEnum):
+    """When deferred matching goes on. Each stage needs what the earlier ones have paired."""
+
+    KEYS = enum.auto()
+    """Dicts whose keys may be anything in the target."""
+    HELD = enum.auto()
+    """What objects hold beside their `state_dict`, unless the target has it in a place of its own."""
+    OPTIMIZERS = enum.auto()
+    TENSOR_KEYS = enum.auto()
+    """Dicts whose keys may be parameters that only an optimizer holds."""
+    REST = enum.auto()
 
 
 @dataclass(slots=True, eq=False)
@@ -110,7 +125,7 @@ class Update:
     live: Any
     action: Callable[..., object]
     arguments: tuple[Any, ...] = ()
-    turn: Turn = Turn.FIRST
+    turn: Turn = Turn.FILL
 
 
 @dataclass(slots=True, eq=False)
@@ -147,22 +162,28 @@ class RestorePlan:
     missing: list[TreePath] = field(default_factory=list)
     unexpected: list[TreePath] = field(default_factory=list)
     different: list[TreePath] = field(default_factory=list)
+    changed_defaults: list[TreePath] = field(default_factory=list)
 
-    def values(self) -> Iterator[Value]:
-        """Yield every value that an operation holds."""
-        updates = (each for each in self.operations if isinstance(each, Update))
-        stack = [each for update in updates for each in (update.live, *update.arguments)]
-        seen: set[Value] = set()
-        while stack:
-            if not isinstance(value := stack.pop(), Value) or value in seen:
-                continue
-            yield value
-            if isinstance(value, Entries):
-                stack += value.values.values()
-            elif isinstance(value, Assemble | Pending):
-                seen.add(value)
-                stack += value.arguments if isinstance(value, Assemble) else [value.value]
+
+def values_in(operations: Iterable[Operation]) -> Iterator[Value]:
+    """Yield every value that the operations hold."""
+    updates = (each for each in operations if isinstance(each, Update))
+    stack = [each for update in updates for each in (update.live, *update.arguments)]
+    seen: set[Value] = set()
+    while stack:
+        if not isinstance(value := stack.pop(), Value) or value in seen:
+            continue
+        yield value
+        if isinstance(value, Entries):
+            stack += value.values.values()
+        elif isinstance(value, Assemble | Pending):
+            seen.add(value)
+            stack += value.arguments if isinstance(value, Assemble) else [value.value]
 
 
 def load_state_dict(live: Any, state: Any) -> None:
     live.load_state_dict(state)
+
+
+def discard(live: Any, *values: Any) -> None:
+    """The action for stored values that are used up in another way, so that the accounting finds them consumed."""

@@ -90,6 +90,8 @@ class StepInfo:
     metrics: Mapping[str, float]
     metric: str | None = None
     mode: str | None = None
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """Digests of settings as the script built them, by digests of their paths. Release 1.0 stored none."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,7 @@ class Manifest:
             "root": self.root,
             "generators": self.generators,
             "metadata": strict_json.from_plain(self.metadata, "metadata"),
-            "run": self.run and strict_json.from_plain(vars(self.run), "run"),
+            "run": self.run and strict_json.from_plain(_step_fields(self.run), "run"),
             "classes": list(self.classes),
             "unvetted": list(self.unvetted),
             "packages": {name: package._asdict() for name, package in self.packages.items()},
@@ -227,6 +229,10 @@ def _parse(document: dict[str, Any]) -> Manifest:
     )
 
 
+def _step_fields(step: StepInfo) -> dict[str, Any]:
+    return {name: value for name, value in vars(step).items() if name != "settings" or value}
+
+
 def _parse_step(run: dict[str, Any]) -> StepInfo:
     metrics = strict_json.to_plain(run["metrics"])
     if not strict_json.conforms(metrics, {str: (int, float)}) or any(
@@ -234,4 +240,6 @@ def _parse_step(run: dict[str, Any]) -> StepInfo:
     ):
         raise ValueError("a metric is no number that steps can be compared by")
     abandoned = [(first, last) for first, last in run["abandoned"]]
-    return StepInfo(run["step"], run["parent"], abandoned, metrics, run["metric"], run["mode"])
+    if not strict_json.conforms(settings := run.get("settings", {}), {str: str}):
+        raise ValueError("its note of settings has another form")
+    return StepInfo(run["step"], run["parent"], abandoned, metrics, run["metric"], run["mode"], settings)

@@ -7,7 +7,7 @@ looked into. What fails here is damage. What passes and fails later is not, whoe
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeGuard
 
@@ -283,6 +283,14 @@ def is_tensor(node: Node) -> TypeGuard[Tagged]:
     return has_kind(node, Kind.TENSOR, Kind.MEMBER) and "dtype" in node
 
 
+def view_of(node: Tagged) -> Hashable:
+    """Return a key that is the same for arrays over the same stored elements; None if the node shares none."""
+    array = node.array
+    if not (array and array.view):
+        return None
+    return array.chunks[0], repr((array.dtype, array.shape, array.strides))
+
+
 def container_base(node: Node) -> str | None:
     """Return the name of the built-in class that holds a container's items; None for any other node."""
     if isinstance(node, dict | list):
@@ -313,6 +321,12 @@ def children(node: Node) -> list[tuple[Any, Node]]:
         named = (part for _, role, part in node.content() if role is Role.NAMED)
         found += [item for part in named for item in entries(part)]
     return found
+
+
+def stored_in(node: Node) -> Iterator[Tagged]:
+    """Yield the tagged nodes at or below this one, in its own records too, but none that it only mentions."""
+    for each in walk(node):
+        yield from stored_in(follow(each)) if each.tag == "record" else (each,)
 
 
 def walk(node: Node) -> Iterator[Tagged]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -185,6 +185,9 @@ class TreeRecordCodec(_ConfigCodec):
         if vars(live).keys() != {"config"}:
             return matcher.replace(live, node, path)
         return match_tree(live, live.config, node, path, matcher)
+
+    def settings(self, live: Any) -> Mapping[Any, Any]:
+        return dict(dict.items(live.config))
 
 
 @codec

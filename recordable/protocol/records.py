@@ -11,7 +11,7 @@ from recordable.codecs.python.containers import CollectionCodec
 from recordable.codecs.python.custom_save import can_take
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Decoder, Encoder, Folder, Matcher, has_state_dict
-from recordable.engine.nested_calls import generators_preserved
+from recordable.engine.global_rng import generators_preserved
 from recordable.engine.plan import LoadState, Turn, Value
 from recordable.engine.registry import add, codec_for
 from recordable.errors import RebuildError
@@ -128,7 +128,7 @@ class MappingCodec(CollectionCodec):
         value = super().match(live, node, path, matcher)
         constructor = type(live).__init__
         if vars(live) and constructor is not RecordableMapping.__init__ and can_take(constructor, 2):
-            matcher.defer(matcher.add, LoadState(path, live, _construct, (live,), Turn.LAST))
+            matcher.defer(matcher.add, LoadState(path, live, _construct, (live,), Turn.LOAD))
         return value
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from recordable.codecs.numpy.dtypes import describe, dtype_from, raw_dtype
+from recordable.codecs.python.entries import match_other_kind
 from recordable.engine.builder import Fields
 from recordable.engine.codec import (
     TIED_BUT_DIFFERENT,
@@ -22,7 +23,7 @@ from recordable.engine.codec import (
 )
 from recordable.engine.live import are_equal
 from recordable.engine.memory import memory_at
-from recordable.engine.plan import Build, CopyInto, Keep, Update, Value
+from recordable.engine.plan import AsStored, Build, CopyInto, Keep, Update, Value
 from recordable.engine.registry import codec
 from recordable.format.arrays import StoredArray, reach
 from recordable.format.records import Node, Tagged, has_tag
@@ -78,8 +79,12 @@ class NdarrayCodec(ArrayCodec):
         return decoder.array(node)
 
     def match(self, live: np.ndarray, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        is_scalar = has_tag(node, "numpy.scalar") and not live.ndim and live.flags.writeable
+        if is_scalar and matcher.load(node)[0].dtype == live.dtype:  # Arithmetic turns a 0-d array into one.
+            matcher.pair(live, node, path)
+            return matcher.add(Update(path, live, np.copyto, (AsStored(node),)))
         if not has_tag(node, self.tag, ObjectArrayCodec.tag):
-            return matcher.wrong_kind(live, node, path)
+            return match_other_kind(live, node, path, matcher)
         if live.shape in ((0,), (0, *node["shape"][1:])) or not live.flags.writeable:
             return matcher.replace(live, node, path)
         if list(live.shape) != node["shape"]:

@@ -50,6 +50,7 @@ class NumpyGeneratorCodec(Codec):
     """All its state is in its bit generator, which others may share."""
 
     tag = "numpy.generator"
+    is_generator = True
     types = (np.random.Generator,)
 
     def encode(self, obj: np.random.Generator, node: Fields, encoder: Encoder) -> None:

@@ -39,9 +39,9 @@ class GlobalCodec(Codec):
         elif name := importable_name(obj):
             node["class"] = encoder.name(obj, name)
         elif qualname.endswith("<lambda>"):
-            raise Unstorable("it is a lambda")
+            raise Unstorable("it is a lambda", is_code=True)
         else:
-            raise Unstorable(f"{qualname} cannot be imported by its name")
+            raise Unstorable(f"{qualname} cannot be imported by its name", is_code=not isinstance(obj, type))
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return decoder.importer.resolve(node["class"])
@@ -66,7 +66,8 @@ class MethodCodec(GlobalCodec):
             raise Unstorable(
                 f"the method {short} cannot be imported by its name"
                 if short
-                else "it is a method with no name"
+                else "it is a method with no name",
+                is_code=True,
             )
         with encoder.scope(allows_gaps=False):
             node["self"] = encoder.encode(owner, "__self__")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Mapping
 from typing import Any
 
 from recordable.codecs.python.entries import check_positions, match_entries, match_state
@@ -10,10 +11,20 @@ from recordable.codecs.python.state import decode_state, encode_state, get_state
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
 from recordable.engine.builder import Fields
 from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Folder, Matcher
-from recordable.engine.live import PLAIN, holds_state, positions
-from recordable.engine.plan import Assemble, Keep, Turn, Update, Value
+from recordable.engine.live import PLAIN, entries_of, holds_state, holds_weights, positions
+from recordable.engine.plan import Assemble, Keep, Stage, Turn, Update, Value
 from recordable.engine.registry import codec
-from recordable.format.records import Node, Tagged, container_base, entries, follow, has_tag, is_plain, walk
+from recordable.format.records import (
+    Node,
+    Tagged,
+    container_base,
+    entries,
+    follow,
+    has_tag,
+    is_plain,
+    is_tensor,
+    walk,
+)
 from recordable.paths import TreePath
 
 _BASES = (OrderedDict, dict, list, deque, set, frozenset, tuple)
@@ -31,6 +42,8 @@ def match_container(live: Any, node: Node, path: TreePath, matcher: Matcher) -> 
     is_same_kind = kind == ("dict" if base is OrderedDict else base.__name__)
     if is_same_kind and base is tuple:
         is_same_kind = matcher.means(_field(node, "class") or "tuple", type(live))
+    if node is None and not holds_weights(live):  # Such as a hidden state that had just been reset.
+        return matcher.replace(live, node, path)
     if not is_same_kind and (holds_state(live) or matcher.in_place):
         if kind not in ("list", "tuple", "deque") or base not in (list, tuple, deque):
             return matcher.wrong_kind(live, node, path)
@@ -48,7 +61,10 @@ def match_container(live: Any, node: Node, path: TreePath, matcher: Matcher) -> 
             _match_dict(live, node, path, matcher)
         else:  # Its keys may be parameters, or anything else in the target.
             matcher.supply(list(base.keys(live)), deeply=True)
-            matcher.defer(_match_dict, live, node, path, matcher, needs_keys=True)
+            stage = (
+                Stage.TENSOR_KEYS if all(is_tensor(follow(key)) for key, _ in entries(node)) else Stage.KEYS
+            )
+            matcher.defer(_match_dict, live, node, path, matcher, stage=stage)
     is_subclass = type(live) not in _BASES  # A built-in container takes just the items.
     if is_subclass and isinstance(node, Tagged) and ("attributes" in node or "state" in node):
         match_state(live, get_state(live), node, path, matcher, into=value)
@@ -69,7 +85,7 @@ def _match_dict(live: Any, node: Node, path: TreePath, matcher: Matcher) -> None
 def _turns(keys: list[Node]) -> list[Turn]:
     """A frozen dataclass among the keys may be filled later, which changes its hash. So insert them again."""
     may_change = any(has_tag(follow(each), "object") for each in walk(keys))
-    return [Turn.FIRST, Turn.SECOND] if may_change else [Turn.FIRST]
+    return [Turn.FILL, Turn.COMPLETE] if may_change else [Turn.FILL]
 
 
 def _match_sequence(live: Any, node: Node, path: TreePath, matcher: Matcher) -> None:
@@ -101,23 +117,23 @@ def _tuple_of(live: Any, values: dict[Any, Any]) -> Any:
     items = [values[key] for key in getattr(type(live), "_fields", values)]
     if len(items) == len(live) and all(new is old for new, old in zip(items, live, strict=True)):
         return live
-    new = _new_immutable(type(live), items)
+    new = new_immutable(type(live), items)
     if type(live).__dictoffset__:
         vars(new).update(vars(live))
     return new
 
 
 def _refill_dict(container: Any, values: dict[Any, Any]) -> None:
-    _refill(container, list(values.items()))
+    refill(container, list(values.items()))
 
 
 def _refill_sequence(container: Any, values: dict[int, Any], maxlen: int | None) -> None:
     if isinstance(container, deque):  # A shorter limit would drop items.
         deque.__init__(container, (), maxlen)
-    _refill(container, list(values.values()))
+    refill(container, list(values.values()))
 
 
-def _refill(container: Any, items: list[Any]) -> None:
+def refill(container: Any, items: list[Any]) -> None:
     base = base_of(type(container))
     base.clear(container)
     if issubclass(base, dict):
@@ -127,7 +143,7 @@ def _refill(container: Any, items: list[Any]) -> None:
         (set.update if base is set else base.extend)(container, items)
 
 
-def _new_immutable(cls: Any, items: list[Any]) -> Any:
+def new_immutable(cls: Any, items: list[Any]) -> Any:
     try:
         return base_of(cls).__new__(cls, items)
     except TypeError:  # A subclass written in C, such as the result of `torch.max`.
@@ -145,6 +161,9 @@ class _Builtin(Codec):
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         return match_container(live, node, path, matcher)
+
+    def settings(self, live: Any) -> Mapping[Any, Any]:
+        return entries_of(live) or {}
 
 
 @codec
@@ -236,7 +255,7 @@ class CollectionCodec(StatefulCodec):
             items = [decoder.decode(item) for item in node["items"]]
             if "fields" in node and list(cls._fields) != node["fields"]:  # The class has changed since.
                 return cls(**dict(zip(node["fields"], items, strict=True)))
-            if (obj := decoder.remember(node, new := _new_immutable(cls, items))) is not new:
+            if (obj := decoder.remember(node, new := new_immutable(cls, items))) is not new:
                 return obj  # It is in a cycle, which has built it meanwhile.
         else:
             obj = decoder.remember(node, base.__new__(cls))
@@ -252,12 +271,15 @@ class CollectionCodec(StatefulCodec):
         if base is deque:
             deque.__init__(obj, (), node.get("maxlen"))
         if issubclass(base, dict):
-            _refill(obj, decoder.decode_pairs(node["items"]))
+            refill(obj, decoder.decode_pairs(node["items"]))
         else:
-            _refill(obj, [decoder.decode(item) for item in node["items"]])
+            refill(obj, [decoder.decode(item) for item in node["items"]])
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         return (match_state_dict if can_load_state(live) else match_container)(live, node, path, matcher)
+
+    def settings(self, live: Any) -> Mapping[Any, Any]:
+        return {} if isinstance(live, set | frozenset) else entries_of(live) or {}
 
     def live_part(self, live: Any, name: str) -> Any:
         if name in ("attributes", "state"):

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import errno
 import inspect
 import operator
+import os
+import weakref
 from pathlib import Path
 from typing import Any
 
 from recordable.checkpoint import folders
 from recordable.checkpoint.files import Files
+from recordable.codecs.python.adoption import adopt
 from recordable.codecs.python.state import attributes_of
 from recordable.codecs.python.stateful import can_load_state
 from recordable.engine import nested_calls
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher
-from recordable.engine.plan import Assemble, AsStored, LoadState, Value, load_state_dict
+from recordable.engine.plan import Assemble, AsStored, LoadState, Update, Value, discard, load_state_dict
 from recordable.engine.registry import Priority, add, codec_by_type
 from recordable.errors import RebuildError, StorageError, UnsupportedError
 from recordable.format import layout
@@ -26,6 +30,9 @@ from recordable.paths import TreePath, show
 from recordable.settings import passed_on, resolve
 from recordable.trust.importer import Importer, trusting
 from stores import locate
+
+_UNRELATED: weakref.WeakSet[type] = weakref.WeakSet()
+"""Classes whose `save` is no part of our protocol. It is not called again, since it may be slow."""
 
 
 def saves_itself(cls: type) -> bool:
@@ -62,13 +69,12 @@ class CustomSaveCodec(Codec):
         return Folder.ALWAYS
 
     def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
-        name = node["class"] = encoder.name(type(obj))
-        given = encoder.context.scratch() / "output"
-        given.mkdir()
-        outer = nested_calls.OuterSave(given, encoder.context, tuple(encoder.path))
-        options = resolve(nested_pickle_fallback=encoder.context.options.pickle_fallback)
-        with nested_calls.holding(nested_calls.saving, outer), passed_on(options):
-            _save_into(obj, given, f"The `save` of {name}, at {show(encoder.path)},")
+        name, given = full_classname(type(obj)), encoder.context.scratch() / "output"
+        if type(obj) in _UNRELATED or not _saved_into(obj, given, encoder):
+            _UNRELATED.add(type(obj))
+            encoder.delegate(codec_by_type(type(obj)), obj, node)
+            return
+        node["class"] = encoder.name(type(obj))
         is_conventional = list(given.iterdir()) == [given / name] and (given / name).is_dir()
         node["given"] = "parent" if is_conventional else "folder"
         encoder.attach_folder(given / name if is_conventional else given)
@@ -95,7 +101,7 @@ class CustomSaveCodec(Codec):
         # The records that its `load` will open have their classes in there.
         matcher.supply(live, deeply=True)
         if not can_load_state(live):
-            return matcher.replace(live, node, path)
+            return _match_twin(live, node, path, matcher)
         matcher.pair(live, node, path)
         (twin,) = matcher.load(node)
         if not can_load_state(twin):
@@ -110,25 +116,54 @@ class CustomSaveCodec(Codec):
         return codec_by_type(type(live)).live_part(live, name)
 
 
-def _save_into(obj: object, given: Path, subject: str) -> None:
-    """Call an object's `save`, and check that it kept to the protocol."""
+def _match_twin(live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> Value:
+    """The live object takes on the state of the one that its `load` returns, or else gives way to that."""
+    if matcher.counterpart(node) is None and matcher.means(node["class"], type(live)):
+        (twin,) = matcher.load(node)
+        if adopt(live, twin, path, matcher):
+            matcher.pair(live, node, path)
+            return matcher.add(Update(path, live, discard, (AsStored(node),)))
+        matcher.stand_in(twin, node)
+    return matcher.replace(live, node, path)
+
+
+def _saved_into(obj: object, given: Path, encoder: Encoder) -> bool:
+    """Call an object's `save`. Return False if that turns out to be an unrelated method of the same name."""
+    given.mkdir()
+    subject = f"The `save` of {full_classname(type(obj))}, at {show(encoder.path)},"
+    outer = nested_calls.OuterSave(given, encoder.context, tuple(encoder.path))
+    options = resolve(nested_pickle_fallback=encoder.context.options.pickle_fallback)
+    is_duck = not nested_calls.inherits_recordable(type(obj))
     try:
-        if nested_calls.call(obj, "save", given) is False:
-            raise StorageError(f"{subject} returned False, so nothing was saved.")
-    except IsADirectoryError as error:
-        if str(error.filename) != str(given):
+        with nested_calls.holding(nested_calls.saving, outer), passed_on(options):
+            if nested_calls.call(obj, "save", given) is False:
+                raise StorageError(f"{subject} returned False, so nothing was saved.")
+    except Exception as error:
+        if not _wants_a_file_name(error, given):
+            raise
+        if is_duck:
+            return False
+        if not isinstance(error, IsADirectoryError):
             raise
         raise UnsupportedError(
             f"{subject} takes its directory for a file.",
             remedy="Write inside it, or store the class through `recordable.register`, which leaves its `save` "
             "alone.",
         ) from error
-    if beside := [path.name for path in given.parent.iterdir() if path != given]:
-        raise UnsupportedError(
-            f"{subject} wrote {beside[0]} beside its directory.", remedy="Write inside it."
-        )
-    if not given.is_dir():
-        raise UnsupportedError(f"{subject} removed its directory.", remedy="Write inside it.")
+    beside = [path.name for path in given.parent.iterdir() if path != given]
+    if (beside or not given.is_dir()) and not is_duck:
+        fault = f"wrote {beside[0]} beside its directory" if beside else "removed its directory"
+        raise UnsupportedError(f"{subject} {fault}.", remedy="Write inside it.")
+    return given.is_dir() and not beside
+
+
+def _wants_a_file_name(error: Exception, given: Path) -> bool:
+    """It opened the folder as a file, which torch reports in words alone, or took the path for a string."""
+    if isinstance(error, IsADirectoryError):
+        return str(error.filename) == str(given)
+    if isinstance(error, TypeError | AttributeError):
+        return f"'{type(given).__name__}'" in str(error)
+    return isinstance(error, RuntimeError) and os.strerror(errno.EISDIR) in str(error)
 
 
 def _class_to_call(stored: str, importer: Importer) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 
 from recordable.codecs.python.state import can_hold, is_attributes, set_attributes, set_state
 from recordable.engine.codec import Matcher
-from recordable.engine.live import holds_state, reachable
+from recordable.engine.live import holds_state, is_trained, reachable
 from recordable.engine.plan import Entries, Keep, Replace, Update, Value
-from recordable.format.records import Node, Tagged
+from recordable.format.records import Node, Tagged, has_tag
 from recordable.paths import TreePath
 
 
@@ -46,7 +46,7 @@ def match_entries(
             continue
         if matcher.selects(place):
             if not by_name and not holds_state(value, counts_arrays=isinstance(key, str)):
-                if any(map(_is_trained, reachable(value))):
+                if any(map(is_trained, reachable(value))):
                     matcher.different(place)
                 continue
             matcher.missing(place)
@@ -54,15 +54,19 @@ def match_entries(
     return Entries(values)
 
 
-def _is_trained(value: Any) -> bool:
-    return hasattr(type(value), "is_leaf") and value.is_leaf is True and value.requires_grad
-
-
 def _drop_unless_paired(values: dict[Any, Value], node: Node, path: TreePath, matcher: Matcher) -> None:
     """A module is added to a container only if the target has that module elsewhere."""
     if matcher.holds_state(node):
         del values[path[-1]]
         matcher.unexpected(path)
+
+
+def match_other_kind(array: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+    """Data may have been `None` when it was saved, and a scalar may have been a number. Else it is a mismatch."""
+    is_number = type(node) in (bool, int, float) or has_tag(node, "int", "float", "complex", "numpy.scalar")
+    is_ordinary = node is None or (is_number and not array.ndim)
+    is_data = is_ordinary and not (matcher.in_place or is_trained(array))
+    return (matcher.replace if is_data else matcher.wrong_kind)(array, node, path)
 
 
 def check_positions(items: Entries, path: TreePath, matcher: Matcher) -> None:

@@ -14,6 +14,8 @@ from recordable.paths import TreePath
 
 
 class GeneratorCodec(Codec):
+    is_generator = True
+
     def algorithm(self, generator: Any) -> str:
         """States fit only generators of the same algorithm."""
         raise NotImplementedError

@@ -8,7 +8,7 @@ import inspect
 from typing import Any
 
 from recordable.codecs.python.entries import match_state
-from recordable.codecs.python.state import decode_state, encode_state, merged_slots
+from recordable.codecs.python.state import blank, decode_state, encode_state, merged_slots, native_base
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Decoder, Encoder, Matcher, Unstorable, has_state_dict
@@ -20,6 +20,8 @@ from recordable.format.records import Node, Tagged, has_tag
 from recordable.names import full_classname, importable_name, module_name, package_of
 from recordable.paths import TreePath
 from recordable.trust.origins import is_own_code
+
+_NEW = vars(copyreg)["__newobj__"]
 
 
 def _has_own_recipe(cls: Any) -> bool:
@@ -33,7 +35,17 @@ def _recipe(obj: Any) -> Any:
         recipe = cls.__reduce_ex__(obj, 4)
     except Exception as error:
         raise Unstorable(f"it is a {full_classname(cls)}, which has no state that can be read") from error
-    return recipe if isinstance(recipe, str) else (*recipe, None)
+    if isinstance(recipe, str):
+        return recipe
+    is_all_in_state = native_base(cls) is object and cls.__getstate__ is object.__getstate__
+    if recipe[0] is getattr(copyreg, "__newobj_ex__", None) and is_all_in_state:
+        return (
+            _NEW,
+            (cls,),
+            *recipe[2:],
+            None,
+        )  # Whatever `__new__` made of its keywords is among the attributes.
+    return (*recipe, None)
 
 
 @codec
@@ -53,13 +65,13 @@ class ObjectCodec(StatefulCodec):
             encoder.retag(node, "global")["class"] = encoder.name(obj, name)
             return
         make, arguments, state, *items = recipe
-        is_new = make is getattr(copyreg, "__newobj__", None) and arguments[0] is cls
+        is_new = make is _NEW and arguments[0] is cls
         if not (is_new or make is cls) or any(each is not None for each in items):
             raise Unstorable(f"it is a {full_classname(cls)}, which only pickle knows how to rebuild")
         node["class"] = encoder.name(cls)
         # A hole in the middle of another library's object is of no use: there the whole object is the gap.
         keeps_gaps = has_state_dict(obj) or is_own_code(package_of(module_name(cls)))
-        with encoder.scope(allows_gaps=None if keeps_gaps else False):
+        with encoder.scope(allows_gaps=None if keeps_gaps else False, allows_code_gaps=True):
             with encoder.ingredients_of(obj):
                 if not is_new:
                     node["call"] = encoder.encode_items(arguments)
@@ -79,7 +91,7 @@ class ObjectCodec(StatefulCodec):
                 file=node.record,
             )
         arguments = [decoder.decode(each) for each in node.get("call") or node.get("new") or []]
-        obj = decoder.remember(node, cls(*arguments) if "call" in node else cls.__new__(cls, *arguments))
+        obj = decoder.remember(node, cls(*arguments) if "call" in node else blank(cls, arguments))
         decode_state(obj, node, decoder)
         _add_new_fields(obj)
         return obj

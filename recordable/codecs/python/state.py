@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from recordable.engine.builder import Fields
@@ -45,6 +46,23 @@ def decode_state(obj: object, node: Tagged, decoder: Decoder) -> None:
         set_state(obj, decoder.decode_fields(node["attributes"]))
     elif "state" in node:
         set_state(obj, decoder.decode(node["state"]))
+
+
+def native_base(cls: type) -> Any:
+    """Return the nearest class that is written in C, whose `__new__` makes the instances."""
+    return next(
+        base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+    )
+
+
+def blank(cls: Any, arguments: Sequence[Any] = ()) -> Any:
+    """Return an instance with no state. A `__new__` that wants other arguments is skipped, as `__init__` is."""
+    if arguments and not inspect.isfunction(cls.__getnewargs__):  # They are the value of an `int` or a `str`.
+        return native_base(cls).__new__(cls, *arguments)
+    try:
+        return cls.__new__(cls, *arguments)
+    except TypeError:
+        return native_base(cls).__new__(cls, *arguments)
 
 
 def _is_slot(cls: type, name: str) -> bool:

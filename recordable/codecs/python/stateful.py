@@ -6,6 +6,8 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+from recordable.codecs.python.beside import match_beside_state_dict
+from recordable.codecs.python.state import is_attributes
 from recordable.engine.builder import Fields, replace_node
 from recordable.engine.codec import (
     MISSING,
@@ -85,6 +87,17 @@ class StatefulCodec(Codec):
     def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         raise NotImplementedError
 
+    def settings(self, live: Any) -> Mapping[Any, Any]:
+        """The attributes that are stored, so that none which `__getstate__` keeps secret is among them."""
+        if "attributes" not in self.declared.fields:
+            return {}
+        try:
+            stored = self.live_part(live, "attributes")
+        except Exception:  # Saving it will say what is wrong.
+            return {}
+        attributes = stored if is_attributes(stored) else {}
+        return {name: value for name, value in attributes.items() if not self.is_bookkeeping(live, name)}
+
     def encode_state_dict(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         node["state_dict"] = encoder.encode_here(_snapshot(obj))
 
@@ -100,8 +113,20 @@ def is_bare_state(node: Node) -> bool:
     return container_base(node) == "dict" and is_builtin
 
 
+def is_of_other_class(live: object, node: Node, matcher: Matcher) -> bool:
+    if not has_field(node, "state_dict"):
+        return not is_bare_state(node)
+    return node.class_name is not None and not matcher.means(node.class_name, type(live))
+
+
 def match_state_dict(live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-    """`load_state_dict` is called last of all, since the state may refer to anything else that is restored."""
+    if has_field(node, "state_dict"):
+        match_beside_state_dict(live, node, path, matcher)
+    return hand_over_state_dict(live, node, path, matcher)
+
+
+def hand_over_state_dict(live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+    """`load_state_dict` is called late, since the state may refer to anything else that is restored."""
     if is_bare_state(node):
         if not isinstance(current := live.state_dict(), Mapping):
             return matcher.wrong_kind(live, node, path)
@@ -116,7 +141,7 @@ def match_state_dict(live: Any, node: Node, path: TreePath, matcher: Matcher) ->
         return matcher.wrong_kind(live, node, path)
     if doubts:
         matcher.defer(_rehearse, live, state, doubts, matcher)
-    return matcher.add(LoadState(path, live, load_state_dict, (Build(state),), Turn.LAST))
+    return matcher.add(LoadState(path, live, load_state_dict, (Build(state),), Turn.LOAD))
 
 
 def _compare_bare_state(
@@ -189,8 +214,8 @@ class StateOnlyCodec(Codec):
     tag = "state"
     takes_subclasses = True
 
-    def __init__(self, *types: type) -> None:
-        self.types = types
+    def __init__(self, *types: type, is_generator: bool = False) -> None:
+        self.types, self.is_generator = types, is_generator
 
     def folder(self, obj: Any) -> Folder:
         return Folder.AS_ENTRY
@@ -198,8 +223,17 @@ class StateOnlyCodec(Codec):
     def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         node["class"] = encoder.name(type(obj))
         encoder.note_place(obj)
+        if self.is_generator:  # Any other object's `state_dict` may draw from it.
+            encoder.at_the_end(self._encode_state, obj, node)
+        else:
+            self._encode_state(obj, node, encoder)
+
+    def _encode_state(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         with encoder.scope(allows_gaps=False, splits_records=False):
             node["state_dict"] = encoder.encode_here(obj.state_dict())
+
+    def settings(self, live: Any) -> Mapping[Any, Any]:
+        return {} if self.is_generator else live.state_dict()
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return decoder.importer.resolve_class(node["class"])._holding(decoder.decode(node["state_dict"]))
@@ -213,13 +247,14 @@ class StateOnlyCodec(Codec):
         (state,) = matcher.load(node)
         for problem in live._differences(state):
             matcher.mismatch(live, path, problem)
-        return matcher.add(LoadState(path, live, load_state_dict, (AsStored(node),), Turn.LAST))
+        turn = Turn.SEED if self.is_generator else Turn.LOAD
+        return matcher.add(LoadState(path, live, load_state_dict, (AsStored(node),), turn))
 
 
-def stored_as_state(cls: T) -> T:
+def stored_as_state(cls: T, *, is_generator: bool = False) -> T:
     """Class decorator for `StateOnlyCodec`. The class is stored under its public name."""
     cls.__module__ = "recordable"
-    route(StateOnlyCodec(cls))
+    route(StateOnlyCodec(cls, is_generator=is_generator))
     return cls
 
 

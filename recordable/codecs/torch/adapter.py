@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from recordable.codecs.python.entries import match_other_kind
 from recordable.codecs.python.state import attributes_of
 from recordable.codecs.torch import private
 from recordable.codecs.torch.devices import device_for
@@ -30,7 +31,7 @@ from recordable.engine.codec import TIED_BUT_DIFFERENT, ArrayCodec, Decoder, Enc
 from recordable.engine.live import are_equal
 from recordable.engine.plan import CopyInto, Keep, Value
 from recordable.engine.registry import add_variant
-from recordable.format.records import Node, Tagged, has_tag, is_tensor
+from recordable.format.records import Node, Tagged, has_tag, is_tensor, view_of
 from recordable.paths import TreePath
 
 TENSOR = "torch.tensor"
@@ -90,7 +91,7 @@ class TensorAdapter(ArrayCodec):
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if not (is_tensor(node) or has_tag(node, "registered")):
-            return matcher.wrong_kind(live, node, path)
+            return match_other_kind(live, node, path, matcher)
         matcher.pair(live, node, path)
         is_opaque = private.has_own_dispatch(type(live)) and not live.is_nested
         if is_opaque or node.tag in ("registered", "torch.wrapper"):
@@ -100,7 +101,9 @@ class TensorAdapter(ArrayCodec):
         if node["dtype"] != NAMES[live.dtype]:
             matcher.different(path)
         match_attributes(live, node, path, matcher)
-        return Keep(live) if live.is_meta else self.add_copy(live, node, path, matcher)
+        if "device" in node and not live.is_meta:
+            matcher.note_device(node["device"], str(live.device))
+        return Keep(live) if node.get("device") == "meta" else self.add_copy(live, node, path, matcher)
 
     def add_copy(
         self, live: Any, node: Tagged, path: TreePath, matcher: Matcher, memory: Hashable = None
@@ -108,7 +111,7 @@ class TensorAdapter(ArrayCodec):
         """Two live entries that are one tensor, or the same `memory`, cannot take different values."""
         if (other := matcher.first_source(memory or id(live), node)) is node:
             return matcher.add(CopyInto(path, live, node))
-        is_same = are_equal(*matcher.load(other, node))
+        is_same = (view_of(node) and view_of(node) == view_of(other)) or are_equal(*matcher.load(other, node))
         return Keep(live) if is_same else matcher.mismatch(live, path, TIED_BUT_DIFFERENT)
 
     def _match_by_trial(self, live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> Value:
@@ -162,7 +165,9 @@ def is_wrapper_like(live: object, node: Node, matcher: Matcher) -> bool:
 def meta_misfit(live: torch.Tensor, node: Tagged) -> str | None:
     if live.is_meta == (node.get("device") == "meta"):
         return None
-    return _TO_EMPTY if live.is_meta else "the stored tensor is on the meta device, and has no values"
+    if not live.is_meta:
+        return "the stored tensor is on the meta device, and has no values"
+    return None if live.layout is torch.strided and not private.has_own_dispatch(type(live)) else _TO_EMPTY
 
 
 def _kind(tensor: torch.Tensor) -> str:

@@ -94,7 +94,7 @@ def _match_progress(
             visited.add(id(node))
         if not matcher.selects(place):
             continue
-        if can_load_state(live) or codec_for(type(live)).tag in _GENERATORS or has_tag(node, *_GENERATORS):
+        if can_load_state(live) or codec_for(type(live)).is_generator or has_tag(node, *_GENERATORS):
             if live is None or node is None:
                 (matcher.missing if node is None else matcher.unexpected)(place)
             else:

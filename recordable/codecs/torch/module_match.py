@@ -9,25 +9,23 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from recordable.codecs.python.state import attributes_of
 from recordable.codecs.python.stateful import compare_state
 from recordable.codecs.torch import private
 from recordable.codecs.torch.adapter import is_wrapper_like, meta_misfit
-from recordable.codecs.torch.memory import is_ordinary
+from recordable.codecs.torch.memory import is_ordinary, plain
 from recordable.codecs.torch.metadata import match_attributes
-from recordable.codecs.torch.saved_weights import SavedWeights, is_derived, saved_weights
+from recordable.codecs.torch.module_attributes import is_on_meta, match_structure
+from recordable.codecs.torch.saved_weights import SavedWeights, saved_weights
 from recordable.codecs.torch.values import constant_name
 from recordable.codecs.torch.wrappers import Weights, longest_prefix, refuse_older_fsdp, unwrap
 from recordable.engine.codec import MISSING, UNEXPECTED, Matcher
 from recordable.engine.plan import AsStored, Entries, Keep, LoadState, Replace, Turn, Update, Value
 from recordable.engine.registry import codec_for
 from recordable.format.records import Node, Tagged, follow, has_field, has_tag, is_tensor
-from recordable.format.tags import Kind
 from recordable.paths import TreePath
-
-_INFERRED_SIZES = ("in_features", "in_channels", "num_features")
-"""What a lazy module leaves at 0 until it creates its weights, which a restore does in its stead."""
 
 
 def match_module(live: nn.Module, node: Node, path: TreePath, matcher: Matcher) -> Value:
@@ -36,38 +34,50 @@ def match_module(live: nn.Module, node: Node, path: TreePath, matcher: Matcher) 
     saved = saved_weights(node, matcher)
     if saved is None:
         return matcher.wrong_kind(live, node, path)
-    _pair_submodules(module, node, path, matcher)
-    _WeightMatch(module, saved, path, matcher).run()
+    weights = Weights(module)
+    match_structure(module, weights, node, path, matcher)
+    _WeightMatch(module, weights, saved, path, matcher).run()
     return Keep(live)
 
 
 class _WeightMatch:
     """Plain weights are filled in place. A module that loads in its own way gets `load_state_dict`."""
 
-    def __init__(self, module: nn.Module, saved: SavedWeights, path: TreePath, matcher: Matcher) -> None:
-        self._module, self._saved, self._path, self._matcher = module, saved, path, matcher
-        self._weights = weights = Weights(module)
-        overrides = type(module).load_state_dict is not nn.Module.load_state_dict
-        custom = [prefix for prefix, each in weights.modules.items() if private.loads_in_its_own_way(each)]
-        self._custom = ("",) if overrides else tuple(custom)
+    def __init__(
+        self, module: nn.Module, weights: Weights, saved: SavedWeights, path: TreePath, matcher: Matcher
+    ) -> None:
+        self._module, self._weights, self._saved = module, weights, saved
+        self._path, self._matcher = path, matcher
+        self._custom = _custom_prefixes(module, weights, saved)
         self._handed: dict[str, Node] = {}
         """What `load_state_dict` gets as new values."""
         self._withheld: set[str] = set()
 
     def run(self) -> None:
         matcher, weights = self._matcher, self._weights
-        names = [name for name in {**weights.values, **self._saved.nodes} if matcher.selects(self._at(name))]
+        names = list(filter(self._is_selected, {**weights.values, **self._saved.nodes}))
         self._settle([doubt for name in names for doubt in self._match(name)])
         if self._handed or self._withheld:
             values = Entries({name: AsStored(node) for name, node in self._handed.items()})
             arguments = weights, values, self._withheld, self._saved.versions
             matcher.add(LoadState(self._path, self._module, _load_values, arguments))
+        if any(map(is_on_meta, weights.values.values())):
+            self._finish_materializing()
         for prefix, name, loaded in self._saved.attributes:
             if prefix in weights.modules and matcher.selects(place := self._at(prefix + name)):
                 matcher.expect(weights.modules[prefix], loaded, place)
 
     def _at(self, name: str) -> TreePath:
         return (*self._path, *name.split("."))
+
+    def _is_selected(self, name: str) -> bool:
+        """An optimizer still knows a weight that is left out by its name."""
+        if self._matcher.selects(place := self._at(name)):
+            return True
+        self._matcher.leave_alone(live := self._weights.values.get(name))
+        if isinstance(live, nn.Parameter) and is_tensor(node := follow(self._saved.nodes.get(name))):
+            self._matcher.refer(live, node, place)
+        return False
 
     def _is_custom(self, name: str) -> bool:
         return name.startswith(self._custom) or private.is_extra_state(name)
@@ -80,9 +90,8 @@ class _WeightMatch:
             yield name, MISSING
             return
         node, live = follow(self._saved.nodes[name]), self._weights.values.get(name)
-        was_parameter, was_trained = has_field(node, "parameter"), has_field(node, "requires_grad")
-        if was_parameter and isinstance(live, nn.Parameter) and live.requires_grad != was_trained:
-            matcher.different((*place, "requires_grad"))
+        if isinstance(live, nn.Parameter) and is_tensor(node) and self._match_parameter(name, live, node):
+            return
         if name not in self._weights.values:
             if is_tensor(node) and self._add_new_buffer(name, node):
                 return
@@ -99,10 +108,45 @@ class _WeightMatch:
                 problems = compare_state(live, node, place, matcher)
                 yield from ((name, problem) for at, problem in problems if at is place)
 
+    def _match_parameter(self, name: str, live: nn.Parameter, node: Tagged) -> bool:
+        """See to its flag and its tie. Return whether it gives way to the weight that it was tied to."""
+        matcher, place = self._matcher, self._at(name)
+        if "parameter" in node and live.requires_grad != (was_trained := "requires_grad" in node):
+            if matcher.scope.attributes and (live.is_floating_point() or live.is_complex()):
+                matcher.add(Update(place, live, torch.Tensor.requires_grad_, (was_trained,)))
+            else:
+                matcher.different((*place, "requires_grad"))
+        if (first := matcher.first_target(node, live)) is live:
+            return False
+        if live.is_meta and self._weights.owns(name) and not self._is_custom(name):
+            prefix = longest_prefix(name, self._weights.modules)
+            matcher.add(Update(place, self._weights.modules[prefix], setattr, (name[len(prefix) :], first)))
+            return True
+        if not (
+            is_ordinary(live) and is_ordinary(first) and plain(live).data_ptr() == plain(first).data_ptr()
+        ):
+            matcher.different(place)
+        return False
+
+    def _finish_materializing(self) -> None:
+        """Its tensors come to life on the CPU, and go on to wherever its other weights are."""
+        tensors = [each for each in self._weights.values.values() if isinstance(each, torch.Tensor)]
+        if device := next((each.device for each in tensors if not (each.is_meta or each.is_cpu)), None):
+            new = list(filter(is_on_meta, (*self._module.parameters(), *self._module.buffers())))
+            self._matcher.add(Update(self._path, new, _move, (device,)))
+        self._matcher.defer(self._report_buffers_on_meta)
+
+    def _report_buffers_on_meta(self) -> None:
+        """A bare `state_dict` has no values for the non-persistent ones."""
+        for prefix, module in self._weights.modules.items():
+            for name, buffer in private.non_persistent_buffers(module).items():
+                if is_on_meta(buffer) and not self._matcher.is_spoken_for(buffer):
+                    self._matcher.different(self._at(prefix + name))
+
     def _match_handed(self, live: Any, node: Node, path: TreePath) -> Iterator[str]:
         """See to what `load_state_dict` would pass over in silence, such as a scale that `copy_` forgets."""
         matcher = self._matcher
-        if is_wrapper_like(live, node, matcher):
+        if is_wrapper_like(live, node, matcher) or is_on_meta(live):
             matcher.match(live, node, path, in_place=True)
             return
         matcher.pair(live, node, path)
@@ -132,13 +176,17 @@ class _WeightMatch:
         devices = (each.device for each in self._weights.values.values() if isinstance(each, torch.Tensor))
         arguments = short, Replace(node, self._at(name)), next(devices, None)
         # Not first, since `load_state_dict` is given the names that the module had when it was matched.
-        self._matcher.add(Update(self._at(name), owner, _set_buffer, arguments, Turn.SECOND))
+        self._matcher.add(Update(self._at(name), owner, _set_buffer, arguments, Turn.COMPLETE))
         return True
 
     def _settle(self, doubts: list[tuple[str, str]]) -> None:
         """A module with its own loading may rename or resize, so a copy of it is asked."""
         is_settled = any(self._is_custom(name) for name, _ in doubts) and self._rehearse(doubts)
         for name, problem in doubts:
+            if problem in (MISSING, UNEXPECTED):
+                self._note_orphan(
+                    self._weights.values[name] if problem == MISSING else self._saved.nodes[name]
+                )
             if is_settled and self._is_custom(name):
                 continue
             self._withheld.discard(name)
@@ -150,16 +198,72 @@ class _WeightMatch:
             else:
                 self._matcher.mismatch(self._module, self._at(name), problem)
 
+    def _note_orphan(self, weight: Any) -> None:
+        if id(weight) not in self._matcher.former_names:
+            self._matcher.orphans.add(id(follow(weight)))
+
     def _rehearse(self, doubts: list[tuple[str, str]]) -> bool:
         self._withheld &= {name for name, _ in doubts if self._is_custom(name)}
+        if any(is_on_meta(self._weights.values[name]) for name in self._withheld):
+            return False  # Copying into it would do nothing.
         values = dict(zip(self._handed, self._matcher.load(*self._handed.values()), strict=True))
         try:
             state = _state_dict(self._weights, values, self._withheld, self._saved.versions)
             stand_in, state = copy.deepcopy((self._module, state))
-            stand_in.load_state_dict(state)
+            given = {name: state[self._weights.live_name(name)] for name in values}
+            with _CopiesNoted() as copies:
+                stand_in.load_state_dict(state)
         except Exception:
             return False
+        self._follow_renames(given, Weights(stand_in).values, copies.sources)
         return True
+
+    def _follow_renames(self, given: dict[str, Any], filled: dict[str, Any], sources: dict[int, Any]) -> None:
+        """Pair each weight with the stored one that its module's code copied into it, for an optimizer's sake."""
+        names = {id(value): name for name, value in given.items()}
+        for name in self._withheld:
+            if (former := names.get(id(sources.get(id(filled.get(name)))))) is not None:
+                live = self._weights.values[name]
+                self._matcher.pair(live, follow(self._handed[former]), self._at(name))
+                self._matcher.former_names[id(live)] = former
+
+
+class _CopiesNoted(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.sources: dict[int, Any] = {}
+        """What was copied into each tensor, by that one's id."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.copy_ and len(args) > 1:
+            self.sources[id(args[0])] = args[1]
+        return function(*args, **(kwargs or {}))
+
+
+def _custom_prefixes(module: nn.Module, weights: Weights, saved: SavedWeights) -> tuple[str, ...]:
+    """Return the submodules that get their weights from `load_state_dict`."""
+    if type(module).load_state_dict is not nn.Module.load_state_dict:
+        return ("",)
+    unlike = {prefix for name in weights.values.keys() ^ saved.nodes.keys() for prefix in _prefixes(name)}
+    prefixes = [
+        prefix
+        for prefix, each in weights.modules.items()
+        if private.loads_in_its_own_way(each) or (prefix in unlike and private.may_accept_other_names(each))
+    ]
+    # torch also takes a vector of one element for a scalar.
+    scalars = (
+        name for name, value in weights.values.items() if isinstance(value, torch.Tensor) and not value.ndim
+    )
+    vectors = (
+        name
+        for name in scalars
+        if is_tensor(node := follow(saved.nodes.get(name))) and node.get("shape") == [1]
+    )
+    return (*prefixes, *vectors)
+
+
+def _move(tensors: list[torch.Tensor], device: torch.device) -> None:
+    for tensor in (each for each in tensors if not each.is_meta):
+        tensor.data = tensor.data.to(device)
 
 
 def _state_dict(
@@ -182,43 +286,5 @@ def _set_buffer(module: nn.Module, name: str, tensor: torch.Tensor, device: torc
     setattr(module, name, tensor.to(device or tensor.device))
 
 
-def _set_derived(module: nn.Module, name: str, stored: torch.Tensor) -> None:
-    setattr(module, name, stored.detach().to(getattr(module, name)))
-
-
-def _has_shape_of(live: object, node: Node) -> bool:
-    return isinstance(live, torch.Tensor) and is_tensor(node) and node.get("shape") == list(live.shape)
-
-
 def _prefixes(name: str) -> list[str]:
     return ["", *(name[: index + 1] for index, letter in enumerate(name) if letter == ".")]
-
-
-def _is_of_class(module: nn.Module, name: str, matcher: Matcher) -> bool:
-    """A lazy module counts as what it will become, too."""
-    classes = private.class_before_sharding(type(module)), getattr(type(module), "cls_to_become", None)
-    return any(cls and matcher.means(name, cls) for cls in classes)
-
-
-def _pair_submodules(module: nn.Module, node: Node, path: TreePath, matcher: Matcher) -> None:
-    """Their plain attributes keep their live values, but for those that follow from the weights."""
-    if not isinstance(node, Tagged) or node.kind is Kind.CONTAINER:
-        return
-    is_done = matcher.counterpart(node) is not None
-    matcher.pair(module, node, path)
-    if is_done:
-        return
-    matcher.supply(module, deeply=node.kind is Kind.CUSTOM_SAVE)
-    if "class" in node and "parametrized" not in node and not _is_of_class(module, node["class"], matcher):
-        matcher.different(path)
-    is_lazy, live = isinstance(module, nn.modules.lazy.LazyModuleMixin), vars(module)
-    for name, child in (node.get("buffers", {}) | node.get("attributes", {})).items():
-        if not matcher.selects(place := (*path, name)):  # Asked of each, so that a selector may name any.
-            continue
-        if is_lazy and name in _INFERRED_SIZES and live.get(name) == 0 and type(child) is int:
-            matcher.add(Update(place, module, setattr, (name, Replace(child, place))))
-        elif is_derived(module, name) and _has_shape_of(live.get(name), child := follow(child)):
-            matcher.add(Update(place, module, _set_derived, (name, Replace(child, place))))
-    for name, child in node.get("modules", {}).items():
-        if private.children(module).get(name) is not None and matcher.selects((*path, name)):
-            _pair_submodules(unwrap(private.children(module)[name]), follow(child), (*path, name), matcher)

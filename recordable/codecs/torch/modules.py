@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from torch import nn
-from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
 from recordable.codecs.python.objects import ObjectCodec
-from recordable.codecs.python.state import encode_state, is_attributes, merged_slots, set_state
+from recordable.codecs.python.state import blank, encode_state, is_attributes, merged_slots, set_state
 from recordable.codecs.python.stateful import ShellCodec, StatefulCodec
 from recordable.codecs.torch import private
 from recordable.codecs.torch.module_match import match_module
@@ -55,8 +54,7 @@ class ModuleCodec(StatefulCodec):
         return unwrap(obj)
 
     def stored_class(self, obj: Any) -> Any:
-        cls = parametrize.type_before_parametrizations(obj) if _is_parametrized(obj) else type(obj)
-        return private.class_before_sharding(cls)
+        return private.stored_class(obj)
 
     def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         # Only the outermost module of a record needs a `state_dict`: it names all the weights.
@@ -89,7 +87,7 @@ class ModuleCodec(StatefulCodec):
         if type(obj).__module__.startswith(("torch.jit.", "torch.fx.")):
             raise Unstorable("it is made of generated code")
         node["class"] = encoder.name(self.stored_class(obj))
-        if _is_parametrized(obj):
+        if private.is_parametrized(obj):
             node["parametrized"] = list(obj.parametrizations)
         if not _has_usual_form(state):
             node["state"] = encoder.encode_here(state)
@@ -118,7 +116,7 @@ class ModuleCodec(StatefulCodec):
 
     def new(self, node: Tagged, decoder: Decoder) -> Any:
         cls = decoder.importer.resolve_class(node["class"], nn.Module)
-        return cls.__new__(cls)
+        return blank(cls)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         module = decoder.remember(node, self.new(node, decoder))
@@ -166,6 +164,13 @@ class ModuleCodec(StatefulCodec):
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
         return private.is_hook_table(str(name)) or name == "_metadata"  # A bare `state_dict` has that.
 
+    def settings(self, live: Any) -> Mapping[Any, Any]:
+        own = {name: value for name, value in super().settings(live).items() if name not in _BLANK}
+        return own | private.children(live)
+
+    def is_hook(self, name: str) -> bool:
+        return private.is_hook_table(name)
+
     def steps(self, key: Hashable) -> TreePath:
         return tuple(key.split(".")) if isinstance(key, str) else (key,)
 
@@ -183,12 +188,11 @@ class HandleCodec(ObjectCodec):
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
         return True
 
+    def is_hook(self, name: str) -> bool:
+        return True
+
 
 def _has_usual_form(state: Any) -> bool:
     return is_attributes(state) and all(
         name in state and all(map(is_plain_key, state[name])) for name in private.MODULE_CHILDREN
     )
-
-
-def _is_parametrized(module: Any) -> bool:
-    return type(module).__module__ == parametrize.__name__ and "parametrizations" in private.children(module)

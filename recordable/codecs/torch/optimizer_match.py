@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,63 +13,98 @@ from torch.optim import Optimizer
 from recordable.codecs.python.stateful import fill_gaps
 from recordable.codecs.torch.adapter import is_wrapper_like
 from recordable.codecs.torch.memory import PLAIN_TYPES, is_ordinary
+from recordable.codecs.torch.optimizer_load import load_optimizer
+from recordable.codecs.torch.optimizer_order import Slot, pair_slots
 from recordable.codecs.torch.values import constant, constant_name
 from recordable.engine.codec import Matcher, shape_difference
-from recordable.engine.plan import Build, LoadState
+from recordable.engine.plan import Build, LoadState, Turn, Update
 from recordable.engine.registry import codec_for
 from recordable.format.records import Node, Tagged, entries, follow, has_field, is_plain, is_tensor
+from recordable.format.tags import Kind
 from recordable.paths import TreePath
 
 
 def match_optimizer(
-    live: Optimizer,
-    parameters: list[list[Node]] | None,
-    saved: dict[str, Node],
-    path: TreePath,
-    matcher: Matcher,
+    live: Optimizer, node: Node, saved: dict[str, Node], path: TreePath, matcher: Matcher
 ) -> None:
-    """`parameters` are the nodes of each group's. A bare `state_dict` says nothing of them but their number."""
+    """`saved` is the `state_dict` of the node, in torch's form."""
     groups = [matcher.entries(group) for _, group in entries(saved["param_groups"])]
-    if parameters is None:
-        parameters = [[None] * len(entries(group["params"])) for group in groups]
-    sizes, stored_sizes = [len(group["params"]) for group in live.param_groups], list(map(len, parameters))
-    if sizes != stored_sizes:
-        problem = f"stored with groups of {stored_sizes} parameters, but the target has {sizes}"
-        matcher.mismatch(live, path, problem)
+    ours, theirs = _live_slots(live), _stored_slots(node, groups)
+    _refuse_replaced(live, [each.parameter for each in theirs], path, matcher)
+    pairs = pair_slots(ours, theirs, matcher)
+    if not _report_unpaired(live, groups, ours, theirs, pairs, path, matcher):
         return
 
-    states, orders, recast = matcher.entries(saved["state"]), [], set()
-    for number, (group, stored, listed) in enumerate(zip(live.param_groups, groups, parameters, strict=True)):
-        place, nodes = (*path, "param_groups", number), list(map(follow, listed))
-        keys, names = _items(stored.get("params")), _items(stored.get("param_names"))
-        _refuse_replaced(live, nodes, path, matcher)
-        orders.append(_order(group, nodes, names, place, matcher))
-        for position, (parameter, at) in enumerate(zip(group["params"], orders[-1], strict=True)):
-            node, state_path = nodes[at], (*path, "state", keys[at])
-            has_shape = not (is_lazy(parameter) or parameter.is_nested)
-            if has_shape and has_field(node, "shape") and list(parameter.shape) != node["shape"]:
-                problem = f"its parameter was {shape_difference(parameter, node)}"
-                matcher.mismatch(parameter, state_path, problem)
-                continue
-            if node is not None:
-                matcher.refer(parameter, node, (*place, "params", position))
-            if not (isinstance(node, Tagged) and node.get("dtype") == constant_name(parameter.dtype)):
-                recast.add(id(parameter))
-            current = live.state.get(parameter, {})
-            state = states.get(keys[at])
-            _match_state(parameter, current, state, state_path, matcher, is_known=node is not None)
-        for key, value in group.items():  # Captured graphs rely on the address of a tensor `lr`.
-            if not (isinstance(value, torch.Tensor) and is_tensor(setting := follow(stored.get(key)))):
-                continue
-            # Groups that share one may have diverged.
-            if matcher.first_source(("setting", id(value)), setting) is setting:
-                matcher.match(value, setting, (*place, key), always=True)
+    states, recast = matcher.entries(saved["state"]), set()
+    for slot, stored in pairs.items():
+        parameter, state_path = slot.parameter, (*path, "state", stored.key)
+        if not match_parameter(parameter, stored.parameter, node, slot.path(path), matcher):
+            problem = f"its parameter was {shape_difference(parameter, stored.parameter)}"
+            matcher.mismatch(parameter, state_path, problem)
+            continue
+        is_known = stored.parameter is not None
+        if not (is_known and stored.parameter.get("dtype") == constant_name(parameter.dtype)):
+            recast.add(id(parameter))
+        current = live.state.get(parameter, {})
+        _match_state(parameter, current, states.get(stored.key), state_path, matcher, is_known=is_known)
+    for number, (group, settings) in enumerate(zip(live.param_groups, groups, strict=False)):
+        _match_tensor_settings(group, settings, (*path, "param_groups", number), matcher)
     fill_gaps({"param_groups": live.param_groups}, saved, path, matcher)
-    matcher.add(LoadState(path, live, _load, (Build(saved), orders, recast)))
+    arguments = Build(saved), {(slot.group, slot.position): stored for slot, stored in pairs.items()}, recast
+    matcher.add(LoadState(path, live, load_optimizer, arguments))
+    if any((slot.group, slot.position) != (stored.group, stored.position) for slot, stored in pairs.items()):
+        # Once more, in case a wrapper's `load_state_dict` has handed it the state by position.
+        matcher.add(LoadState(path, live, load_optimizer, arguments, Turn.MEND))
+
+
+def match_parameter(live: torch.Tensor, node: Any, holder: Any, path: TreePath, matcher: Matcher) -> bool:
+    """Fill one that only the optimizer holds, such as a master weight. Return False if its shape does not fit."""
+    if node is None:
+        return True
+    if (
+        has_field(node, "shape")
+        and not (is_lazy(live) or live.is_nested)
+        and list(live.shape) != node["shape"]
+    ):
+        return False
+    if node.kind is not Kind.MEMBER and matcher.is_left_to(holder, live, node):
+        matcher.attempt(lambda: matcher.match(live, node, path, in_place=True))
+        if matcher.scope.attributes and live.requires_grad != ("requires_grad" in node):
+            matcher.add(Update(path, live, torch.Tensor.requires_grad_, ("requires_grad" in node,)))
+    else:
+        matcher.refer(live, node, path)
+    return True
+
+
+def _live_slots(live: Optimizer) -> list[Slot]:
+    return [
+        Slot(number, position, parameter, name)
+        for number, group in enumerate(live.param_groups)
+        for position, (parameter, name) in enumerate(
+            zip(group["params"], _padded(group.get("param_names", ())), strict=False)
+        )
+    ]
+
+
+def _stored_slots(node: Node, groups: list[dict[str, Node]]) -> list[Slot]:
+    slots = []
+    for number, group in enumerate(groups):
+        nodes = map(follow, node["params"][number]) if has_field(node, "params") else ()
+        listed = zip(
+            _items(group["params"]), _padded(nodes), _padded(_items(group.get("param_names"))), strict=False
+        )
+        slots += [
+            Slot(number, position, each, name, key) for position, (key, each, name) in enumerate(listed)
+        ]
+    return slots
 
 
 def _items(node: Node) -> list[Any]:
     return [each for _, each in entries(node)]
+
+
+def _padded(items: Iterable[Any]) -> Iterator[Any]:
+    return itertools.chain(items, itertools.repeat(None))
 
 
 def _refuse_replaced(live: Optimizer, nodes: list[Node], path: TreePath, matcher: Matcher) -> None:
@@ -78,25 +114,56 @@ def _refuse_replaced(live: Optimizer, nodes: list[Node], path: TreePath, matcher
         matcher.mismatch(live, path, problem)
 
 
-def _order(
-    group: dict[str, Any], nodes: list[Node], names: list[Any], path: TreePath, matcher: Matcher
-) -> list[int]:
-    """Return each live parameter's position in the stored group.
+def _report_unpaired(
+    live: Optimizer,
+    groups: list[dict[str, Node]],
+    ours: list[Slot],
+    theirs: list[Slot],
+    pairs: dict[Slot, Slot],
+    path: TreePath,
+    matcher: Matcher,
+) -> bool:
+    """A parameter with no counterpart starts afresh. Return False if nothing tells which one that is."""
+    sizes, stored_sizes = (
+        [len(each["params"]) for each in live.param_groups],
+        [len(_items(each["params"])) for each in groups],
+    )
+    if sizes != stored_sizes and not pairs:
+        matcher.mismatch(
+            live, path, f"stored with groups of {stored_sizes} parameters, but the target has {sizes}"
+        )
+        return False
+    taken = set(pairs.values())
+    dropped = [each for each in theirs if each not in taken]
+    # Names that merely changed, as under a module's own migration, are no reason to refuse the checkpoint.
+    is_renamed = sizes == stored_sizes and all(
+        matcher.counterpart(each.parameter) is None for each in dropped
+    )
+    for slot in ours:
+        if slot not in pairs:
+            (matcher.different if is_renamed else matcher.missing)(slot.path(path))
+        elif slot.group != pairs[slot].group:  # It keeps its state, but has the settings of another group.
+            matcher.different(slot.path(path))
+    for slot in dropped:
+        (matcher.different if is_renamed else matcher.unexpected)((*path, "state", slot.key))
+    for number in range(len(sizes), len(stored_sizes)):
+        matcher.unexpected((*path, "param_groups", number))
+    for number in range(len(stored_sizes), len(sizes)):
+        matcher.missing((*path, "param_groups", number))
+    return True
 
-    That goes by the names in the model where that is restored too, then by `param_names`, then by position.
-    """
-    parameters = group["params"]
-    paired = {at: each for at, node in enumerate(nodes) if (each := matcher.counterpart(node)) is not None}
-    found = {id(parameter): at for at, parameter in paired.items()}
-    if len(found) != len(paired) or not found.keys() <= set(map(id, parameters)):
-        matcher.mismatch(None, path, "holds other parameters of the model than the stored group did")
-        return list(range(len(nodes)))
-    free = {name: at for at, name in enumerate(names) if at not in paired}
-    for parameter, name in zip(parameters, group.get("param_names", ()), strict=False):
-        if id(parameter) not in found and name in free:
-            found[id(parameter)] = free.pop(name)
-    rest = iter(sorted({*range(len(nodes))} - {*found.values()}))
-    return [found[id(each)] if id(each) in found else next(rest) for each in parameters]
+
+def _match_tensor_settings(
+    group: dict[str, Any], saved: dict[str, Node], path: TreePath, matcher: Matcher
+) -> None:
+    """Captured graphs rely on the address of a tensor `lr`."""
+    for key, value in group.items():
+        if not (isinstance(value, torch.Tensor) and is_tensor(setting := follow(saved.get(key)))):
+            continue
+        if (
+            matcher.first_source(("setting", id(value)), setting) is setting
+        ):  # Groups that share one may have diverged.
+            matcher.match(value, setting, (*path, key), always=True)
 
 
 def _match_state(
@@ -145,30 +212,3 @@ def _target(parameter: torch.Tensor, current: object, node: Tagged, matcher: Mat
 
 def _is_plain_or_sharded(tensor: torch.Tensor) -> bool:
     return (type(tensor) in PLAIN_TYPES and is_ordinary(tensor)) or codec_for(type(tensor)).is_sharded
-
-
-def _load(live: Optimizer, saved: dict[str, Any], orders: list[list[int]], recast: set[int]) -> None:
-    """`recast` has the ids of the parameters that have another dtype now, which their state has to follow."""
-    before = [dict(group) for group in live.param_groups]
-    groups = [
-        group | {key: [group[key][at] for at in order] for key in ("params", "param_names") if key in group}
-        for group, order in zip(saved["param_groups"], orders, strict=True)
-    ]
-    live.load_state_dict(saved | {"param_groups": groups})
-    for group, old, stored in zip(live.param_groups, before, groups, strict=True):
-        group.update({key: value for key, value in old.items() if key not in group})
-        group.update({key: value for key, value in stored.items() if isinstance(value, torch.Tensor)})
-        for parameter, key in zip(group["params"], stored["params"], strict=True):
-            if parameter in live.state and id(parameter) not in recast:
-                live.state[parameter] = _uncast(live.state[parameter], saved["state"].get(key))
-
-
-def _uncast(now: Any, stored: Any) -> Any:
-    """`load_state_dict` casts state to the parameter's dtype, and garbles strings."""
-    if isinstance(stored, torch.Tensor) and isinstance(now, torch.Tensor):
-        return now if now.dtype == stored.dtype else stored.to(now.device)
-    if isinstance(stored, dict) and isinstance(now, dict):
-        return {key: _uncast(value, stored.get(key)) for key, value in now.items()}
-    if type(stored) in (list, tuple) and type(now) is type(stored) and len(now) == len(stored):
-        return type(now)(map(_uncast, now, stored))
-    return stored if isinstance(stored, str) and isinstance(now, str) else now

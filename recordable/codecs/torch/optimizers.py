@@ -1,68 +1,27 @@
-"""Optimizers and schedulers."""
+"""Optimizers."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
-from recordable.codecs.python.objects import ObjectCodec
-from recordable.codecs.python.state import decode_state, encode_state, get_state
-from recordable.codecs.python.stateful import StatefulCodec, is_bare_state, match_state_dict
+from recordable.codecs.python.beside import match_beside_state_dict
+from recordable.codecs.python.state import blank, decode_state, encode_state, get_state
+from recordable.codecs.python.stateful import StatefulCodec, hand_over_state_dict, is_of_other_class
 from recordable.codecs.torch import private
-from recordable.codecs.torch.optimizer_match import match_optimizer
+from recordable.codecs.torch.optimizer_load import Containers, keep_containers
+from recordable.codecs.torch.optimizer_match import match_optimizer, match_parameter
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Decoder, Encoder, Matcher
-from recordable.engine.plan import Keep, Value
+from recordable.engine.live import PLAIN
+from recordable.engine.plan import Keep, Stage, Turn, Update, Value
 from recordable.engine.registry import codec
-from recordable.format.records import Node, Tagged, children, follow, has_field
+from recordable.format.records import Node, Tagged, entries, follow, has_field, has_tag
 from recordable.paths import TreePath
-
-
-def _wrong_class(live: object, node: Node, matcher: Matcher) -> bool:
-    if not has_field(node, "state_dict"):
-        return not is_bare_state(node)
-    return node.class_name is not None and not matcher.means(node.class_name, type(live))
-
-
-@codec
-class SchedulerCodec(ObjectCodec):
-    tag = "torch.scheduler"
-    types = (LRScheduler,)
-
-    def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        scheduler = super().decode(node, decoder)
-        if isinstance(optimizer := getattr(scheduler, "optimizer", None), Optimizer):
-            private.mark_as_scheduled(optimizer)
-        return scheduler
-
-    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-        if _wrong_class(live, node, matcher):
-            return matcher.wrong_kind(live, node, path)
-        _check_phases(live, node, path, matcher)
-        return match_state_dict(live, node, path, matcher)
-
-
-def _check_phases(live: Any, node: Node, path: TreePath, matcher: Matcher) -> None:
-    """A scheduler that is made of others hands them their states by position, without looking."""
-    for name, child in children(node):
-        phases = vars(live).get(name)
-        if not (isinstance(phases, list | tuple) and any(isinstance(each, LRScheduler) for each in phases)):
-            continue
-        saved = [follow(each) for _, each in children(child)]
-        if len(saved) != len(phases):
-            problem = f"stored with {len(saved)} schedulers, but the target has {len(phases)}"
-            matcher.mismatch(live, path, problem)
-            continue
-        for index, (phase, each) in enumerate(zip(phases, saved, strict=True)):
-            if isinstance(phase, LRScheduler) and _wrong_class(phase, each, matcher):
-                matcher.wrong_kind(phase, each, (*path, name, index))
-            elif isinstance(phase, LRScheduler):
-                _check_phases(phase, each, (*path, name, index), matcher)
 
 
 @codec
@@ -95,7 +54,7 @@ class OptimizerCodec(StatefulCodec):
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         cls = decoder.importer.resolve_class(node["class"], Optimizer)
-        optimizer = decoder.remember(node, cls.__new__(cls))
+        optimizer = decoder.remember(node, blank(cls))
         decode_state(optimizer, node, decoder)
         private.reserve_hook_ids(vars(optimizer))
         _fill_defaults(optimizer)
@@ -104,16 +63,29 @@ class OptimizerCodec(StatefulCodec):
         return optimizer
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-        if _wrong_class(live, node, matcher):
+        if is_of_other_class(live, node, matcher):
             return matcher.wrong_kind(live, node, path)
         saved = follow(node["state_dict"]) if has_field(node, "state_dict") else node
-        if not (isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys()):
-            return match_state_dict(live, node, path, matcher)
-        if isinstance(node, Tagged):
+        is_torchs_form = isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys()
+        if has_field(node, "state_dict"):
             matcher.pair(live, node, path)
+            _compare_defaults(live, node, path, matcher)
+            if not type(live).__module__.startswith(
+                "torch.distributed."
+            ):  # Their attributes are this rank's.
+                skipped = _left_to_load(live, is_torchs_form)
+                match_beside_state_dict(live, node, path, matcher, skipped=skipped)
         # Later, since the model may come after it.
-        parameters = node["params"] if isinstance(node, Tagged) else None
-        matcher.defer(match_optimizer, live, parameters, saved, path, matcher)
+        if is_torchs_form:
+            matcher.defer(match_optimizer, live, node, saved, path, matcher, stage=Stage.OPTIMIZERS)
+        else:
+            matcher.defer(_match_parameters, live, node, path, matcher, stage=Stage.OPTIMIZERS)
+            hand_over_state_dict(live, node, path, matcher)
+        matcher.defer(
+            matcher.add,
+            Update(path, live, keep_containers, (Containers.of(live),), Turn.MEND),
+            stage=Stage.TENSOR_KEYS,
+        )
         return Keep(live)
 
     def live_part(self, live: Any, name: str) -> Any:
@@ -122,10 +94,57 @@ class OptimizerCodec(StatefulCodec):
         return self._stored_state(live) if name in ("attributes", "state") else super().live_part(live, name)
 
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
-        """Its `state_dict` says the same as the first two, and each group has its own of the defaults."""
+        """Its `state_dict` says the same as its state and groups, and each group has its own of the defaults."""
+        if name == "param_groups":
+            return type(live).state_dict is Optimizer.state_dict
         is_torchs_own = str(name).startswith("_") and type(live).__module__.startswith("torch.optim.")
-        is_restated = name in ("state", "param_groups", "defaults", *private.OPTIMIZER_CACHES)
-        return is_restated or is_torchs_own or private.is_hook_table(str(name))
+        is_restated = name in ("state", "defaults", *private.OPTIMIZER_CACHES)
+        return is_restated or is_torchs_own or self.is_hook(str(name))
+
+    def settings(self, live: Any) -> Mapping[Any, Any]:
+        groups = [
+            {key: each for key, each in group.items() if key not in ("params", "param_names")}
+            for group in live.param_groups
+        ]
+        return {**super().settings(live), "param_groups": groups}
+
+    def is_hook(self, name: str) -> bool:
+        return private.is_hook_table(name) or name in private.OPTIMIZER_TRANSIENTS
+
+
+def _left_to_load(live: Optimizer, is_torchs_form: bool) -> set[str]:
+    """The attributes that need no restoring beside `load_state_dict`. A wrapper may give its inner one's state."""
+    names = {name for name in vars(live) if OptimizerCodec().is_bookkeeping(live, name)} | {"param_groups"}
+    is_wrapper = any(isinstance(each, Optimizer) for each in vars(live).values())
+    if not is_torchs_form:
+        return names - {"state", "param_groups"}
+    return names - {"state"} if is_wrapper else names
+
+
+def _match_parameters(live: Optimizer, node: Node, path: TreePath, matcher: Matcher) -> None:
+    """For an optimizer whose `state_dict` has a form of its own. That goes by position, and so must these."""
+    stored = node["params"] if has_field(node, "params") else []
+    for number, (group, nodes) in enumerate(zip(live.param_groups, stored, strict=False)):
+        for position, (parameter, each) in enumerate(zip(group["params"], nodes, strict=False)):
+            if matcher.counterpart(each) is None:
+                match_parameter(
+                    parameter,
+                    follow(each),
+                    node,
+                    (*path, "param_groups", number, "params", position),
+                    matcher,
+                )
+
+
+def _compare_defaults(live: Optimizer, node: Tagged, path: TreePath, matcher: Matcher) -> None:
+    saved = dict(entries(node.get("attributes", {}).get("defaults")))
+    for key, value in getattr(live, "defaults", {}).items():
+        stored = saved.get(key, value)
+        if has_tag(stored, "tuple"):
+            stored = tuple(stored["items"])
+        if type(value) in (*PLAIN, tuple) and stored != value:
+            for number in range(len(live.param_groups)):
+                matcher.changed_default((*path, "param_groups", number, key))
 
 
 def _return_counts_to_cpu(optimizer: Optimizer) -> None:

@@ -23,6 +23,9 @@ OPTIMIZER_TRANSIENTS = ("step", "_opt_called", "_zero_grad_profile_name")
 """What schedulers and the profiler patch onto an optimizer."""
 
 
+LAST_RATES = "_last_lr"
+"""Where a scheduler's `state_dict` has the rates that it last set."""
+
 OPTIMIZER_CACHES = ("_numel_cache",)
 """What LBFGS works out from its parameters when it first needs it."""
 
@@ -109,6 +112,12 @@ def loads_in_its_own_way(module: nn.Module) -> bool:
     return not is_stock or len(before) > is_lazy or bool(after)
 
 
+def may_accept_other_names(module: nn.Module) -> bool:
+    """Whether it may take the `state_dict` of an earlier form of itself, as torch's own layers do too."""
+    is_overridden = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+    return is_overridden or bool(module._load_state_dict_pre_hooks)
+
+
 def is_disposable_hook(hook: Any) -> bool:
     """Besides the listed ones, those of `torch.distributed`: they belong to the job, not to the model."""
     if isinstance(hook, nn.modules.module._WrappedHook):
@@ -153,6 +162,16 @@ def class_before_sharding(cls: type) -> type:
     is_torchs = mixin.__module__.startswith(_DISTRIBUTED)
     is_mixin = is_torchs and mixin.__name__ in ("FSDPModule", "ReplicateModule")
     return others[0] if is_mixin and others else cls
+
+
+def is_parametrized(module: nn.Module) -> bool:
+    return type(module).__module__ == parametrize.__name__ and "parametrizations" in children(module)
+
+
+def stored_class(module: nn.Module) -> Any:
+    """The class that it had before parametrizing or sharding gave it a generated one."""
+    cls = parametrize.type_before_parametrizations(module) if is_parametrized(module) else type(module)
+    return class_before_sharding(cls)
 
 
 def is_hook_table(name: str) -> bool:
@@ -205,6 +224,11 @@ def is_patched_step(step: object) -> bool:
 
 def as_subclass(cls: type[torch.Tensor], tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     return torch.Tensor._make_subclass(cls, tensor, requires_grad)
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Exchange what two tensors point at. Their classes and attributes stay, and so do references to them."""
+    torch._C._swap_tensor_impl(first, second)
 
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:

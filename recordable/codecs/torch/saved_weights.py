@@ -16,7 +16,8 @@ from recordable.engine.codec import Matcher
 from recordable.format.records import Node, Tagged, entries, follow, has_kind, walk
 from recordable.format.tags import Kind
 
-_NOT_ATTRIBUTES = frozenset(vars(nn.Module()))
+BUILT_IN = frozenset(vars(nn.Module()))
+"""The attributes that every module has."""
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,12 @@ def _loaded(node: Tagged, matcher: Matcher) -> SavedWeights | None:
     if not isinstance(loaded, nn.Module):
         return None
     weights, nodes = Weights(loaded), dict[str, Node]()
+    tied: dict[int, Tagged] = {}
     for name, value in weights.values.items():
-        listed = node.get("members", {}).get(name)
+        listed = tied.get(id(value)) or node.get("members", {}).get(name)
         nodes[name] = member = listed or Tagged("torch.member", {"of": node}, node.record, is_checked=True)
         if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
+            tied[id(value)] = member
             member.fields.update(dtype=constant_name(value.dtype), shape=list(value.shape))
         matcher.stand_in(value, member, is_live=False)
     attributes = [
@@ -85,7 +88,7 @@ def _loaded(node: Tagged, matcher: Matcher) -> SavedWeights | None:
         for name, value in (
             private.without_disposables(vars(module)) | private.non_persistent_buffers(module)
         ).items()
-        if name not in _NOT_ATTRIBUTES and not is_derived(module, name)
+        if name not in BUILT_IN and not is_derived(module, name)
     ]
     return SavedWeights(nodes, weights.versions, attributes)
 

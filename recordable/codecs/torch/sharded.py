@@ -75,7 +75,7 @@ class ShardedCodec(TensorCodec):
         array.is_frozen = not obj.requires_grad if facts["parameter"] else None
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-        _require_collective(matcher.is_collective, path)
+        _require_collective(matcher.scope.is_collective, path)
         local, box = _local_part(live, path)
         if not is_tensor(node) or node.tag == "torch.wrapper":
             return matcher.wrong_kind(live, node, path)

@@ -10,13 +10,14 @@ from torch import nn
 
 from recordable.codecs.torch import private
 from recordable.codecs.torch.adapter import TensorAdapter, add_adapter
-from recordable.codecs.torch.memory import copy_elements, has_memory, storage_bytes, unseen_by_autograd
+from recordable.codecs.torch.memory import copy_elements, has_memory, plain, storage_bytes, unseen_by_autograd
 from recordable.codecs.torch.values import constant, constant_name
 from recordable.engine.builder import Fields
 from recordable.engine.codec import ABSENT, Decoder, Encoder, Matcher, Unstorable
 from recordable.engine.plan import AsStored, Keep, Update, Value
 from recordable.format.records import Node, Tagged, is_tensor
 from recordable.paths import TreePath
+from recordable.settings import resolve
 
 
 def _has_own_storage(tensor: torch.Tensor) -> bool:
@@ -66,6 +67,13 @@ class MetaAdapter(TensorAdapter):
     def unflatten(self, parts: dict[str, Any], node: Tagged, device: str) -> Any:
         dtype = constant(node["dtype"])
         return torch.empty_strided(node["shape"], parts["stride"], dtype=dtype, device="meta")
+
+    def copy_into(self, live: Any, loaded: Any) -> None:
+        """It gets memory and stays the same object, so its ties hold, and so does an optimizer that has it."""
+        device = torch.device(resolve().device or torch.get_default_device())
+        real = torch.empty_like(plain(live), device="cpu" if device.type == "meta" else device)
+        copy_elements(loaded, real)
+        private.swap_contents(live, real.requires_grad_(live.requires_grad))
 
 
 class QuantizedAdapter(TensorAdapter):

@@ -95,7 +95,7 @@ class TrainerCodec(Codec):
             if name in stored and matcher.selects(place := (*path, "arguments", name)):
                 matcher.expect(settings, stored[name], place)
         held = Assemble(Held, (Build(node["checkpoint"]), matcher.counterpart(module), Build(node["logs"])))
-        matcher.add(LoadState(path, live, self._load, (held,), Turn.LAST))
+        matcher.add(LoadState(path, live, self._load, (held,), Turn.LOAD))
 
     def _load(self, trainer: Any, held: Held) -> None:
         self._hold(trainer, held)

@@ -1,0 +1,66 @@
+"""Which stored parameter each of an optimizer's parameters is. Its state follows it, wherever it stands now."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from recordable.engine.codec import Matcher
+from recordable.paths import TreePath
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A parameter's place in an optimizer, live or stored."""
+
+    group: int
+    position: int
+    parameter: Any
+    """The live one, or the node. A bare `state_dict` has no nodes."""
+    name: str | None
+    key: Hashable = None
+    """What the stored state has it under."""
+
+    def path(self, optimizer: TreePath) -> TreePath:
+        return (*optimizer, "param_groups", self.group, "params", self.position)
+
+
+def pair_slots(live: list[Slot], stored: list[Slot], matcher: Matcher) -> dict[Slot, Slot]:
+    """Go by the names in the model where that is restored too, then by `param_names`, and only then by position."""
+    by_identity = {id(each.parameter): each for each in live}
+    known = {each: other for each in stored if (other := matcher.counterpart(each.parameter)) is not None}
+    pairs: dict[Slot, Slot] = {}
+    for slot, parameter in known.items():
+        if id(parameter) in by_identity:
+            pairs.setdefault(by_identity[id(parameter)], slot)
+
+    by_name = _by_unique_name((each.name, each) for each in stored if each not in known)
+    names = [(matcher.former_names.get(id(each.parameter), each.name), each) for each in live]
+    for name, slot in _by_unique_name(names).items():
+        if slot not in pairs and name in by_name:
+            pairs[slot] = by_name[name]
+    # Names that have nothing in common, as with a wrapper's prefix, say nothing.
+    names_count = not {each.name for each in live}.isdisjoint(by_name)
+
+    def is_anonymous(slot: Slot) -> bool:
+        return id(slot.parameter) not in matcher.orphans and not (names_count and slot.name in unique)
+
+    unique = {*by_name, *_by_unique_name((each.name, each) for each in live)}
+    taken = {*pairs, *pairs.values(), *known}
+    for group in {each.group for each in live}:
+        ours, theirs = (
+            [each for each in slots if each.group == group and each not in taken and is_anonymous(each)]
+            for slots in (live, stored)
+        )
+        if len(ours) == len(theirs):
+            pairs.update(zip(ours, theirs, strict=True))
+    return pairs
+
+
+def _by_unique_name(named: Iterable[tuple[str | None, Slot]]) -> dict[str, Slot]:
+    """Two models in one optimizer may each have a `weight`."""
+    found: dict[str | None, Slot | None] = {}
+    for name, slot in named:
+        found[name] = None if name in found else slot
+    return {name: slot for name, slot in found.items() if name and slot}
