@@ -15,6 +15,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from recordable.engine.codec import has_state_dict
 from recordable.engine.live import PLAIN, entries_of, is_array, reachable
 from recordable.engine.registry import codec_for
 from recordable.engine.report import Outcome
@@ -51,7 +52,7 @@ def settings_of(
             found[path] = Setting(_digest(f"{show(path)}={text}"), is_in_config)
         elif not (is_array(value) or id(value) in seen):
             seen[id(value)] = value
-            is_in_config = is_in_config or _is_config(path, value)
+            is_in_config = (is_in_config or _is_config(path, value)) and not has_state_dict(value)
             below = (((*path, key), each) for key, each in _parts(value, attributes) if type(key) in PLAIN)
             queue += [(place, each, is_in_config) for place, each in below if among is None or place in among]
     return found

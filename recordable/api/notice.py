@@ -20,7 +20,7 @@ def notice(outcome: Outcome, target: object, *, attributes: bool, is_resume: boo
     """Return the warning, which is empty if there is no need for one."""
     sentences = []
     if kept := _by_weight(outcome.different, target):
-        remedy = "" if attributes else " To restore the attributes of modules too, pass attributes=True."
+        remedy = "" if attributes else " If they are attributes that training changes, pass attributes=True."
         sentences.append(f"These are not as they were saved: {_listed(kept)}.{remedy}")
     if replaced := [each.path for each in outcome.replaced if _may_go_stale(each)]:
         sentences.append(

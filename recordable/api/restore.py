@@ -108,9 +108,7 @@ def _prepare(checkpoint: Checkpoint, request: RestoreRequest, collective: Collec
     matcher = _match(targets, context, request, collective)
     is_everything = matcher.scope.is_whole and not matcher.plan.unexpected
     # A rank reads only its share.
-    checked = check(
-        matcher, strict=request.strict, checks_the_rest=is_everything and not collective.is_collective
-    )
+    checked = check(matcher, checks_the_rest=is_everything and not collective.is_collective)
     if saved_ranks != collective.size and any(matcher.counterpart(node) is not None for node in generators):
         warn(
             f"This was saved by {saved_ranks} processes and is restored by {collective.size}, so the random "
@@ -125,6 +123,7 @@ def _match(
     scope = Scope(
         request.selection,
         is_whole=request.at is None and request.selection.is_everything,
+        is_strict=request.strict,
         is_collective=collective.is_collective,
         has_other_ranks=world_size() > 1,
         is_resume=request.generators is not None,

@@ -162,7 +162,7 @@ class _Audit:
         """Return the visit with all that the plan knows of the node; None if it is accounted for elsewhere."""
         live, path, subject, arrays_only = visit.live, visit.path, visit.subject, visit.arrays_only
         is_mention = has_tag(visit.node, "ref")
-        if arrays_only and is_mention and id(node) in self._matched_nodes:
+        if arrays_only and is_mention:  # It is judged where it is stored.
             return None
         if (referred := self._plan.referred.get(id(node))) and (arrays_only or referred.live is live):
             if is_mention:

@@ -54,10 +54,10 @@ class CheckedPlan:
     """Whether to check the files that nothing is read from, too."""
 
 
-def check(matcher: TreeMatcher, *, strict: bool, checks_the_rest: bool) -> CheckedPlan:
+def check(matcher: TreeMatcher, *, checks_the_rest: bool) -> CheckedPlan:
     """Raise for all mismatches at once. Then build the new values, and see that the tensor files are there."""
     plan = matcher.plan
-    _raise_for_differences(plan, strict)
+    _raise_for_differences(plan, matcher.scope.is_strict)
     values = list(values_in(plan.operations))
     copies = [each for each in plan.operations if isinstance(each, CopyInto)]
     updates = [each for each in plan.operations if isinstance(each, Update)]

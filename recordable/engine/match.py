@@ -136,7 +136,8 @@ class TreeMatcher:
         if has_kind(node, Kind.GAP):
             self.stand_in(live, node)
             return Keep(live)
-        if self._attempt and (referred := self.plan.referred.get(id(node))) and referred.live is live:
+        referred = self.plan.referred.get(id(node)) if self._attempt and not in_place else None
+        if referred and referred.live is live:  # A list of parameters, say, beside an optimizer's groups.
             return Keep(live)
         codec = codec_for(type(live))
         if isinstance(node, Tagged) and node.tag != codec.tag:
@@ -208,8 +209,8 @@ class TreeMatcher:
         """Note that the selectors leave a value out, so that nothing which merely refers to it fills it."""
         self._left_out.append(live)
 
-    def is_paired(self, live: object) -> bool:
-        return id(live) in self._paired
+    def is_paired(self, live_or_node: object) -> bool:
+        return id(live_or_node) in self._paired
 
     def is_left_to(self, holder: Tagged, live: object, node: Node) -> bool:
         """Whether an object that the holder refers to is restored through it, or else not at all.

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 
 import recordable
-from recordable.engine.plan import RestoreReport
 from tests.codecs import kinds
 
-NOTHING_TO_REPORT = RestoreReport()
+NOTHING_TO_REPORT = recordable.RestoreReport()
 
 
 def copy_of(value, **keywords):

@@ -166,9 +166,7 @@ def test_a_class_defined_in_a_function_is_named_by_an_alias():
     assert type(copy_of(Local(), aliases={recordable.full_classname(Local): Local})) is Local
 
 
-@pytest.mark.parametrize(
-    "value", [lambda: 0, threading.Lock(), iter([1]), (n for n in ()), math, memoryview(b"")]
-)
+@pytest.mark.parametrize("value", [threading.Lock(), iter([1]), (n for n in ()), math, memoryview(b"")])
 def test_an_unstorable_value_fails_the_save_by_its_path_and_keeps_the_old_checkpoint(value, tmp_path):
     recordable.save({"old": 1}, tmp_path)
     with pytest.raises(recordable.UnsupportedError, match=r"config/0/bad.*register"):

@@ -173,7 +173,9 @@ def test_a_registered_entry_ends_up_as_saved_whatever_was_there(name, tmp_path):
         [Registered(torch.tensor([1.0, 2.0]) * scale, scale) for scale in (1.0, 3.0)],
         AWKWARD[name](),
     )
-    assert restored(target, saved, tmp_path) == NOTHING_TO_REPORT
+    before, report = list(target), restored(target, saved, tmp_path)
+    replaced = [str(index) for index, each in enumerate(before) if target[index] is not each]
+    assert report == recordable.RestoreReport(replaced=replaced)
     for ours, theirs in zip(target, saved, strict=True):
         torch.testing.assert_close(vars(ours), vars(theirs), rtol=0, atol=0)
 

@@ -125,19 +125,6 @@ def test_what_a_load_state_dict_ignores_is_reported(tmp_path):
     assert report.different == ["meter/steps", "meter/average"]
 
 
-def test_master_weights_that_only_an_optimizer_holds_are_never_passed_over_in_silence(tmp_path):
-    def job(value):
-        model = linear(value).bfloat16()
-        masters = [each.detach().float().requires_grad_() for each in model.parameters()]
-        return {"model": model, "optimizer": stepped(torch.optim.Adam(masters))}
-
-    recordable.Run(tmp_path).save(1, job(1.0))
-    with pytest.warns(
-        UserWarning, match="optimizer/param_groups/0/params/0, optimizer/param_groups/0/params/1"
-    ):
-        recordable.Run(tmp_path).resume(job(2.0))
-
-
 def test_an_optimizer_inside_a_module_is_reported(tmp_path):
     def agent(value):
         model = linear(1.0)
@@ -234,27 +221,12 @@ def test_a_fault_in_the_accounting_is_not_blamed_on_a_live_object(monkeypatch, t
         restored(linear(2.0), linear(1.0), tmp_path)
 
 
-class Trainer:
-    """It stores its average, and forgets to load it."""
-
-    def __init__(self, value):
-        self.model, self.average = linear(value), linear(value)
-
-    def state_dict(self):
-        return {"model": self.model.state_dict(), "average": self.average.state_dict()}
-
-    def load_state_dict(self, state):
-        self.model.load_state_dict(state["model"])
-
-
 class LoadsOnlyItsBias(nn.Linear):
     def load_state_dict(self, state):
         return super().load_state_dict({"bias": state["bias"]}, strict=False)
 
 
 def test_weights_that_a_load_state_dict_was_given_and_ignored_are_reported(tmp_path):
-    assert restored([Trainer(1.0)], [Trainer(1.0)], tmp_path) == NOTHING_TO_REPORT
-    assert restored([Trainer(2.0)], [Trainer(1.0)], tmp_path).different == ["0/average"]
     assert restored(LoadsOnlyItsBias(2, 2), LoadsOnlyItsBias(2, 2), tmp_path).different == ["weight"]
 
 

@@ -62,6 +62,15 @@ def assert_none(paths, problem):
     assert not lines, "\n  ".join([problem, *lines])
 
 
+def lists_of_schedulers(state):
+    """torch's own `load_state_dict` puts new ones in their place."""
+    schedulers = [each for _, each in walk(state) if isinstance(each, torch.optim.lr_scheduler.LRScheduler)]
+    lists = [value for each in schedulers for value in vars(each).values() if isinstance(value, list | dict)]
+    return {id(each) for each in lists} | {
+        id(item) for each in lists for item in each if isinstance(item, dict)
+    }
+
+
 @pytest.fixture(scope="module", params=SEEDS)
 def checkpoint(request, tmp_path_factory):
     where = tmp_path_factory.mktemp("run")
@@ -76,7 +85,10 @@ def checkpoint(request, tmp_path_factory):
 def test_the_report_names_whatever_differs_or_was_replaced(checkpoint, fill, keywords):
     seed, where, original = checkpoint
     fresh, as_built = (Graph(seed, FRESH, changing=True, replaceable=True) for _ in range(2))
-    held = [(path, value) for path, value in walk(fresh.state) if has_identity(value)]
+    swapped = lists_of_schedulers(fresh.state)
+    held = [
+        (path, value) for path, value in walk(fresh.state) if has_identity(value) and id(value) not in swapped
+    ]
     with explained(seed, fresh) as caught, recordable.Run(where) as run:
         report = fill(fresh.state, run, **keywords)
 

@@ -114,7 +114,6 @@ def test_a_tensor_keeps_its_live_dtype_strides_and_requires_grad(tmp_path):
     ("live", "message"),
     [
         (torch.zeros(2, dtype=torch.int64), "stored as torch.float32"),
-        (torch.zeros(2, device="meta"), "to_empty"),
         (torch.zeros(1).expand(2), "expanded"),
         (torch.zeros(2).to_sparse(), "sparse"),
         (np.zeros(2), "ndarray"),

@@ -23,7 +23,7 @@ def test_resuming_warns_of_what_training_changed_outside_the_state_dict(tmp_path
     saved["model"][0].bias.requires_grad_()
     saved["model"].eval()[1].p = 0.1
     Run(tmp_path).save(1, saved)
-    with pytest.warns(UserWarning, match="step 1: model/0/bias/requires_grad, model/1/p. If"):
+    with pytest.warns(UserWarning, match="step 1.*: model/1/p, model/0/bias/requires_grad. If"):
         Run(tmp_path).resume(annealed())
 
 
@@ -75,9 +75,9 @@ def test_a_string_from_a_config_is_not_taken_for_a_switch(tmp_path, name):
 def test_a_state_that_has_gained_an_entry_is_told_how_to_go_on(tmp_path):
     Run(tmp_path).save(4, {"step": 4})
     state, run = {"step": 0, "average": torch.zeros(1)}, Run(tmp_path)
-    with pytest.raises(MismatchError, match=r"call `restore` on .*step-000004, and then save from step 5"):
+    with pytest.raises(MismatchError, match="strict=False"):
         run.resume(state)
-    recordable.restore(state, run.path(4), strict=False)
+    assert run.resume(state, strict=False) == 4 and run.report.missing == ["average"]
     run.save(5, state)
     assert run.load()["step"] == 4
 

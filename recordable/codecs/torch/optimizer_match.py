@@ -17,7 +17,7 @@ from recordable.codecs.torch.optimizer_load import load_optimizer
 from recordable.codecs.torch.optimizer_order import Slot, pair_slots
 from recordable.codecs.torch.values import constant, constant_name
 from recordable.engine.codec import Matcher, shape_difference
-from recordable.engine.plan import Build, LoadState, Turn, Update
+from recordable.engine.plan import Build, LoadState, Stage, Turn, Update
 from recordable.engine.registry import codec_for
 from recordable.format.records import Node, Tagged, entries, follow, has_field, is_plain, is_tensor
 from recordable.format.tags import Kind
@@ -45,16 +45,30 @@ def match_optimizer(
         is_known = stored.parameter is not None
         if not (is_known and stored.parameter.get("dtype") == constant_name(parameter.dtype)):
             recast.add(id(parameter))
-        current = live.state.get(parameter, {})
-        _match_state(parameter, current, states.get(stored.key), state_path, matcher, is_known=is_known)
+        arguments = (
+            parameter,
+            live.state.get(parameter, {}),
+            states.get(stored.key),
+            state_path,
+            matcher,
+            is_known,
+        )
+        # A wrapper's `state_dict` may be that of the optimizer inside it, whose own tensors are to be filled.
+        matcher.defer(
+            _match_state, *arguments, stage=Stage.TENSOR_KEYS if is_wrapper(live) else Stage.OPTIMIZERS
+        )
     for number, (group, settings) in enumerate(zip(live.param_groups, groups, strict=False)):
         _match_tensor_settings(group, settings, (*path, "param_groups", number), matcher)
     fill_gaps({"param_groups": live.param_groups}, saved, path, matcher)
-    arguments = Build(saved), {(slot.group, slot.position): stored for slot, stored in pairs.items()}, recast
-    matcher.add(LoadState(path, live, load_optimizer, arguments))
+    loading = Build(saved), {(slot.group, slot.position): stored for slot, stored in pairs.items()}, recast
+    matcher.add(LoadState(path, live, load_optimizer, loading))
     if any((slot.group, slot.position) != (stored.group, stored.position) for slot, stored in pairs.items()):
         # Once more, in case a wrapper's `load_state_dict` has handed it the state by position.
-        matcher.add(LoadState(path, live, load_optimizer, arguments, Turn.MEND))
+        matcher.add(LoadState(path, live, load_optimizer, loading, Turn.MEND))
+
+
+def is_wrapper(optimizer: Optimizer) -> bool:
+    return any(isinstance(each, Optimizer) for each in vars(optimizer).values())
 
 
 def match_parameter(live: torch.Tensor, node: Any, holder: Any, path: TreePath, matcher: Matcher) -> bool:
@@ -139,9 +153,12 @@ def _report_unpaired(
     is_renamed = sizes == stored_sizes and all(
         matcher.counterpart(each.parameter) is None for each in dropped
     )
+    is_renamed &= matcher.scope.is_strict
     for slot in ours:
         if slot not in pairs:
             (matcher.different if is_renamed else matcher.missing)(slot.path(path))
+        elif slot.group != pairs[slot].group and matcher.scope.is_strict:
+            matcher.mismatch(live, slot.path(path)[:-2], "holds other parameters than the stored group did")
         elif slot.group != pairs[slot].group:  # It keeps its state, but has the settings of another group.
             matcher.different(slot.path(path))
     for slot in dropped:
@@ -172,7 +189,6 @@ def _match_state(
     state: Node,
     path: TreePath,
     matcher: Matcher,
-    *,
     is_known: bool,
 ) -> None:
     """What gets no target here is built anew, with the rest of the `state_dict`."""
@@ -180,6 +196,8 @@ def _match_state(
         if not is_plain(key):
             continue
         node, target = follow(child), current.get(key)
+        if is_tensor(node) and matcher.is_paired(node):
+            continue
         if is_tensor(node) and "shape" in node and "layout" not in node:
             if not is_known and not _could_belong(node["shape"], parameter):
                 matcher.mismatch(parameter, (*path, key), shape_difference(parameter, node))

@@ -14,7 +14,7 @@ from recordable.codecs.python.state import blank, decode_state, encode_state, ge
 from recordable.codecs.python.stateful import StatefulCodec, hand_over_state_dict, is_of_other_class
 from recordable.codecs.torch import private
 from recordable.codecs.torch.optimizer_load import Containers, keep_containers
-from recordable.codecs.torch.optimizer_match import match_optimizer, match_parameter
+from recordable.codecs.torch.optimizer_match import is_wrapper, match_optimizer, match_parameter
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Decoder, Encoder, Matcher
 from recordable.engine.live import PLAIN
@@ -115,10 +115,9 @@ class OptimizerCodec(StatefulCodec):
 def _left_to_load(live: Optimizer, is_torchs_form: bool) -> set[str]:
     """The attributes that need no restoring beside `load_state_dict`. A wrapper may give its inner one's state."""
     names = {name for name in vars(live) if OptimizerCodec().is_bookkeeping(live, name)} | {"param_groups"}
-    is_wrapper = any(isinstance(each, Optimizer) for each in vars(live).values())
     if not is_torchs_form:
         return names - {"state", "param_groups"}
-    return names - {"state"} if is_wrapper else names
+    return names - {"state"} if is_wrapper(live) else names
 
 
 def _match_parameters(live: Optimizer, node: Node, path: TreePath, matcher: Matcher) -> None:

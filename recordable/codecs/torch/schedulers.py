@@ -61,18 +61,22 @@ def _check_phases(live: Any, node: Node, path: TreePath, matcher: Matcher) -> No
 def _match_rates(live: Any, node: Node, path: TreePath, matcher: Matcher) -> None:
     """A new scheduler sets its optimizer's rates back, and its `load_state_dict` does not set them again."""
     optimizer = getattr(live, "optimizer", None)
-    if optimizer is None or matcher.is_paired(optimizer):
+    stored = follow(node.get("attributes", {}).get("optimizer")) if isinstance(node, Tagged) else None
+    if (
+        optimizer is None
+        or matcher.is_paired(optimizer)
+        or matcher.counterpart(stored) not in (None, optimizer)
+    ):
         return
     keys = (*_RATES, "momentum", "betas") if getattr(live, "cycle_momentum", False) else _RATES
-    if len(groups := _saved_groups(node)) == len(optimizer.param_groups):
+    if len(groups := _saved_groups(node, stored)) == len(optimizer.param_groups):
         for index, group in enumerate(groups):
             rates = Entries({key: AsStored(each) for key, each in group.items() if key in keys})
             matcher.add(Update(path, optimizer, _set_rates, (index, rates), Turn.MEND))
 
 
-def _saved_groups(node: Node) -> list[dict[str, Node]]:
+def _saved_groups(node: Node, optimizer: Node) -> list[dict[str, Node]]:
     """The stored optimizer knows best, since another scheduler may have had the last word."""
-    optimizer = follow(node.get("attributes", {}).get("optimizer")) if isinstance(node, Tagged) else None
     if has_field(optimizer, "state_dict") and (
         groups := dict(entries(optimizer["state_dict"])).get("param_groups")
     ):
