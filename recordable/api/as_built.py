@@ -42,15 +42,18 @@ def settings_of(
 ) -> dict[TreePath, Setting]:
     """Return the numbers, strings and flags that a resume can overwrite, the shallowest first.
 
-    With `among`, only those at these paths, which include all the paths above them.
+    With `among`, return whatever is at these paths, which include all the paths above them.
     """
     found: dict[TreePath, Setting] = {}
     queue, seen = deque[tuple[TreePath, object, bool]]([((), state, False)]), dict[int, object]()
-    while queue and len(found) < MOST_SETTINGS and len(seen) < _MOST_VISITS:
+    while queue and (among is not None or len(found) < MOST_SETTINGS) and len(seen) < _MOST_VISITS:
         path, value, is_in_config = queue.popleft()
         if (text := _text(value)) is not None:
             found[path] = Setting(_digest(f"{show(path)}={text}"), is_in_config)
-        elif not (is_array(value) or id(value) in seen):
+            continue
+        if among is not None:  # What was `None` may be an array by now.
+            found[path] = Setting("", is_in_config)
+        if not (is_array(value) or id(value) in seen):
             seen[id(value)] = value
             is_in_config = (is_in_config or _is_config(path, value)) and not has_state_dict(value)
             below = (((*path, key), each) for key, each in _parts(value, attributes) if type(key) in PLAIN)
@@ -79,7 +82,7 @@ def _text(value: Any) -> str | None:
 
 
 def _is_config(path: TreePath, value: object) -> bool:
-    is_named_so = any(_CONFIG_CLASS.search(cls.__name__) for cls in type(value).__mro__)
+    is_named_so = bool(_CONFIG_CLASS.search(type(value).__name__))
     return is_named_so or isinstance(value, argparse.Namespace) or (bool(path) and path[-1] in _CONFIG_KEYS)
 
 

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from recordable.engine.codec import ABSENT
-from recordable.engine.live import entries_of, holds_state, is_array, is_immutable, is_unchanged
+from recordable.engine.live import (
+    entries_of,
+    holds_state,
+    holds_weights,
+    is_array,
+    is_immutable,
+    is_unchanged,
+)
 from recordable.engine.registry import codec_for
 from recordable.engine.report import Outcome, Replacement
 from recordable.logs import listed
@@ -64,11 +71,14 @@ def _at(value: Any, path: TreePath) -> Any:
 
 
 def _may_go_stale(replacement: Replacement) -> bool:
-    """An array that is deep in the state is reached through its holder, and an equal object is as good as new."""
+    """Data that is deep in the state is reached through its holder, and an equal object is as good as new."""
     path, old, new = replacement
+    if holds_weights(old):
+        return True
     if is_array(old):
         return len(path) == 1 and old.ndim > 0 and 0 not in old.shape
-    return not is_immutable(old) and (holds_state(old, counts_arrays=False) or not is_unchanged(old, new))
+    is_deep_data = len(path) > 1 and type(old) in (dict, list, set)
+    return not (is_deep_data or is_immutable(old) or is_unchanged(old, new))
 
 
 def _copied_states(value: object, path: TreePath = ()) -> list[TreePath]:

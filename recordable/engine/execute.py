@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +30,7 @@ from recordable.engine.plan import (
     values_in,
 )
 from recordable.engine.registry import codec_for, codec_named
-from recordable.engine.report import Outcome, Replacement
+from recordable.engine.report import Findings, Outcome, Replacement
 from recordable.engine.unpack import Wanted, unpack
 from recordable.errors import CorruptError, MismatchError, RecordableError, problem_of
 from recordable.format.records import follow, is_plain, view_of
@@ -46,7 +46,7 @@ class CheckedPlan:
 
     matcher: TreeMatcher
     copies: list[CopyInto]
-    calls: list[tuple[Callable[..., object], list[Any]]]
+    calls: list[tuple[Update, list[Any]]]
     """The updates in their order, with the objects that their values stand for."""
     consumption: Consumption
     replacements: list[Replacement]
@@ -72,7 +72,7 @@ def check(matcher: TreeMatcher, *, checks_the_rest: bool) -> CheckedPlan:
     matcher.context.checkpoint.files.find_all({chunk.file for array in whole for chunk in array.chunks})
     assembled: dict[Value, Any] = {}
     calls = [
-        (each.action, [_resolve(value, matcher, assembled) for value in (each.live, *each.arguments)])
+        (each, [_resolve(value, matcher, assembled) for value in (each.live, *each.arguments)])
         for each in updates
     ]
     copied = {id(each.node) for each in copies}
@@ -94,10 +94,10 @@ def check(matcher: TreeMatcher, *, checks_the_rest: bool) -> CheckedPlan:
 def execute(checked: CheckedPlan) -> Outcome:
     """Change the target, and report what is still not as it was saved."""
     plan = checked.matcher.plan
-    _apply(checked)
+    found = _apply(checked)
     with generators_preserved():  # Comparing runs the user's code, after the generators have been set.
-        different = [*plan.different, *unaccounted(checked.matcher, checked.consumption)]
-        replaced = list(filter(_is_noticeable, checked.replacements))
+        different = [*plan.different, *found.different, *unaccounted(checked.matcher, checked.consumption)]
+        replaced = [*filter(_is_noticeable, checked.replacements), *found.replaced]
     step = checked.matcher.context.checkpoint.manifest.run
     note = step.settings if step else {}
     return Outcome(plan.missing, plan.unexpected, different, replaced, plan.changed_defaults, note)
@@ -111,14 +111,13 @@ def _is_noticeable(replacement: Replacement) -> bool:
     return not (is_immutable(old) and is_unchanged(old, new))
 
 
-def _apply(checked: CheckedPlan) -> None:
+def _apply(checked: CheckedPlan) -> Findings:
     """All reading comes first, so that damage is found before any container has changed."""
     try:
         _read(checked.copies, checked.matcher)
         if checked.checks_the_rest:
             checked.matcher.context.checkpoint.check_the_rest()
-        for action, arguments in checked.calls:
-            action(*arguments)
+        return _update(checked.calls)
     except CorruptError as error:
         remedy = " ".join(filter(None, (error.remedy, PARTLY_FILLED)))
         raise CorruptError(problem_of(error), file=error.file, remedy=remedy) from error
@@ -128,6 +127,21 @@ def _apply(checked: CheckedPlan) -> None:
     except Exception as error:
         problem = f"A live object refused its stored state: {error!r}."
         raise MismatchError(problem, remedy=PARTLY_FILLED) from error
+
+
+def _update(calls: Iterable[tuple[Update, list[Any]]]) -> Findings:
+    found = Findings()
+    for update, arguments in calls:
+        try:
+            result = update.action(*arguments)
+        except Exception as error:
+            if not update.is_optional or isinstance(error, MemoryError):
+                raise
+            result = Findings(different=[update.path])
+        if isinstance(result, Findings):
+            found.different += result.different
+            found.replaced += result.replaced
+    return found
 
 
 def _raise_for_differences(plan: RestorePlan, strict: bool) -> None:

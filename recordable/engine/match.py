@@ -23,6 +23,7 @@ from recordable.engine.plan import (
     Replace,
     RestorePlan,
     Stage,
+    Update,
     Value,
     values_in,
 )
@@ -74,7 +75,7 @@ class TreeMatcher:
         self._first_targets: dict[Hashable, object] = {}
         self._paired: set[int] = set()
         self._left_out: list[object] = []
-        self._left_alone: set[int] = set()
+        self._left_alone: dict[int, object] = {}
         self._homes: dict[int, set[int]] = {}
         self._operations: Operations = []
         self._adding_to = self._operations
@@ -180,6 +181,8 @@ class TreeMatcher:
 
     def add(self, operation: Operation) -> Value:
         """Add an operation to the plan. Its live object stays where it is."""
+        if isinstance(operation, Update):
+            operation.is_optional = self._attempt is not None
         self._adding_to.append(operation)
         return Keep(operation.live)
 
@@ -230,7 +233,8 @@ class TreeMatcher:
         while self._left_out:
             for each in reachable(self._left_out.pop()):
                 is_module = codec_for(type(each)).declared.kind is Kind.MODULE
-                self._left_alone.update(map(id, reachable(each, enters_state=True) if is_module else [each]))
+                parts = reachable(each, enters_state=True) if is_module else [each]
+                self._left_alone.update((id(part), part) for part in parts)
         return id(live) in self._paired or id(live) in self._left_alone
 
     def entries(self, node: Node) -> dict[Any, Node]:

@@ -98,8 +98,10 @@ class Turn(enum.IntEnum):
     """It completes a container or a module, and an update of the first turn could undo it or trip over it."""
     LOAD = enum.auto()
     """An object's own loading code, which may look at anything else that is restored."""
+    CORRECT = enum.auto()
+    """It sets values that such code gets wrong, or leaves out."""
     MEND = enum.auto()
-    """It puts right what that code may have undone, such as the sharing of an optimizer's groups."""
+    """It moves the final values back into containers that such code has replaced."""
     SEED = enum.auto()
     """It sets the global random generators, from which any other update may draw."""
 
@@ -119,13 +121,18 @@ class Stage(enum.IntEnum):
 
 @dataclass(slots=True, eq=False)
 class Update:
-    """Call `action(live, *arguments)`. Each `Value` among those is replaced by what it stands for."""
+    """Call `action(live, *arguments)`. Each `Value` among those is replaced by what it stands for.
+
+    The action may return `Findings`, of what only running it could show.
+    """
 
     path: TreePath
     live: Any
     action: Callable[..., object]
     arguments: tuple[Any, ...] = ()
     turn: Turn = Turn.FILL
+    is_optional: bool = False
+    """Whether its failure goes in the report, rather than ending the restore."""
 
 
 @dataclass(slots=True, eq=False)

@@ -41,6 +41,12 @@ class Replacement(NamedTuple):
     new: Any
 
 
+@dataclass
+class Findings:
+    different: list[TreePath] = field(default_factory=list)
+    replaced: list[Replacement] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class Outcome:
     """The same, before its paths are turned into text."""

@@ -16,7 +16,16 @@ _GROUPS = (
 )
 _PRETRAINED = "arniqa|bert|dists|dnsmos|fid|inception|infolm|kid|lpip|mifid|nisqa|perceptual_path_length"
 
-add(DeviceNoteCodec("torchmetrics.metric", Metric))
+_PROGRESS = ("_update_count", "_computed", "_forward_cache", "_num_vals_seen", "min_val", "max_val")
+
+
+class MetricCodec(DeviceNoteCodec):
+    def is_progress(self, live: Metric, name: str) -> bool:
+        """What a metric has accumulated is in its `state_dict` only if it was made persistent."""
+        return name in _PROGRESS or name in live.metric_state
+
+
+add(MetricCodec("torchmetrics.metric", Metric))
 
 allow(
     "torchmetrics",

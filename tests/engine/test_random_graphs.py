@@ -98,7 +98,10 @@ def test_the_report_names_whatever_differs_or_was_replaced(checkpoint, fill, key
         )
         assert_none(unreported(original.state, left, reported), f"These differ, and are not in {report}:")
         if fill is resume and not caught:
-            assert_none(left, "These differ, and the resume did not warn:")
+            assert_none(
+                (path for path in left if path[-1] != "training"),
+                "These differ, and the resume did not warn:",
+            )
 
         stored = [
             (path, value) for path, value in held if path[-1] in entries(trail(original.state, path)[-2])

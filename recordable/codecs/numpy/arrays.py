@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -85,7 +86,11 @@ class NdarrayCodec(ArrayCodec):
             return matcher.add(Update(path, live, np.copyto, (AsStored(node),)))
         if not has_tag(node, self.tag, ObjectArrayCodec.tag):
             return match_other_kind(live, node, path, matcher)
-        if live.shape in ((0,), (0, *node["shape"][1:])) or not live.flags.writeable:
+        # A buffer that is flattened for use, as stable-baselines3's rollouts are, is still the same buffer.
+        is_reshaped = (
+            live.ndim != len(node["shape"]) and live.size == math.prod(node["shape"]) and not matcher.in_place
+        )
+        if is_reshaped or live.shape in ((0,), (0, *node["shape"][1:])) or not live.flags.writeable:
             return matcher.replace(live, node, path)
         if list(live.shape) != node["shape"]:
             return matcher.mismatch(live, path, shape_difference(live, node))

@@ -6,7 +6,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
-from recordable.codecs.python.entries import check_positions, match_entries, match_state
+from recordable.codecs.python.entries import check_positions, is_keyed_by_ids, match_entries, match_state
 from recordable.codecs.python.state import decode_state, encode_state, get_state
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
 from recordable.engine.builder import Fields
@@ -77,7 +77,10 @@ def _field(node: Node, name: str) -> Any:
 
 def _match_dict(live: Any, node: Node, path: TreePath, matcher: Matcher) -> None:
     current = dict(base_of(type(live)).items(live))
-    values = match_entries(current, matcher.entries(node), path, matcher, by_name=not path and bool(current))
+    saved = matcher.entries(node)
+    if is_keyed_by_ids(node) and saved.keys() != current.keys():
+        matcher.different(path)
+    values = match_entries(current, saved, path, matcher, by_name=not path and bool(current))
     for turn in _turns([key for key, _ in entries(node)]):
         matcher.add(Update(path, live, _refill_dict, (values,), turn))
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from recordable.codecs.python.state import can_hold, is_attributes, set_attributes, set_state
+from recordable.codecs.python.state import attributes_of, can_hold, is_attributes, set_attributes, set_state
 from recordable.engine.codec import Matcher
-from recordable.engine.live import holds_state, is_trained, reachable
+from recordable.engine.live import entries_of, holds_state, holds_weights, is_array, is_trained, reachable
 from recordable.engine.plan import Entries, Keep, Replace, Update, Value
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.engine.report import Findings, Replacement
+from recordable.format.records import Node, Tagged, container_base, entries, has_tag
+from recordable.format.scan import scan
 from recordable.paths import TreePath
 
 
@@ -69,6 +71,16 @@ def match_other_kind(array: Any, node: Node, path: TreePath, matcher: Matcher) -
     return (matcher.replace if is_data else matcher.wrong_kind)(array, node, path)
 
 
+def is_keyed_by_ids(node: Node) -> bool:
+    """Whether it is like `{id(parameter): average}`, whose keys mean nothing in another process.
+
+    They are known by their look, which is that of an address on Linux.
+    """
+    keys = [key for key, _ in entries(node)] if container_base(node) == "dict" else []
+    are_ids = all(type(key) is int and 1 << 46 <= key < 1 << 48 and not key % 16 for key in keys)
+    return bool(keys and are_ids and scan([node]).arrays)
+
+
 def check_positions(items: Entries, path: TreePath, matcher: Matcher) -> None:
     """An item that is left out of a sequence must not make those after it move up."""
     if holes := [index for index in range(len(items.values)) if index not in items.values]:
@@ -99,7 +111,7 @@ def match_state(
         attributes = match_entries(current, saved, path, matcher, by_name=by_name)
         unsaved = [name for name in current if name not in attributes.values]
         kept = {name: current[name] for name in match_unsaved(live, unsaved, path, matcher)}
-        matcher.add(Update(path, target, _set_attributes, (attributes, kept)))
+        matcher.add(Update(path, target, _set_attributes, (attributes, kept, path)))
     elif (whole := node.get("state", node.get("attributes"))) is not None:
         matcher.add(Update(path, target, set_state, (matcher.match(state, whole, path),)))
 
@@ -138,6 +150,25 @@ def _remove(obj: object, name: str) -> None:
     vars(obj).pop(name, None)
 
 
-def _set_attributes(obj: object, attributes: dict[str, Any], kept: dict[str, Any]) -> None:
+def _set_attributes(
+    obj: object, attributes: dict[str, Any], kept: dict[str, Any], path: TreePath
+) -> Findings:
+    """A `__setstate__` is written for a new object, and may clear or rebuild what `__getstate__` leaves out."""
+    found, before = Findings(), attributes_of(obj) if hasattr(type(obj), "__setstate__") else {}
     if attributes or kept:
         set_state(obj, attributes | kept)
+    for name in before.keys() - attributes.keys():
+        if (new := attributes_of(obj).get(name)) is (old := before[name]):
+            continue
+        if new is not None and holds_weights(old):
+            found.replaced.append(Replacement((*path, name), old, new))
+        elif new is None and _is_collaborator(name, old):
+            set_attributes(obj, {name: old})
+            found.different.append((*path, name))
+    return found
+
+
+def _is_collaborator(name: str, value: object) -> bool:
+    """Such as the environment inside a wrapper. A private attribute or an array is more likely a cache."""
+    is_data = is_array(value) or entries_of(value) is not None
+    return not (name.startswith("_") or is_data) and holds_state(value)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
+from recordable.codecs.python.entries import is_keyed_by_ids
 from recordable.codecs.python.state import attributes_of, set_attributes
 from recordable.engine.codec import ABSENT, Matcher
 from recordable.engine.live import PLAIN, children_of, is_array, is_state, is_trained
@@ -91,7 +92,7 @@ class Held:
         self, owner: object, live: Any, node: Node, path: TreePath, put: Callable[..., object]
     ) -> None:
         matcher = self.matcher
-        if not matcher.needs(node).nodes.isdisjoint(self.spared):
+        if is_keyed_by_ids(node) or not matcher.needs(node).nodes.isdisjoint(self.spared):
             return
         value: Value
         if live is ABSENT:

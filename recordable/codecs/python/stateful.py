@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from recordable.codecs.python.beside import match_beside_state_dict
+from recordable.codecs.python.sharing import keep_containers
 from recordable.codecs.python.state import is_attributes
 from recordable.engine.builder import Fields, replace_node
 from recordable.engine.codec import (
@@ -120,6 +121,7 @@ def is_of_other_class(live: object, node: Node, matcher: Matcher) -> bool:
 
 
 def match_state_dict(live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+    keep_containers(live, path, matcher)
     if has_field(node, "state_dict"):
         match_beside_state_dict(live, node, path, matcher)
     return hand_over_state_dict(live, node, path, matcher)
@@ -195,8 +197,9 @@ def _rehearse(live: Any, node: Node, doubts: list[tuple[TreePath, str]], matcher
     """Only the object knows whether its state may grow or shrink, so let a copy of it try."""
     preview = matcher.preview(node)
     try:
-        stand_in, state = copy.deepcopy((live, preview))
-    except Exception:  # It cannot be copied, so the real call will have to tell.
+        stand_in, own, state = copy.deepcopy((live, live.state_dict(), preview))
+        copy.deepcopy(stand_in).load_state_dict(own)
+    except Exception:  # No working copy can be made, so the real call will have to tell.
         return
     try:
         stand_in.load_state_dict(state)

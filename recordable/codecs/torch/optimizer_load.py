@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -69,6 +69,8 @@ def _castable(state: Any) -> Any:
 
 def _uncast(now: Any, stored: Any, keeps_dtype: bool) -> Any:
     """`load_state_dict` casts state to the parameter's dtype, garbles strings, and drops a deque's limit."""
+    if type(stored) in (int, float) and keeps_dtype:  # `Adam` makes a tensor of a subclass's step count.
+        return stored
     if isinstance(stored, torch.Tensor) and isinstance(now, torch.Tensor):
         return stored.to(now.device) if keeps_dtype and now.dtype != stored.dtype else now
     if isinstance(stored, dict) and isinstance(now, dict):
@@ -77,37 +79,3 @@ def _uncast(now: Any, stored: Any, keeps_dtype: bool) -> Any:
         items = [_uncast(*pair, keeps_dtype) for pair in zip(now, stored, strict=True)]
         return deque(items, stored.maxlen) if type(stored) is deque else type(now)(items)
     return stored if now is None or (isinstance(stored, str) and isinstance(now, str)) else now
-
-
-class Containers(NamedTuple):
-    """The very objects in which an optimizer keeps its settings and state. Wrappers and scripts hold on to them."""
-
-    param_groups: Any
-    groups: list[dict[str, Any]]
-    state: Any
-
-    @classmethod
-    def of(cls, optimizer: Optimizer) -> Self:
-        own = vars(optimizer)
-        return cls(own.get("param_groups"), list(own.get("param_groups", ())), own.get("state"))
-
-
-def keep_containers(live: Optimizer, old: Containers) -> None:
-    """`load_state_dict` makes new ones. Move their content into the old."""
-    new = Containers.of(live)
-    if isinstance(old.param_groups, list) and len(old.groups) == len(new.groups):
-        old.param_groups[:] = map(_refilled, old.groups, new.groups)
-        _put_back(live, old.param_groups, new.param_groups)
-    if isinstance(old.state, dict) and isinstance(new.state, dict):
-        _put_back(live, _refilled(old.state, new.state), new.state)
-
-
-def _refilled(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
-    if old is not new:
-        old.clear()
-        old.update(new)
-    return old
-
-
-def _put_back(live: Optimizer, old: object, new: object) -> None:
-    vars(live).update({name: old for name, value in vars(live).items() if value is new})

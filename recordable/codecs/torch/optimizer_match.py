@@ -10,6 +10,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from recordable.codecs.python.sharing import inner_optimizers
 from recordable.codecs.python.stateful import fill_gaps
 from recordable.codecs.torch.adapter import is_wrapper_like
 from recordable.codecs.torch.memory import PLAIN_TYPES, is_ordinary
@@ -55,7 +56,7 @@ def match_optimizer(
         )
         # A wrapper's `state_dict` may be that of the optimizer inside it, whose own tensors are to be filled.
         matcher.defer(
-            _match_state, *arguments, stage=Stage.TENSOR_KEYS if is_wrapper(live) else Stage.OPTIMIZERS
+            _match_state, *arguments, stage=Stage.TENSOR_KEYS if inner_optimizers(live) else Stage.OPTIMIZERS
         )
     for number, (group, settings) in enumerate(zip(live.param_groups, groups, strict=False)):
         _match_tensor_settings(group, settings, (*path, "param_groups", number), matcher)
@@ -64,11 +65,7 @@ def match_optimizer(
     matcher.add(LoadState(path, live, load_optimizer, loading))
     if any((slot.group, slot.position) != (stored.group, stored.position) for slot, stored in pairs.items()):
         # Once more, in case a wrapper's `load_state_dict` has handed it the state by position.
-        matcher.add(LoadState(path, live, load_optimizer, loading, Turn.MEND))
-
-
-def is_wrapper(optimizer: Optimizer) -> bool:
-    return any(isinstance(each, Optimizer) for each in vars(optimizer).values())
+        matcher.add(LoadState(path, live, load_optimizer, loading, Turn.CORRECT))
 
 
 def match_parameter(live: torch.Tensor, node: Any, holder: Any, path: TreePath, matcher: Matcher) -> bool:

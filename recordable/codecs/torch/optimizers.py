@@ -10,15 +10,15 @@ import torch
 from torch.optim import Optimizer
 
 from recordable.codecs.python.beside import match_beside_state_dict
+from recordable.codecs.python.sharing import inner_optimizers, keep_containers
 from recordable.codecs.python.state import blank, decode_state, encode_state, get_state
 from recordable.codecs.python.stateful import StatefulCodec, hand_over_state_dict, is_of_other_class
 from recordable.codecs.torch import private
-from recordable.codecs.torch.optimizer_load import Containers, keep_containers
-from recordable.codecs.torch.optimizer_match import is_wrapper, match_optimizer, match_parameter
+from recordable.codecs.torch.optimizer_match import match_optimizer, match_parameter
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Decoder, Encoder, Matcher
 from recordable.engine.live import PLAIN
-from recordable.engine.plan import Keep, Stage, Turn, Update, Value
+from recordable.engine.plan import Keep, Stage, Value
 from recordable.engine.registry import codec
 from recordable.format.records import Node, Tagged, entries, follow, has_field, has_tag
 from recordable.paths import TreePath
@@ -50,7 +50,7 @@ class OptimizerCodec(StatefulCodec):
 
     def encode_state_dict(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         super().encode_state_dict(obj, node, encoder)
-        node["params"] = [encoder.encode_items(group["params"]) for group in obj.param_groups]
+        node["params"] = [encoder.encode_items(group["params"]) for group in _groups(obj)]
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         cls = decoder.importer.resolve_class(node["class"], Optimizer)
@@ -66,7 +66,12 @@ class OptimizerCodec(StatefulCodec):
         if is_of_other_class(live, node, matcher):
             return matcher.wrong_kind(live, node, path)
         saved = follow(node["state_dict"]) if has_field(node, "state_dict") else node
-        is_torchs_form = isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys()
+        is_torchs_form = (
+            hasattr(live, "param_groups")
+            and isinstance(saved, dict)
+            and {"state", "param_groups"} <= saved.keys()
+        )
+        keep_containers(live, path, matcher)
         if has_field(node, "state_dict"):
             matcher.pair(live, node, path)
             _compare_defaults(live, node, path, matcher)
@@ -81,16 +86,11 @@ class OptimizerCodec(StatefulCodec):
         else:
             matcher.defer(_match_parameters, live, node, path, matcher, stage=Stage.OPTIMIZERS)
             hand_over_state_dict(live, node, path, matcher)
-        matcher.defer(
-            matcher.add,
-            Update(path, live, keep_containers, (Containers.of(live),), Turn.MEND),
-            stage=Stage.TENSOR_KEYS,
-        )
         return Keep(live)
 
     def live_part(self, live: Any, name: str) -> Any:
         if name == "params":
-            return [group["params"] for group in live.param_groups]
+            return [group["params"] for group in _groups(live)]
         return self._stored_state(live) if name in ("attributes", "state") else super().live_part(live, name)
 
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
@@ -104,7 +104,7 @@ class OptimizerCodec(StatefulCodec):
     def settings(self, live: Any) -> Mapping[Any, Any]:
         groups = [
             {key: each for key, each in group.items() if key not in ("params", "param_names")}
-            for group in live.param_groups
+            for group in _groups(live)
         ]
         return {**super().settings(live), "param_groups": groups}
 
@@ -112,18 +112,23 @@ class OptimizerCodec(StatefulCodec):
         return private.is_hook_table(name) or name in private.OPTIMIZER_TRANSIENTS
 
 
+def _groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """A wrapper that never called `Optimizer.__init__` may have none."""
+    return getattr(optimizer, "param_groups", [])
+
+
 def _left_to_load(live: Optimizer, is_torchs_form: bool) -> set[str]:
     """The attributes that need no restoring beside `load_state_dict`. A wrapper may give its inner one's state."""
     names = {name for name in vars(live) if OptimizerCodec().is_bookkeeping(live, name)} | {"param_groups"}
     if not is_torchs_form:
         return names - {"state", "param_groups"}
-    return names - {"state"} if is_wrapper(live) else names
+    return names - {"state"} if inner_optimizers(live) else names
 
 
 def _match_parameters(live: Optimizer, node: Node, path: TreePath, matcher: Matcher) -> None:
     """For an optimizer whose `state_dict` has a form of its own. That goes by position, and so must these."""
     stored = node["params"] if has_field(node, "params") else []
-    for number, (group, nodes) in enumerate(zip(live.param_groups, stored, strict=False)):
+    for number, (group, nodes) in enumerate(zip(_groups(live), stored, strict=False)):
         for position, (parameter, each) in enumerate(zip(group["params"], nodes, strict=False)):
             if matcher.counterpart(each) is None:
                 match_parameter(
@@ -142,13 +147,13 @@ def _compare_defaults(live: Optimizer, node: Tagged, path: TreePath, matcher: Ma
         if has_tag(stored, "tuple"):
             stored = tuple(stored["items"])
         if type(value) in (*PLAIN, tuple) and stored != value:
-            for number in range(len(live.param_groups)):
+            for number in range(len(_groups(live))):
                 matcher.changed_default((*path, "param_groups", number, key))
 
 
 def _return_counts_to_cpu(optimizer: Optimizer) -> None:
     """torch keeps them there unless a kernel reads them, since each step would have to wait for the device."""
-    for group in getattr(optimizer, "param_groups", ()):
+    for group in _groups(optimizer):
         if group.get("capturable") is False and not group.get("fused"):
             for state in (optimizer.state.get(parameter, {}) for parameter in group["params"]):
                 if isinstance(count := state.get("step"), torch.Tensor) and not count.is_meta:
@@ -162,7 +167,7 @@ def _fill_defaults(optimizer: Optimizer) -> None:
     if type(optimizer).__module__.startswith("torch."):  # There, each keyword is a key of the groups.
         keywords = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
         defaults = keywords | defaults
-    for group in getattr(optimizer, "param_groups", ()):
+    for group in _groups(optimizer):
         # `__setstate__` adds "differentiable" to the defaults of optimizers that have no such setting.
         group.update(
             {key: value for key, value in defaults.items() if key not in group and key in parameters}

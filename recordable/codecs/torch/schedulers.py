@@ -72,7 +72,7 @@ def _match_rates(live: Any, node: Node, path: TreePath, matcher: Matcher) -> Non
     if len(groups := _saved_groups(node, stored)) == len(optimizer.param_groups):
         for index, group in enumerate(groups):
             rates = Entries({key: AsStored(each) for key, each in group.items() if key in keys})
-            matcher.add(Update(path, optimizer, _set_rates, (index, rates), Turn.MEND))
+            matcher.add(Update(path, optimizer, _set_rates, (index, rates), Turn.CORRECT))
 
 
 def _saved_groups(node: Node, optimizer: Node) -> list[dict[str, Node]]:
