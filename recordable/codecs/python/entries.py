@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from recordable.codecs.python.state import can_hold, is_attributes, set_attributes, set_state
+from recordable.codecs.python.state import attributes_of, can_hold, is_attributes, set_attributes, set_state
 from recordable.engine.codec import Matcher
-from recordable.engine.live import holds_state, reachable
+from recordable.engine.live import entries_of, holds_state, holds_weights, is_array, is_trained, reachable
 from recordable.engine.plan import Entries, Keep, Replace, Update, Value
-from recordable.format.records import Node, Tagged
+from recordable.engine.report import Findings, Replacement
+from recordable.format.records import Node, Tagged, container_base, entries, has_tag
+from recordable.format.scan import scan
 from recordable.paths import TreePath
 
 
@@ -46,7 +48,7 @@ def match_entries(
             continue
         if matcher.selects(place):
             if not by_name and not holds_state(value, counts_arrays=isinstance(key, str)):
-                if any(map(_is_trained, reachable(value))):
+                if any(map(is_trained, reachable(value))):
                     matcher.different(place)
                 continue
             matcher.missing(place)
@@ -54,15 +56,29 @@ def match_entries(
     return Entries(values)
 
 
-def _is_trained(value: Any) -> bool:
-    return hasattr(type(value), "is_leaf") and value.is_leaf is True and value.requires_grad
-
-
 def _drop_unless_paired(values: dict[Any, Value], node: Node, path: TreePath, matcher: Matcher) -> None:
     """A module is added to a container only if the target has that module elsewhere."""
     if matcher.holds_state(node):
         del values[path[-1]]
         matcher.unexpected(path)
+
+
+def match_other_kind(array: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+    """Data may have been `None` when it was saved, and a scalar may have been a number. Else it is a mismatch."""
+    is_number = type(node) in (bool, int, float) or has_tag(node, "int", "float", "complex", "numpy.scalar")
+    is_ordinary = node is None or (is_number and not array.ndim)
+    is_data = is_ordinary and not (matcher.in_place or is_trained(array))
+    return (matcher.replace if is_data else matcher.wrong_kind)(array, node, path)
+
+
+def is_keyed_by_ids(node: Node) -> bool:
+    """Whether it is like `{id(parameter): average}`, whose keys mean nothing in another process.
+
+    They are known by their look, which is that of an address on Linux.
+    """
+    keys = [key for key, _ in entries(node)] if container_base(node) == "dict" else []
+    are_ids = all(type(key) is int and 1 << 46 <= key < 1 << 48 and not key % 16 for key in keys)
+    return bool(keys and are_ids and scan([node]).arrays)
 
 
 def check_positions(items: Entries, path: TreePath, matcher: Matcher) -> None:
@@ -95,7 +111,7 @@ def match_state(
         attributes = match_entries(current, saved, path, matcher, by_name=by_name)
         unsaved = [name for name in current if name not in attributes.values]
         kept = {name: current[name] for name in match_unsaved(live, unsaved, path, matcher)}
-        matcher.add(Update(path, target, _set_attributes, (attributes, kept)))
+        matcher.add(Update(path, target, _set_attributes, (attributes, kept, path)))
     elif (whole := node.get("state", node.get("attributes"))) is not None:
         matcher.add(Update(path, target, set_state, (matcher.match(state, whole, path),)))
 
@@ -134,6 +150,25 @@ def _remove(obj: object, name: str) -> None:
     vars(obj).pop(name, None)
 
 
-def _set_attributes(obj: object, attributes: dict[str, Any], kept: dict[str, Any]) -> None:
+def _set_attributes(
+    obj: object, attributes: dict[str, Any], kept: dict[str, Any], path: TreePath
+) -> Findings:
+    """A `__setstate__` is written for a new object, and may clear or rebuild what `__getstate__` leaves out."""
+    found, before = Findings(), attributes_of(obj) if hasattr(type(obj), "__setstate__") else {}
     if attributes or kept:
         set_state(obj, attributes | kept)
+    for name in before.keys() - attributes.keys():
+        if (new := attributes_of(obj).get(name)) is (old := before[name]):
+            continue
+        if new is not None and holds_weights(old):
+            found.replaced.append(Replacement((*path, name), old, new))
+        elif new is None and _is_collaborator(name, old):
+            set_attributes(obj, {name: old})
+            found.different.append((*path, name))
+    return found
+
+
+def _is_collaborator(name: str, value: object) -> bool:
+    """Such as the environment inside a wrapper. A private attribute or an array is more likely a cache."""
+    is_data = is_array(value) or entries_of(value) is not None
+    return not (name.startswith("_") or is_data) and holds_state(value)
