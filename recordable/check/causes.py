@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from recordable.check.comparison import Comparison, Finding, state_differences
 from recordable.check.events import Holder
-from recordable.check.interruption import Interruption, Pair
+from recordable.check.interruption import Pair
 from recordable.check.trials import Trial
 from recordable.format import layout
 from recordable.outline.diff import GENERATORS
@@ -17,6 +16,13 @@ from recordable.outline.diff import GENERATORS
 class Cause:
     kind: str
     message: str
+
+
+_MISCOUNTED = Cause(
+    "step",
+    "After resuming, the script repeated steps that were done. Count on from what `resume` returns, and save the "
+    "number of steps that are done.",
+)
 
 
 @dataclass(frozen=True)
@@ -86,20 +92,22 @@ def suspects_in(comparisons: list[Comparison], unbroken: Trial, resumed: Trial) 
 
 
 def why_inexact(
-    findings: list[Finding], suspects: list[Suspect], interruption: Interruption, resumed: Trial
+    findings: list[Finding], suspects: list[Suspect], pairs: list[Pair], resumed: Trial
 ) -> list[Cause]:
     """`findings` are those that matter."""
-    if repeats := list(_repeats(interruption, resumed)):  # Then everything differs, whatever else is wrong.
-        return repeats
+    if any(_repeats_a_step(pair, resumed) for pair in pairs):
+        return [_MISCOUNTED]  # Then everything differs, whatever else is wrong.
     if lost := [each for each in suspects if (each.is_lost if findings else each.is_proof)]:
         return list(dict.fromkeys(map(_lost, lost)))
-    return [_guess(findings, suspects, any(_has_unsaved_ranks(pair, resumed) for pair in interruption.pairs))]
+    return [_guess(findings, suspects, any(_has_unsaved_ranks(pair, resumed) for pair in pairs))]
 
 
-def why_not_resumed(interruption: Interruption, trial: Trial) -> list[Cause]:
-    run = interruption.pairs[0].first.event
+def why_not_resumed(pair: Pair, trial: Trial) -> list[Cause]:
+    run = pair.first.event
     if not (opened := trial.where("opened")):
         return []
+    if any((event.twin, event.step) == (run.twin, run.step) for event in trial.where("resumed")):
+        return [_MISCOUNTED]
     if all(event.twin != run.twin for event in opened):
         message = f"This time its Run was in {opened[0].name}. Give the Run the same folder at every start."
     else:
@@ -110,16 +118,10 @@ def why_not_resumed(interruption: Interruption, trial: Trial) -> list[Cause]:
     return [Cause("resume", message)]
 
 
-def _repeats(interruption: Interruption, resumed: Trial) -> Iterator[Cause]:
-    for pair in interruption.pairs:
-        again = next((save for save in pair.saves_in(resumed) if save.step == pair.first.step), None)
-        if again and any(each.change == "tensor" for each in state_differences(pair.first, again)):
-            message = (
-                f"After resuming, the script trained and then saved step {again.step} again. Count on from what "
-                "`resume` returns, and save the number of steps that are done."
-            )
-            yield Cause("step", message)
-            return
+def _repeats_a_step(pair: Pair, resumed: Trial) -> bool:
+    """Whether the script trained, and then saved the step that it had resumed from."""
+    again = next((save for save in pair.saves_in(resumed) if save.step == pair.first.step), None)
+    return any(each.change == "tensor" for each in state_differences(pair.first, again)) if again else False
 
 
 def _lost(suspect: Suspect) -> Cause:

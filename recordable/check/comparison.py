@@ -24,8 +24,8 @@ class Finding:
 
     @property
     def matters(self) -> bool:
-        """No resume reads the metadata, and a plain value that never repeats is a clock or the like."""
-        return self.difference.path[:1] != METADATA and not (self.is_plain and self.varies)
+        """A plain value that never repeats is a clock or the like."""
+        return not (self.is_plain and self.varies)
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Comparison:
         return cls(pair, resumed, findings)
 
     def with_control(self, control: Save | None) -> Comparison:
+        """If the control never got as far, it excuses nothing."""
         varying = {each.path for each in compare(self.resumed.open(), control.open())} if control else ()
         findings = [replace(each, varies=each.difference.path in varying) for each in self.findings]
         return replace(self, findings=findings)

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 
 from recordable.errors import StorageError
 
-Kind: TypeAlias = Literal["model", "optimizer", "gradients", "scheduler", "loader", "generator"]
+Kind: TypeAlias = Literal["model", "optimizer", "gradients", "scheduler", "scaler", "loader", "generator"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Event:
     step: int | None = None
     holders: dict[str, Holder] = field(default_factory=dict)
     """By the expression that leads to each, such as `self.scheduler`."""
+    updates: int = 0
+    """How many optimizer steps the process has taken since it opened its first `Run`."""
     process: int = field(default_factory=os.getpid)
 
 

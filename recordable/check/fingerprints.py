@@ -24,9 +24,6 @@ from torch.utils.data import DataLoader
 from recordable.check.events import Kind
 from recordable.data.loader import ResumableLoader
 
-_applied: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
-"""The gradients that each optimizer's last step used."""
-
 
 def fingerprints(obj: Any) -> Iterator[tuple[Kind, str | None]]:
     """One for each kind of state that the object holds. Most objects have none."""
@@ -38,15 +35,31 @@ def fingerprints(obj: Any) -> Iterator[tuple[Kind, str | None]]:
                 yield kind, None
 
 
-@functools.cache
-def watch_optimizers() -> None:
-    """Gradients often stay after a step, so only those that have changed since are pending."""
+class Updates:
+    """The steps that all optimizers take from now on."""
 
-    def note(optimizer: Optimizer, *_: object) -> None:
+    def __init__(self) -> None:
+        self.count = 0
+        self._applied = weakref.WeakKeyDictionary[Optimizer, str]()
+        register_optimizer_step_post_hook(self._note)
+
+    def pending_gradients(self, optimizer: Optimizer) -> str:
+        """Gradients often stay after a step, so only those that have changed since are pending."""
+        found = _gradients(optimizer)
+        return "" if found == self._applied.get(optimizer) else found
+
+    def _note(self, optimizer: Optimizer, *_: object) -> None:
+        self.count += 1
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return  # Reading a tensor would spoil the CUDA graph.
         with suppress(Exception):
-            _applied[optimizer] = _gradients(optimizer)
+            self._applied[optimizer] = _gradients(optimizer)
 
-    register_optimizer_step_post_hook(note)
+
+@functools.cache
+def watched_updates() -> Updates:
+    """The first call starts the watch."""
+    return Updates()
 
 
 def _sums(tensors: Iterable[Any]) -> str:
@@ -67,11 +80,6 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def _gradients(optimizer: Optimizer) -> str:
     return _sums(each.grad for each in _parameters(optimizer) if each.grad is not None)
-
-
-def _pending_gradients(optimizer: Optimizer) -> str:
-    found = _gradients(optimizer)
-    return "" if found == _applied.get(optimizer) else found
 
 
 def _optimizer(optimizer: Optimizer) -> str:
@@ -97,8 +105,9 @@ def _loader(loader: DataLoader[Any] | ResumableLoader) -> str | None:
 _READERS: list[tuple[Any, Kind, Callable[[Any], str | None]]] = [
     (torch.nn.Module, "model", lambda module: _sums(module.parameters())),
     (Optimizer, "optimizer", _optimizer),
-    (Optimizer, "gradients", _pending_gradients),
+    (Optimizer, "gradients", lambda optimizer: watched_updates().pending_gradients(optimizer)),
     (LRScheduler, "scheduler", _scheduler),
+    (torch.amp.GradScaler, "scaler", lambda scaler: _digest(scaler.state_dict())),
     (DataLoader | ResumableLoader, "loader", _loader),
     (torch.Generator, "generator", lambda generator: _digest(generator.get_state().tolist())),
     (np.random.Generator, "generator", lambda generator: _digest(generator.bit_generator.state)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from recordable.check.trials import Save, Trial
 from recordable.format import layout
@@ -27,6 +27,15 @@ class Pair:
         run = self.first.event.twin
         step = f"{run}/{layout.step_name(self.first.step)}/"
         return any(read.twin == run or f"{read.twin}/".startswith(step) for read in trial.where("read"))
+
+    def is_retrained_by(self, again: Save) -> bool:
+        """Whether it took as many updates as from the start. A seeded script may read a step and not use it."""
+        return 0 < self.first.event.updates < self.second.event.updates <= again.event.updates
+
+    @property
+    def hides_accumulation(self) -> bool:
+        """Whether the script saves while it accumulates gradients, though not at the first step."""
+        return self.second.has_pending_gradients and not self.first.has_pending_gradients
 
 
 @dataclass(frozen=True)
@@ -62,8 +71,17 @@ def saves_that_count(trial: Trial) -> list[Save]:
 
 
 def interruption_of(unbroken: Trial) -> Interruption | None:
-    """It comes just before the earliest second step of any `Run`, so that Runs which save in turn stay in step."""
+    """It follows the first save, or the second if only that one would show what pending gradients do."""
     saves = saves_that_count(unbroken)
+    found = _earliest(unbroken, saves)
+    if found and any(pair.hides_accumulation for pair in found.pairs):
+        later = saves[saves.index(found.after) + 1 :]
+        return _earliest(unbroken, later) or replace(found, is_complete=False)
+    return found
+
+
+def _earliest(unbroken: Trial, saves: list[Save]) -> Interruption | None:
+    """It comes just before the earliest second step of any `Run`, so that Runs which save in turn stay in step."""
     cut = next((at for at, save in enumerate(saves) if _pair(saves[:at], save)), None)
     if cut is None:
         return None

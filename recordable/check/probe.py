@@ -1,4 +1,7 @@
-"""The hooks, as they work in a process that is being checked."""
+"""The hooks, as they work in a process that is being checked.
+
+What needs torch is imported late, since the command may also call `recordable ls` and the like.
+"""
 
 from __future__ import annotations
 
@@ -27,9 +30,9 @@ class Probe:
         return twin
 
     def run_folder(self, location: Location) -> Location:
-        from recordable.check import fingerprints  # It imports torch, which `recordable ls` has no need of.
+        from recordable.check.fingerprints import watched_updates
 
-        fingerprints.watch_optimizers()
+        watched_updates()
         twin = self.scratch.add_run(location)
         send(Event("opened", str(location), twin.path), self._address)
         return twin
@@ -38,5 +41,7 @@ class Probe:
         self, action: Literal["resumed", "saved"], folder: Location, step: int | None, state: object
     ) -> None:
         from recordable.check.census import census
+        from recordable.check.fingerprints import watched_updates
 
-        send(Event(action, self.scratch.name(folder), folder.path, step, census(state)), self._address)
+        name, updates = self.scratch.name(folder), watched_updates().count
+        send(Event(action, name, folder.path, step, census(state), updates), self._address)

@@ -38,6 +38,10 @@ class Save:
     folder: Path
     """The step's folder in that copy."""
 
+    @property
+    def has_pending_gradients(self) -> bool:
+        return any(each.kind == "gradients" and each.fingerprint for each in self.event.holders.values())
+
     def open(self) -> Checkpoint:
         location = locate(self.folder)
         if commit := Commit.among(location, location.list()):
@@ -151,7 +155,7 @@ def _signals_noted() -> Iterator[list[int]]:
     """They only take effect between events, so that not even a second Ctrl-C cuts the cleaning up short."""
     received: list[int] = []
     with ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             if signal.getsignal(number) is not signal.SIG_IGN:  # As under `nohup`.
                 previous = signal.signal(number, lambda number, _: received.append(number))
                 stack.callback(signal.signal, number, previous)

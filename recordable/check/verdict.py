@@ -17,12 +17,11 @@ from recordable.check.interruption import (
     saves_that_count,
 )
 from recordable.check.trials import Sandbox, Trial, sandbox
+from recordable.logs import listed
 from recordable.paths import show
 from recordable.trust.preview import needing_trust
 
 Announce: TypeAlias = Callable[[str], None]
-
-_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -81,19 +80,29 @@ def _failure(interruption: Interruption, resumed: Trial) -> Verdict | None:
     if not interruption.is_resumed_in(resumed):
         ending = "started afresh" if resumed.status is None else _ending(resumed)
         summary = f"Run again, the command {ending} without reading step {interruption.pairs[0].first.step}."
-        return Verdict("failed", summary, causes.why_not_resumed(interruption, resumed))
+        return Verdict("failed", summary, causes.why_not_resumed(interruption.pairs[0], resumed))
     for pair in interruption.pairs:
-        if pair.repeated_in(resumed):
-            continue
-        start, second = f"Resumed from step {pair.first.step}, the command", pair.second.step
-        if resumed.status or not (resumed.status is None or pair.saves_in(resumed)):
-            return Verdict("failed", f"{start} {_ending(resumed)} before it saved step {second}.")
-        return Verdict(
-            "undecided",
-            f"{start} did not save step {second} of {pair.second.event.name} again, so there is nothing to "
-            "compare. For the check, save at fixed steps, such as whenever `step % 100 == 0`.",
-        )
+        if not (again := pair.repeated_in(resumed)):
+            return _never_repeated(pair, resumed)
+        if pair.is_retrained_by(again):
+            summary = (
+                f"Run again, the command read step {pair.first.step}, but took as many optimizer steps to reach "
+                f"step {again.step} as from the start."
+            )
+            return Verdict("failed", summary, causes.why_not_resumed(pair, resumed))
     return None
+
+
+def _never_repeated(pair: Pair, resumed: Trial) -> Verdict:
+    start, second = f"Resumed from step {pair.first.step}, the command", pair.second.step
+    has_ended_without_saving = resumed.status == 0 and not pair.saves_in(resumed)
+    if resumed.status or has_ended_without_saving:
+        return Verdict("failed", f"{start} {_ending(resumed)} before it saved step {second}.")
+    return Verdict(
+        "undecided",
+        f"{start} did not save step {second} of {pair.second.event.name} again, so there is nothing to compare. "
+        "For the check, save at fixed steps, such as whenever `step % 100 == 0`.",
+    )
 
 
 def _judge(comparisons: list[Comparison], interruption: Interruption, resumed: Trial) -> Verdict:
@@ -101,7 +110,11 @@ def _judge(comparisons: list[Comparison], interruption: Interruption, resumed: T
     start = f"Resumed from step {first}, the command"
     findings = [finding for each in comparisons for finding in each.findings]
     mattering = [each for each in findings if each.matters]
-    notes = list(_passed_over([each for each in findings if not each.matters]))
+    notes = []
+    if excused := [show(each.difference.path) for each in findings if not each.matters]:
+        notes.append(
+            f"These do not count, since they differ in every run, as a time does: {listed(excused)}."
+        )
     suspects = causes.suspects_in(comparisons, interruption.unbroken, resumed)
     if mattering or any(each.is_proof for each in suspects):
         summary = (
@@ -109,7 +122,7 @@ def _judge(comparisons: list[Comparison], interruption: Interruption, resumed: T
             if mattering
             else f"{start} saved the same step {second}, but it had lost state that later steps may depend on."
         )
-        found = causes.why_inexact(mattering, suspects, interruption, resumed)
+        found = causes.why_inexact(mattering, suspects, interruption.pairs, resumed)
         return Verdict("inexact", summary, found, findings, notes)
     if not any(state_differences(pair.first, pair.second) for pair in interruption.pairs):
         summary = (
@@ -122,14 +135,9 @@ def _judge(comparisons: list[Comparison], interruption: Interruption, resumed: T
         for each in suspects
         if each.is_doubtful
     ]
+    if any(pair.hides_accumulation for pair in interruption.pairs):
+        notes.append(f"Gradients were pending at step {second}, and a resume from there would lose them.")
     return Verdict("exact", f"{start} saved the same step {second}.", findings=findings, notes=notes)
-
-
-def _passed_over(findings: list[Finding]) -> Iterator[str]:
-    for varies, reason in (True, "they differ in every run, as a time does"), (False, "no resume reads them"):
-        if paths := [show(each.difference.path) for each in findings if each.varies is varies]:
-            more = f" and {len(paths) - _MOST_NAMED:,} more" * (len(paths) > _MOST_NAMED)
-            yield f"These do not count, since {reason}: {', '.join(paths[:_MOST_NAMED])}{more}."
 
 
 def _why_not_twice(trial: Trial) -> str:

@@ -37,7 +37,7 @@ def main(where, *words):
     state |= {"generator": generator, "noise": noise, "nan": [float("nan"), torch.tensor(float("nan"))]}
     state = {name: value for name, value in state.items() if not has(f"no-{name}")}
     if has("clock"):
-        state["time"] = 0.0
+        state["time"] = time.time()
     if has("gap"):
         model.report = lambda: None
 
@@ -53,8 +53,8 @@ def main(where, *words):
     step = run.resume(state)
     if step and has("crash"):
         raise RuntimeError("the script's own bug")
-    if has("recount"):
-        step = 0
+    if step and has("off-by-one"):
+        step -= 1
     if has("reseed"):
         random.seed(0)
         random.random()
@@ -64,7 +64,8 @@ def main(where, *words):
             state["time"] = time.time()
         with contextlib.suppress(BaseException) if has("stubborn") else contextlib.nullcontext():
             if not (has("rank-0") and dist.get_rank()):
-                run.save(step, state, metrics={"time": time.time()} if has("clock") else {})
+                times = {"time": time.time()} if has("clock") else {}
+                run.save(step, state, metrics=times, metadata=times)
 
     if has("eager"):
         save()

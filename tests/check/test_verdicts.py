@@ -23,6 +23,7 @@ def test_an_unseeded_script_that_stores_the_time_and_a_nan_is_exact(check):
     assert report["runs"] == [{"run": str(check.folder / "run"), "first": 4, "second": 8}]
     assert [(each["path"], each["varies"], each["counts"]) for each in report["differences"]] == [
         (["time"], True, False),
+        (["(metadata)", "time"], True, False),
         (["(metrics)", "time"], True, False),
     ]
     assert (len(report["notes"]), report["causes"], report["gaps"]) == (1, [], ["model/report"])
@@ -39,7 +40,7 @@ def test_an_unseeded_script_that_stores_the_time_and_a_nan_is_exact(check):
         ("no-generator", "generator", "`generator` (Generator)"),
         ("accumulate", "gradients", "accumulating"),
         ("DataLoader", "loader", "ResumableLoader"),
-        ("recount", "step", "what `resume` returns"),
+        ("off-by-one", "step", "what `resume` returns"),
         ("random-data", "nondeterminism", "Seed"),
         ("reseed", "global generators", "before `resume`"),
     ],
@@ -54,6 +55,73 @@ def test_the_one_cause_is_named(check, mistake, kind, words):
 def test_a_lost_schedule_is_not_exact_before_it_first_drops_the_rate(check):
     report = check.report(*JOB, "no-scheduler", "late-drop", code=1)
     assert (report["differences"], kinds(report)) == ([], ["scheduler"])
+
+
+def test_a_lost_gradient_scaler_is_not_exact_before_it_first_grows(check):
+    command = check.script("""
+        model, scaler = torch.nn.Linear(1, 1), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD(model.parameters())
+        state, run = {"model": model, "optimizer": optimizer}, recordable.Run("run")
+        for step in range(run.resume(state), 9):
+            optimizer.zero_grad()
+            scaler.scale(model(torch.ones(1))).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            run.save(step + 1, state)
+    """)
+    report = check.report(*command, code=1)
+    assert (report["differences"], kinds(report)) == ([], ["scaler"])
+
+
+@pytest.mark.parametrize(("last", "code", "steps"), [(9, 1, (3, 4)), (3, 0, (2, 3))])
+def test_accumulating_is_found_also_if_the_first_save_follows_an_update(check, last, code, steps):
+    """If the script ends with the save that has gradients pending, they are a note."""
+    command = check.script(f"""
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        state = dict(model=model, optimizer=optimizer, seen=0)
+        run = recordable.Run("run")
+        for step in range(run.resume(state) + 1, {last} + 1):
+            model(torch.ones(1)).backward()
+            state["seen"] += 1
+            if step % 2 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+            if step > 1:
+                run.save(step, state)
+    """)
+    report = check.report(*command, code=code)
+    assert [(each["first"], each["second"]) for each in report["runs"]] == [steps]
+    (remark,) = [*report["notes"], *(cause["message"] for cause in report["causes"])]
+    assert remark.startswith("Gradients were pending")
+
+
+def test_gradients_that_the_script_throws_away_raise_no_alarm(check):
+    """A GAN's generator leaves them in the critic."""
+    command = check.script("""
+        maker, critic = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+        optimizers = [torch.optim.Adam(each.parameters()) for each in (critic, maker)]
+        state, run = {"models": [maker, critic], "optimizers": optimizers}, recordable.Run("run")
+        for step in range(run.resume(state), 9):
+            for optimizer, sign in zip(optimizers, (1, -1)):
+                optimizer.zero_grad()
+                (sign * critic(maker(torch.randn(2)))).backward()
+                optimizer.step()
+            run.save(step + 1, state)
+    """)
+    assert check.report(*command, code=0)["notes"] == []
+
+
+def test_a_lost_counter_that_shows_only_in_the_metadata_is_not_exact(check):
+    command = check.script("""
+        state, run = {"weight": torch.zeros(1)}, recordable.Run("run")
+        for seen, step in enumerate(range(run.resume(state), 9)):
+            state["weight"] += 1
+            run.save(step + 1, state, metadata={"seen": seen})
+    """)
+    assert [each["path"] for each in check.report(*command, code=1)["differences"]] == [
+        ["(metadata)", "seen"]
+    ]
 
 
 def test_a_lost_counter_is_not_excused_by_a_clock_and_the_report_fits_80_columns(check):
@@ -128,6 +196,25 @@ def test_a_repeatable_script_that_starts_afresh_does_not_pass(check, where, reme
     """)
     report = check.report(*command, code=1)
     assert (report["outcome"], remedy in report["causes"][0]["message"]) == ("failed", True)
+
+
+@pytest.mark.parametrize(
+    ("reading", "kind"), [("run.steps() and run.load()", "resume"), ("run.resume({}, strict=False)", "step")]
+)
+def test_a_repeatable_script_that_reads_its_step_and_starts_afresh_does_not_pass(check, reading, kind):
+    command = check.script(f"""
+        run = recordable.Run("run")
+        {reading}
+        torch.manual_seed(0)
+        weight = torch.ones(1, requires_grad=True)
+        optimizer = torch.optim.SGD([weight])
+        for step in range(1, 9):
+            weight.backward()
+            optimizer.step()
+            run.save(step, dict(weight=weight))
+    """)
+    report = check.report(*command, code=1)
+    assert (report["outcome"], kinds(report)) == ("failed", [kind])
 
 
 @pytest.mark.parametrize(

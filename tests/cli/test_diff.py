@@ -61,6 +61,16 @@ def test_steps_of_a_run_differ_in_step_metrics_and_generators(tmp_path, local_pl
     ]
 
 
+def test_the_settings_that_a_run_noted_at_its_start_are_no_difference(tmp_path):
+    for name, rate in ("a", 0.1), ("b", 0.2):
+        run, state = recordable.Run(tmp_path / name), {"rate": rate}
+        run.resume(state)
+        run.save(1, state | {"rate": 0.5})
+    first, second = (find(locate(tmp_path / name)).open().manifest.run.settings for name in "ab")
+    assert first != second
+    assert cli("diff", tmp_path / "a", tmp_path / "b").out == "No differences\n"
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.float64, torch.float16, torch.bfloat16, torch.int8, torch.uint8, torch.complex64]
 )
