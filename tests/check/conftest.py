@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -28,6 +29,8 @@ class Checker:
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
+            # A shell's `pytest &` ignores Ctrl-C, and the check would inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def finish(self, process):

@@ -25,12 +25,12 @@ def main(where, *words):
     points = torch.linspace(-1, 1, 256).reshape(64, 4)
     make_loader = DataLoader if has("DataLoader") else recordable.ResumableLoader
     loader = make_loader(points, batch_size=4, shuffle=True, num_workers=2 * has("workers"))
-    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0 if has("alike") else 0.1), nn.Linear(8, 1))
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), nn.Linear(8, 1))
     trained = nn.parallel.DistributedDataParallel(model) if is_launched else model
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1000 if has("late-drop") else 3)
+    scheduler = None if has("unscheduled") else torch.optim.lr_scheduler.StepLR(optimizer, 3)
     generator = torch.Generator().manual_seed(1)
-    noise = np.random.default_rng(0 if has("alike") else None)
+    noise = np.random.default_rng()
     offset = torch.randn(1) if has("random-data") else 0
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
@@ -78,8 +78,9 @@ def main(where, *words):
                 random.random()
             if step % (3 if has("accumulate") else 1) == 0:
                 optimizer.step()
-                scheduler.step()
                 optimizer.zero_grad()
+                if scheduler:
+                    scheduler.step()
             if step % 4 == 0:
                 save()
                 if has("eager"):

@@ -76,9 +76,7 @@ def test_a_run_in_a_bucket_stays_as_it_is(check, gcs_place):
 
 @linux
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("words", "causes"), [(["background"], []), (["rank-0", "alike"], []), (["rank-0"], ["ranks"])]
-)
+@pytest.mark.parametrize(("words", "causes"), [(["background"], []), (["rank-0"], ["ranks"])])
 def test_a_torchrun_job_is_exact_unless_it_loses_what_a_rank_has_alone(check, words, causes):
     launcher = "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --local-addr 127.0.0.1"
     rendezvous = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"

@@ -18,8 +18,12 @@ def kinds(report):
 
 
 def test_an_unseeded_script_that_stores_the_time_and_a_nan_is_exact(check):
-    """It also saves at step 0 and twice at each step, in the background, and catches every exception."""
-    report = check.report(*JOB, "clock", "eager", "background", "stubborn", "workers", "gap", code=0)
+    """It also saves at step 0 and twice at each step, in the background, and catches every exception.
+
+    Its optimizer is no entry of the state, but comes back with the scheduler that holds it.
+    """
+    habits = ["clock", "eager", "background", "stubborn", "workers", "gap", "no-optimizer"]
+    report = check.report(*JOB, *habits, code=0)
     assert report["runs"] == [{"run": str(check.folder / "run"), "first": 4, "second": 8}]
     assert [(each["path"], each["varies"], each["counts"]) for each in report["differences"]] == [
         (["time"], True, False),
@@ -36,7 +40,7 @@ def test_an_unseeded_script_that_stores_the_time_and_a_nan_is_exact(check):
     [
         ("no-scheduler", "scheduler", "`scheduler` (StepLR)"),
         ("no-loader", "loader", "`loader` (ResumableLoader)"),
-        ("no-optimizer", "optimizer", "`optimizer` (Adam)"),
+        ("no-optimizer unscheduled", "optimizer", "`optimizer` (Adam)"),
         ("no-generator", "generator", "`generator` (Generator)"),
         ("accumulate", "gradients", "accumulating"),
         ("DataLoader", "loader", "ResumableLoader"),
@@ -46,31 +50,30 @@ def test_an_unseeded_script_that_stores_the_time_and_a_nan_is_exact(check):
     ],
 )
 def test_the_one_cause_is_named(check, mistake, kind, words):
-    report = check.report(*JOB, mistake, code=1)
+    report = check.report(*JOB, *mistake.split(), code=1)
     assert (report["outcome"], kinds(report)) == ("inexact", [kind])
     assert words in report["causes"][0]["message"]
     assert any(each["counts"] for each in report["differences"])
 
 
-def test_a_lost_schedule_is_not_exact_before_it_first_drops_the_rate(check):
-    report = check.report(*JOB, "no-scheduler", "late-drop", code=1)
-    assert (report["differences"], kinds(report)) == ([], ["scheduler"])
-
-
-def test_a_lost_gradient_scaler_is_not_exact_before_it_first_grows(check):
+def test_a_lost_scaler_schedule_and_average_are_not_exact_before_they_change_the_weights(check):
     command = check.script("""
         model, scaler = torch.nn.Linear(1, 1), torch.amp.GradScaler("cpu")
         optimizer = torch.optim.SGD(model.parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1000)
+        average = torch.optim.swa_utils.AveragedModel(model)
         state, run = {"model": model, "optimizer": optimizer}, recordable.Run("run")
         for step in range(run.resume(state), 9):
             optimizer.zero_grad()
             scaler.scale(model(torch.ones(1))).backward()
             scaler.step(optimizer)
             scaler.update()
+            scheduler.step()
+            average.update_parameters(model)
             run.save(step + 1, state)
     """)
     report = check.report(*command, code=1)
-    assert (report["differences"], kinds(report)) == ([], ["scaler"])
+    assert (report["differences"], kinds(report)) == ([], ["scaler", "scheduler", "model"])
 
 
 @pytest.mark.parametrize(("last", "code", "steps"), [(9, 1, (3, 4)), (3, 0, (2, 3))])
@@ -112,18 +115,6 @@ def test_gradients_that_the_script_throws_away_raise_no_alarm(check):
     assert check.report(*command, code=0)["notes"] == []
 
 
-def test_a_lost_counter_that_shows_only_in_the_metadata_is_not_exact(check):
-    command = check.script("""
-        state, run = {"weight": torch.zeros(1)}, recordable.Run("run")
-        for seen, step in enumerate(range(run.resume(state), 9)):
-            state["weight"] += 1
-            run.save(step + 1, state, metadata={"seen": seen})
-    """)
-    assert [each["path"] for each in check.report(*command, code=1)["differences"]] == [
-        ["(metadata)", "seen"]
-    ]
-
-
 def test_a_lost_counter_is_not_excused_by_a_clock_and_the_report_fits_80_columns(check):
     command = check.script("""
         import shutil, time
@@ -133,7 +124,7 @@ def test_a_lost_counter_is_not_excused_by_a_clock_and_the_report_fits_80_columns
             for step in range(run.resume(state), 9):
                 state["weight"] += 1
                 state |= {"time": time.time(), "seen": (seen := seen + 1)}
-                run.save(step + 1, state)
+                run.save(step + 1, state, metadata={"seen": seen})
     """)
     with contextlib.chdir(check.folder):
         lines = without_colour(on_a_terminal("check", "--", *command)).splitlines()
@@ -141,7 +132,8 @@ def test_a_lost_counter_is_not_excused_by_a_clock_and_the_report_fits_80_columns
     assert [line[:13].strip() for line in lines[lines.index("") + 1 :] if line[0] != " "] == [
         *("not exact", "differs", "likely cause", "note", "load needs")
     ]
-    assert {"differs      ~ seen  2 -> 1", "load needs   trusted=['shutil.rmtree']"} <= {*lines}
+    shown = {line[13:] for line in lines}
+    assert {"~ seen  2 -> 1", "~ (metadata)/seen  2 -> 1", "trusted=['shutil.rmtree']"} <= shown
     assert max(map(len, lines)) <= 80
 
 
@@ -211,7 +203,8 @@ def test_a_repeatable_script_that_reads_its_step_and_starts_afresh_does_not_pass
         for step in range(1, 9):
             weight.backward()
             optimizer.step()
-            run.save(step, dict(weight=weight))
+            if step not in run.steps():
+                run.save(step, dict(weight=weight))
     """)
     report = check.report(*command, code=1)
     assert (report["outcome"], kinds(report)) == ("failed", [kind])
