@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from recordable.api.open import context_for, read, reading, sole_root
-from recordable.api.select import narrow_loaded, narrowed
+from recordable.api.select import meanings, narrow_loaded, narrowed, sole_meaning
 from recordable.checkpoint.handle import Checkpoint
 from recordable.checkpoint.stream import open_stream
 from recordable.engine.context import LoadContext
@@ -35,7 +35,8 @@ def rebuild(context: LoadContext, at: Selector | None = None, only: Sequence[Sel
     if only is not None:
         is_closed = is_inside or (isinstance(node, Tagged) and container_base(node) != "dict")
         if not is_closed or has_field(node, "modules"):
-            node, only = narrowed(node, only, context), None
+            spelled_out = [each for selector in only for each in meanings(selector, node, context)]
+            node, only = narrowed(node, spelled_out, context), None
     (obj,) = TreeDecoder(context, device=options.device, mapped=options.mmap).load([node])
     if is_whole:
         checkpoint.check_the_rest()
@@ -62,20 +63,23 @@ class _Load:
         return cls(resolve(**keywords), *selectors, list(keywords["provide"] or ()))
 
     def run(self, checkpoint: Checkpoint) -> Any:
-        for spec in self.provided if checkpoint.has_manifest else ():
-            self._check_is_a_gap(spec, checkpoint.manifest.gaps)
         with passed_on(self.options):
-            return rebuild(sole_root(context_for(checkpoint, self.options)), self.at, self.only)
+            context = sole_root(context_for(checkpoint, self.options))
+            at = self.at and sole_meaning(self.at, context)
+            for spec in self.provided if checkpoint.has_manifest else ():
+                _check_is_a_gap(spec, at, checkpoint.manifest.gaps)
+            return rebuild(context, at, self.only)
 
-    def _check_is_a_gap(self, spec: PathSpec, gaps: Sequence[str]) -> None:
-        parts, start = Selector.parse(spec).parts, self.at.parts if self.at else ()
-        places = tuple("".join(f"{part}/" for part in path) for path in (parts, (*start, *parts)))
-        if not any(f"{gap}/".startswith(places) for gap in gaps):
-            raise NotFoundError(
-                f"provide={{{spec!r}: ...}} matches no gap.",
-                path=show(parts),
-                remedy=f"The checkpoint's gaps are: {', '.join(gaps) or 'none'}.",
-            )
+
+def _check_is_a_gap(spec: PathSpec, at: Selector | None, gaps: Sequence[str]) -> None:
+    parts, start = Selector.parse(spec).parts, at.parts if at else ()
+    places = tuple("".join(f"{part}/" for part in path) for path in (parts, (*start, *parts)))
+    if not any(f"{gap}/".startswith(places) for gap in gaps):
+        raise NotFoundError(
+            f"provide={{{spec!r}: ...}} matches no gap.",
+            path=show(parts),
+            remedy=f"The checkpoint's gaps are: {', '.join(gaps) or 'none'}.",
+        )
 
 
 def load(
@@ -96,7 +100,7 @@ def load(
     Args:
         where: A local path or an fsspec URL, such as "gs://bucket/exp".
         at: Return just this part, such as "model/encoder".
-        only: Return the mapping with just these entries.
+        only: Return the mapping with just these entries. A `*` stands for any one step.
         device: Put every tensor on this device, rather than where it was saved.
         trusted: Packages or full names that may be imported, besides your own code and the default allowlist.
         aliases: New names, or the classes themselves, for stored names.
@@ -152,7 +156,7 @@ def loads(
     Args:
         data_or_file: The bytes, or a file opened with "rb", which is left just past the object that was read.
         at: Return just this part, such as "model/encoder".
-        only: Return the mapping with just these entries.
+        only: Return the mapping with just these entries. A `*` stands for any one step.
         device: Put every tensor on this device, rather than where it was saved.
         trusted: Packages or full names that may be imported, besides your own code and the default allowlist.
         aliases: New names, or the classes themselves, for stored names.

@@ -7,6 +7,7 @@ from typing import Any
 
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
+from recordable.engine.live import children_of
 from recordable.errors import NotFoundError
 from recordable.format.records import (
     Node,
@@ -20,7 +21,7 @@ from recordable.format.records import (
 )
 from recordable.format.tags import Kind
 from recordable.logs import listed
-from recordable.paths import Selector, split
+from recordable.paths import Below, Selector, split
 
 
 def meanings(selector: Selector, node: Node, context: LoadContext) -> list[Selector]:
@@ -33,7 +34,11 @@ def meanings(selector: Selector, node: Node, context: LoadContext) -> list[Selec
         keys = TreeDecoder(context).load([key for key, _ in found])
         return {key: child for key, (_, child) in zip(keys, found, strict=True)}
 
-    paths = selector.find(node, below) if selector.pattern else []
+    return _spelled_out(selector, node, below)
+
+
+def _spelled_out(selector: Selector, root: Any, below: Below[Any]) -> list[Selector]:
+    paths = selector.find(root, below) if selector.pattern else []
     return [Selector(path, exact=False) for path in paths] or [selector]
 
 
@@ -69,8 +74,12 @@ def narrowed(node: Node, only: Sequence[Selector], context: LoadContext, depth: 
     return items if node.tag == "dict" else node.with_fields(items=items)
 
 
-def narrow_loaded(obj: Any, only: Sequence[Selector], depth: int = 0) -> Any:
+def narrow_loaded(obj: Any, only: Sequence[Selector]) -> Any:
     """The same for a mapping that had to be loaded whole."""
+    return _narrow(obj, [each for selector in only for each in _spelled_out(selector, obj, children_of)])
+
+
+def _narrow(obj: Any, only: Sequence[Selector], depth: int = 0) -> Any:
     if any(len(selector.parts) == depth for selector in only):
         return obj
     if not isinstance(obj, dict):
@@ -78,7 +87,7 @@ def narrow_loaded(obj: Any, only: Sequence[Selector], depth: int = 0) -> Any:
     groups = _grouped(only, obj, depth)
     for key, value in list(obj.items()):
         if key in groups:
-            narrow_loaded(value, groups[key], depth + 1)
+            _narrow(value, groups[key], depth + 1)
         else:
             del obj[key]
     return obj
