@@ -129,12 +129,16 @@ class Rule:
             raise TypeError(f"`rename` is a dict from stored paths to live ones, not {rename!r}.")
         rules = [cls(Selector.parse(old), Selector.parse(new)) for old, new in (rename or {}).items()]
         for rule in rules:
-            if len(_stars(rule.target)) > len(_stars(rule.source)):
+            if len(_stars(rule.target)) > rule.stars:
                 raise ValueError(f"rename={{{rule}}} has more stars in the live path than in the stored one.")
         return rules
 
     def __str__(self) -> str:
         return ": ".join(repr("/".join(map(str, each.parts))) for each in (self.source, self.target))
+
+    @property
+    def stars(self) -> int:
+        return len(_stars(self.source))
 
     def apply(self, path: TreePath) -> TreePath:
         """Return the live path for a stored one that the source stands for. Each star keeps its step."""

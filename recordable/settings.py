@@ -76,7 +76,7 @@ def options(
         device: Put every tensor on this device, rather than where it was saved.
         mmap: Map local tensors copy-on-write instead of reading them. This skips their checksums.
         metadata: JSON values that `inspect` returns without loading anything.
-        replace: Allow overwriting a checkpoint whose root has another class.
+        replace: Allow overwriting a checkpoint whose root has another class, and drop its entries in silence.
         pickle_fallback: Store with cloudpickle the values that cannot be stored otherwise.
         storage_options: Passed to the fsspec file system of a URL.
         progress: If false, hide the progress bar.

@@ -5,22 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from recordable.codecs.python.sharing import is_optimizer_like
 from recordable.engine.codec import ABSENT
 from recordable.engine.live import (
     entries_of,
-    holds_state,
     holds_weights,
     is_array,
     is_immutable,
     is_unchanged,
+    reachable,
 )
 from recordable.engine.registry import codec_for
 from recordable.engine.report import Outcome, Replacement
 from recordable.logs import listed
 from recordable.paths import TreePath, show
 
-FLAGS = {"training"}
-"""Attributes that are reported but never warned of. Every loop sets the mode itself. Plugins add theirs."""
+_FLAGS = {"training", "_metadata", "_is_hf_initialized", "_weight_conversions", "name_or_path"}
+"""Attributes that are reported but never warned of: the mode, which every loop sets, and libraries' bookkeeping."""
 
 
 def notice(outcome: Outcome, target: object, *, attributes: bool, is_resume: bool = False) -> str:
@@ -53,9 +54,15 @@ def _listed(paths: Sequence[TreePath]) -> str:
 
 def _by_weight(paths: Sequence[TreePath], target: object) -> list[TreePath]:
     """Tensors and optimizers come first, and bookkeeping not at all."""
-    values = {path: _at(target, path) for path in paths if not (path and path[-1] in FLAGS)}
+    values = {path: _at(target, path) for path in paths if not (path and path[-1] in _FLAGS)}
     weighty = {path: value for path, value in values.items() if codec_for(type(value)).tag != "torch.device"}
-    return sorted(weighty, key=lambda path: (path[-1:] == ("requires_grad",), not holds_state(weighty[path])))
+    return sorted(
+        weighty, key=lambda path: (path[-1:] == ("requires_grad",), not _has_tensors(weighty[path]))
+    )
+
+
+def _has_tensors(value: object) -> bool:
+    return any(is_array(each) or is_optimizer_like(each) for each in reachable(value, enters_state=True))
 
 
 def _at(value: Any, path: TreePath) -> Any:

@@ -30,6 +30,8 @@ class Attempt:
     obeys_selectors: bool
     operations: Operations = field(default_factory=list)
     paired: list[Node] = field(default_factory=list)
+    matches: list[tuple[int, int]] = field(default_factory=list)
+    """Their keys in the plan."""
     has_failed: bool = False
 
     @property

@@ -112,6 +112,8 @@ class TreeMatcher:
                     decoder.check(nodes)
         if attempt.is_dropped:
             attempt.operations.clear()
+            for key in attempt.matches:
+                self.plan.matches.pop(key, None)
             # No other value may take unfilled data for the stored. A module is still best referred to.
             for node in attempt.paired:
                 if not (has_field(node, "state_dict") or has_kind(node, Kind.MODULE)):
@@ -163,9 +165,15 @@ class TreeMatcher:
             return self.replace(live, node, path)
         pending = Pending(Keep(live))
         self._paired.add(id(live))
-        match = self.plan.matches[id(node), id(live)] = Match(path, live, node, pending)
+        match = self._note(Match(path, live, node, pending))
         pending.value = match.value = codec.match(live, node, path, self)
         return match.value
+
+    def _note(self, match: Match) -> Match:
+        self.plan.matches[key := (id(match.node), id(match.live))] = match
+        if self._attempt:
+            self._attempt.matches.append(key)
+        return match
 
     def replace(self, live: Any, node: Node, path: TreePath) -> Value:
         """Put a new object in the place of one that cannot be filled, if that drops no state."""
@@ -250,7 +258,7 @@ class TreeMatcher:
         self.bound.built.setdefault(id(node), live)
         self._paired.update((id(live), id(node)))
         if (id(node), id(live)) not in self.plan.matches:
-            self.plan.matches[id(node), id(live)] = Match(path, live, node)
+            self._note(Match(path, live, node))
 
     def refer(self, live: object, node: Node, path: TreePath) -> None:
         """The same for an object that is someone else's to restore, unless the node is stored right here."""

@@ -33,9 +33,9 @@ def weights(module):
     return {name.removesuffix(".weight"): each.item() for name, each in module.state_dict().items()}
 
 
-def trained(model, optimizer_class=torch.optim.Adam):
+def trained(model):
     """Each weight's first moment is a tenth of it."""
-    optimizer = optimizer_class(model.named_parameters(), lr=0)
+    optimizer = torch.optim.Adam(model.named_parameters(), lr=0)
     for parameter in model.parameters():
         parameter.grad = parameter.detach().clone()
     optimizer.step()
@@ -43,7 +43,7 @@ def trained(model, optimizer_class=torch.optim.Adam):
 
 
 def fresh(model):
-    return {"model": model, "optimizer": torch.optim.Adam(model.named_parameters())}
+    return {"model": model, "optimizer": torch.optim.Adam(model.named_parameters(), lr=0)}
 
 
 def moments(state):
@@ -104,9 +104,9 @@ CASES = {
         {"x.a": 1, "x.b": 2},
     ),
     "positions": (
-        lambda: nn.Sequential(layer(1), layer(2)),
+        lambda: nn.Sequential(layer(1), layer(2), nn.ReLU()),
         lambda: nn.Sequential(layer(0), nn.ReLU(), layer(0)),
-        {"1": "2"},
+        {"1": "2", "2": "1"},
         {"0": 1, "2": 2},
     ),
     "a weight alone": (
@@ -240,7 +240,7 @@ def test_selectors_take_the_live_paths(tmp_path):
     ("rename", "error", "message"),
     [
         ({"x": "a"}, NotFoundError, "'x': 'a'.* matches nothing"),
-        ({"*/bias": "*/weight"}, NotFoundError, "matches nothing"),
+        ({"*/scale": "*/weight"}, NotFoundError, "matches nothing"),
         ({"a/weight/x": "a"}, NotFoundError, "matches nothing"),
         ({"a": "b"}, MismatchError, "two stored values at b/weight"),
         ({"*": "a"}, MismatchError, "two stored values at a/weight"),

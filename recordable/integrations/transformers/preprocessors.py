@@ -26,7 +26,8 @@ class PreprocessorCodec(EntryCodec):
         return private.without_second_vocabulary(type(obj), state) if is_backed else state
 
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
-        return name == private.HASH_OF_THIS_PROCESS
+        is_config = isinstance(live, transformers.PretrainedConfig | transformers.GenerationConfig)
+        return is_config and name in (private.HASH_OF_THIS_PROCESS, *private.ORIGIN_OF_A_CONFIG)
 
 
 class SentencePieceCodec(Converter):
