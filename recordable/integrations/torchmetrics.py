@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from torchmetrics import Metric
+from collections.abc import Hashable
+from typing import Any
 
-from recordable.engine.registry import add
+from torchmetrics import Metric, MetricCollection
+
+from recordable.codecs.torch.modules import ModuleCodec
+from recordable.engine.registry import add, route
 from recordable.integrations._devices import DeviceNoteCodec
 from recordable.trust.allowlist import allow
 
@@ -25,7 +29,16 @@ class MetricCodec(DeviceNoteCodec):
         return name in _PROGRESS or name in live.metric_state
 
 
+class CollectionCodec(ModuleCodec):
+    types = (MetricCollection,)
+
+    def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
+        """Which of its metrics can share their state, it finds out again at its next update."""
+        return name in ("_groups", "_groups_checked", "_state_is_copy") or super().is_bookkeeping(live, name)
+
+
 add(MetricCodec("torchmetrics.metric", Metric))
+route(CollectionCodec())
 
 allow(
     "torchmetrics",

@@ -108,7 +108,8 @@ class WantsAString(Agent):
 def test_a_class_whose_save_takes_a_file_name_is_stored_by_its_attributes(tmp_path, cls):
     (saved := cls()).update()
     for _ in range(2):  # Its `save` is tried only once.
-        assert restored({"agent": (live := cls())}, {"agent": saved}, tmp_path / "exp") == RestoreReport()
+        live = cls()
+        assert restored({"agent": live}, {"agent": saved}, tmp_path / "exp") == RestoreReport()
         for each in (live, recordable.load(tmp_path / "exp")["agent"]):
             each.update()
             assert each.rewards == [1, 2.5]
