@@ -8,21 +8,18 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from recordable.data.order import BatchPlan, Order, order_of
-from recordable.data.position import Position, Split
+from recordable.data.order import BatchPlan, Order
+from recordable.data.position import Position
 from recordable.data.seeds import borrowed_generators, seed_generators
 from recordable.data.workers import start_reading, worker_arguments
 
 
 class IndexedSource:
-    def __init__(
-        self, dataset: Any, split: Split | None, batching: dict[str, Any], loading: dict[str, Any]
-    ) -> None:
-        plain = DataLoader(dataset, **batching)  # Checks the arguments, and fills in their defaults.
-        self._dataset = dataset
-        self._steps = _Steps(order_of(plain, shuffle=bool(batching.get("shuffle")), split=split))
-        reader = _Reader(dataset, plain.collate_fn, batched=plain.batch_sampler is not None)
-        self._loader = DataLoader(reader, sampler=self._steps, **worker_arguments(loading))
+    def __init__(self, plain: DataLoader[Any], order: Order) -> None:
+        self._dataset = plain.dataset
+        self._steps = _Steps(order)
+        reader = _Reader(plain.dataset, plain.collate_fn, batched=plain.batch_sampler is not None)
+        self.loader = DataLoader(reader, sampler=self._steps, **worker_arguments(plain))
 
     @property
     def order(self) -> str:
@@ -37,8 +34,21 @@ class IndexedSource:
 
     def read(self, start: Position) -> Iterator[tuple[Any, Position]]:
         self._steps.start = start
-        batches: Iterator[tuple[Any, Position]] = start_reading(self._loader, start)
+        batches: Iterator[tuple[Any, Position]] = start_reading(self.loader, start)
         return batches
+
+    def has_used_up(self, position: Position, dataset_length: int) -> bool:
+        order = self._steps.order
+        return order.covers(self.dataset_length) and not order.fills_a_batch(dataset_length - position.offset)
+
+    def to_store(self, position: Position) -> Position:
+        return position
+
+    def from_store(self, position: Position, order: str, dataset_length: int | None) -> Position:
+        if position.offset and self.dataset_length and self.dataset_length != dataset_length:
+            # The dataset grew after the epoch's last batch, and that epoch must stay used up.
+            return Position(position.seed, position.epoch, offset=self.dataset_length)
+        return position if position.offset else Position(position.seed, position.epoch)
 
 
 @dataclass

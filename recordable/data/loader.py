@@ -2,22 +2,44 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
-from typing import Any, NoReturn, Protocol, Self
+from dataclasses import asdict, fields
+from typing import Any, Self
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from recordable.codecs.python.stateful import stored_as_state
+from recordable.data.cautions import warn_if_stream_is_skipped
 from recordable.data.indexed import IndexedSource
+from recordable.data.iteration import Iteration
+from recordable.data.order import order_of
 from recordable.data.position import Position, Split
+from recordable.data.progress import Progress
+from recordable.data.samplers import epoch_set_on
+from recordable.data.source import NoSource, Source
 from recordable.data.streamed import StreamedSource
-from recordable.errors import MismatchError, RebuildError
+from recordable.data.views import views_of
+from recordable.errors import MismatchError
 
-# The DataLoader arguments that say what is in a batch. The others say how it is loaded.
-_BATCHING = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "collate_fn")
 _POSITION_KEYS = tuple(field.name for field in fields(Position))
+
+
+class _Setting:
+    """An attribute of the `DataLoader` that the loader stands for, which also decides whether it may change."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, loader: ResumableLoader | None, owner: type) -> Any:
+        return self if loader is None else getattr(loader._plain, self._name)
+
+    def __set__(self, loader: ResumableLoader, value: Any) -> None:
+        # A subclass may note its arguments before it passes them to our constructor.
+        if hasattr(loader, "_plain") and value != getattr(loader._plain, self._name):
+            setattr(loader._plain, self._name, value)
+            loader._apply_settings()
 
 
 @stored_as_state
@@ -25,11 +47,13 @@ class ResumableLoader:
     """Like `DataLoader`, but iterating continues from a position that can be saved and restored.
 
     The order derives from (seed, epoch), and each sample's Python, NumPy and torch randomness from
-    (seed, epoch, index). The global RNG state is left as it was found.
+    (seed, epoch, index). The global RNG state is left as it was found, and `torch.manual_seed` has no effect
+    on either. It has the attributes of a `DataLoader`, such as `batch_size` and `sampler`.
 
     Args:
         dataset: A map-style dataset, or an iterable one if torchdata is installed.
-        seed: The same on every rank. A restored state brings its own.
+        *positional: As for `DataLoader`, starting with `batch_size` and `shuffle`.
+        seed: Sets the order. It is the same on every rank, and a restored state brings its own.
         split: `(rank, world_size)`, the share of each epoch to read. The default is this process's
             rank in the default process group, if there is one; `(0, 1)` reads everything.
         **arguments: As for `DataLoader`.
@@ -49,35 +73,98 @@ class ResumableLoader:
         [tensor([2, 3]), tensor([4, 5])]
     """
 
+    batch_size = _Setting()
+    collate_fn = _Setting()
+    drop_last = _Setting()
+    generator = _Setting()
+    in_order = _Setting()
+    multiprocessing_context = _Setting()
+    num_workers = _Setting()
+    persistent_workers = _Setting()
+    pin_memory = _Setting()
+    pin_memory_device = _Setting()
+    prefetch_factor = _Setting()
+    timeout = _Setting()
+    worker_init_fn = _Setting()
+
+    _source: Source
+
     def __init__(
-        self, dataset: Any, *, seed: int = 0, split: tuple[int, int] | None = None, **arguments: Any
+        self,
+        dataset: Any,
+        *positional: Any,
+        seed: int = 0,
+        split: tuple[int, int] | None = None,
+        **arguments: Any,
     ) -> None:
         if split is not None and not 0 <= split[0] < split[1]:
             raise ValueError(f"split is (rank, world_size), with 0 <= rank < world_size, but got {split}")
-        if not arguments.pop("in_order", True):
+        arguments = inspect.signature(DataLoader).bind(dataset, *positional, **arguments).arguments
+        if not arguments.get("in_order", True):
             raise ValueError("in_order=False makes the order depend on timing, so it cannot be resumed")
-        if (generator := arguments.pop("generator", None)) is not None:
-            seed += generator.initial_seed()
-        batching = {name: arguments.pop(name) for name in _BATCHING if name in arguments}
-        source = StreamedSource if isinstance(dataset, IterableDataset) else IndexedSource
-
-        self.dataset = dataset
-        self._source: _Batches = source(dataset, Split(*split) if split else None, batching, arguments)
-        self._move_to(Position(operator.index(seed)))
+        # It is never iterated. It checks the arguments, and fills in their defaults.
+        self._plain = plain = DataLoader(**arguments)
+        if plain.generator is not None:
+            seed += plain.generator.initial_seed()
+        self._dataset = dataset
+        self._progress = Progress(operator.index(seed))
+        share = Split(*split) if split else None
+        if isinstance(dataset, IterableDataset):
+            self._order, self._source = None, StreamedSource(plain, share)
+        else:
+            self._order = order_of(plain, shuffle=bool(arguments.get("shuffle")), split=share)
+            self._source = IndexedSource(plain, self._order)
+        self.sampler, self.batch_sampler = views_of(plain, self._order, self._progress)
 
     @classmethod
     def _holding(cls, state: Mapping[str, Any]) -> Self:
         """A loader that has the position in `state`, but no dataset to read."""
         holder = cls.__new__(cls)
-        holder.dataset = None
-        holder._source = _NoSource(state["order"], state["dataset_length"])
+        holder._dataset = None
+        holder._progress = Progress(seed=0)
+        holder._source = NoSource(state["order"], state["dataset_length"])
         holder.load_state_dict(state)
         return holder
 
     @property
+    def dataset(self) -> Any:
+        """The dataset that it was given."""
+        if isinstance(self._dataset, IterableDataset):
+            warn_if_stream_is_skipped()
+        return self._dataset
+
+    @dataset.setter
+    def dataset(self, dataset: Any) -> None:
+        if hasattr(self, "_plain") and dataset is not self._dataset:
+            self._plain.dataset = dataset  # It raises the error of a `DataLoader`.
+
+    @property
     def epoch(self) -> int:
-        """How many iterations have been exhausted. Handing out the last batch doesn't yet count."""
-        return self._position.epoch
+        """It advances when an iteration is exhausted, not with the last batch, and follows `set_epoch`."""
+        return self._progress.current.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Have the next iteration read this epoch from its start, however far the last one came.
+
+        Trainers call this or `sampler.set_epoch`, which is the same. A loop that exhausts the loader needs
+        neither. The first call after a restore keeps the restored position, unless it names a later epoch.
+
+        Args:
+            epoch: The number of the epoch. A loop that counts from 0 again after a restore is taken to count
+                on from the restored epoch.
+
+        Raises:
+            TypeError: `epoch` is not an integer.
+
+        Example:
+            >>> loader = recordable.ResumableLoader(range(6), batch_size=2)
+            >>> for epoch in range(2):
+            ...     loader.set_epoch(epoch)
+            ...     print(loader.epoch, next(iter(loader)))
+            0 tensor([0, 1])
+            1 tensor([0, 1])
+        """
+        self._progress.announced = operator.index(epoch)
 
     def __len__(self) -> int:
         """This rank's number of batches in a whole epoch, wherever the position is."""
@@ -85,7 +172,7 @@ class ResumableLoader:
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of the current epoch."""
-        return _Iteration(self)
+        return Iteration(self._source, self._progress, epoch_set_on(getattr(self, "_plain", None)))
 
     def state_dict(self) -> dict[str, Any]:
         """Give the position after the last batch that was handed out.
@@ -100,7 +187,8 @@ class ResumableLoader:
             1
         """
         source = self._source
-        return {**asdict(self._position), "order": source.order, "dataset_length": source.dataset_length}
+        position = source.to_store(self._progress.current)
+        return {**asdict(position), "order": source.order, "dataset_length": source.dataset_length}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a position. Iterators that are under way follow.
@@ -109,7 +197,8 @@ class ResumableLoader:
             state: What `state_dict` returned.
 
         Raises:
-            MismatchError: The dataset has another length, or the position is within an epoch of another order.
+            MismatchError: The dataset has shrunk, or the position is within an epoch and the dataset has
+                grown or the order is of another kind.
 
         Example:
             >>> loader = recordable.ResumableLoader(range(6), batch_size=2)
@@ -123,82 +212,38 @@ class ResumableLoader:
                 f"The loader cannot continue from this state: {'; '.join(differences)}.",
                 remedy="Build it as it was when saved, or leave it out of the restore to start the data afresh.",
             )
-        self._move_to(Position(**{key: state[key] for key in _POSITION_KEYS}))
+        position = self._source.from_store(_position_in(state), state["order"], state["dataset_length"])
+        self._progress.restore(position)
 
     def _differences(self, state: Mapping[str, Any]) -> list[str]:
         """Why `load_state_dict` would refuse `state`; empty if it wouldn't."""
         if missing := [key for key in (*_POSITION_KEYS, "order", "dataset_length") if key not in state]:
             return [f"the state lacks {', '.join(missing)}, so it is not a ResumableLoader's"]
-        source, found = self._source, []
-        if state["dataset_length"] != source.dataset_length:
-            found.append(f"the dataset's length was {state['dataset_length']} and is {source.dataset_length}")
-        if state["offset"] and state["order"] != source.order:
+        source, position, found = self._source, _position_in(state), []
+        was, now = state["dataset_length"], source.dataset_length
+        has_grown = was is not None and now is not None and now > was
+        if was != now and not has_grown:
+            found.append(f"the dataset's length was {was} and is {now}")
+        if has_grown and position.offset and not source.has_used_up(position, was):
+            found.append(f"it is within an epoch, and the dataset's length was {was} and is {now}")
+        if position.offset and state["order"] != source.order:
             found.append(f"it is within an epoch, whose order was {state['order']!r} and is {source.order!r}")
         return found
 
-    def _move_to(self, position: Position) -> None:
-        self._position = position
-        # Identifies the one iteration whose prefetched batches follow on from the position.
-        self._turn: object = None
-
-
-class _Iteration:
-    """Always yields the batch at the loader's position, whatever has moved that since the last one."""
-
-    def __init__(self, loader: ResumableLoader) -> None:
-        self._loader = loader
-        self._batches: Iterator[tuple[Any, Position]] | None = self._start()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        loader = self._loader
-        if self._batches is None:
-            raise StopIteration
-        if loader._turn is not self._turn:
-            self._batches = self._start()
-        try:
-            batch, loader._position = next(self._batches)
-        except StopIteration:
-            # Only now, not with the last batch: a run saved on that batch has yet to leave its inner
-            # loop, and must come back to the same epoch to do whatever follows that loop.
-            self._batches = None
-            loader._move_to(loader._position.next_epoch())
-            raise
-        return batch
-
-    def _start(self) -> Iterator[tuple[Any, Position]]:
-        batches = self._loader._source.read(self._loader._position)
-        self._turn = self._loader._turn = object()
-        return batches
-
-
-class _Batches(Protocol):
     @property
-    def order(self) -> str:
-        """Names what an offset counts. A position within an epoch holds only under the same name."""
+    def _iterator(self) -> Any:
+        """A `DataLoader`'s name for its persistent workers, by which Lightning stops them after a fit."""
+        return self._source.loader._iterator if isinstance(self._source, IndexedSource) else None
 
-    @property
-    def dataset_length(self) -> int | None: ...
+    @_iterator.setter
+    def _iterator(self, iterator: Any) -> None:
+        if isinstance(self._source, IndexedSource):
+            self._source.loader._iterator = iterator
 
-    def __len__(self) -> int: ...
+    def _apply_settings(self) -> None:
+        if self._order is not None:  # A stream looks at them anew for each pass.
+            self._source = IndexedSource(self._plain, self._order)
 
-    def read(self, start: Position) -> Iterator[tuple[Any, Position]]:
-        """Each batch from `start` to the end of its epoch, with the position after it."""
 
-
-@dataclass(frozen=True)
-class _NoSource:
-    order: str
-    dataset_length: int | None
-
-    def __len__(self) -> int:
-        self.read(Position(seed=0))
-
-    def read(self, start: Position) -> NoReturn:
-        raise RebuildError(
-            "This ResumableLoader was loaded from a checkpoint, which holds its position but not its dataset.",
-            remedy="Build one over the dataset, then fill it with recordable.restore or with "
-            "new.load_state_dict(loaded.state_dict()).",
-        )
+def _position_in(state: Mapping[str, Any]) -> Position:
+    return Position(**{key: state[key] for key in _POSITION_KEYS})

@@ -8,7 +8,7 @@ the order, and its length is a position that holds at any batch size and world s
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from itertools import accumulate, chain, cycle, islice
 from typing import Any
@@ -62,7 +62,7 @@ class Order:
         def position(offset: int) -> Position:
             return Position(start.seed, start.epoch, offset, fingerprints[min(offset, len(fingerprints) - 1)])
 
-        if start.offset and start.fingerprint != position(start.offset).fingerprint:
+        if start.offset and start.fingerprint not in (None, position(start.offset).fingerprint):
             _warn_of_new_order(start.epoch)
 
         offset, rest = start.offset, islice(chain(head, items), start.offset, None)
@@ -75,6 +75,25 @@ class Order:
             offset += len(taken)
             indices = share[0] if self.batched else share
             yield BatchPlan(indices, self._draws(indices, places), position(offset))
+
+    def covers(self, dataset_length: int | None) -> bool:
+        """Whether an epoch has one item for each sample of such a dataset, save any that ranks can't share."""
+        if (
+            self.batched
+            or self.already_split
+            or dataset_length is None
+            or not isinstance(self.sampler, Sized)
+        ):
+            return False
+        with borrowed_generators():
+            return 0 <= dataset_length - len(self.sampler) < self._dealing().world_size
+
+    def fills_a_batch(self, items: int) -> bool:
+        """Whether that many items at the end of an epoch are handed out."""
+        world_size = self._dealing().world_size
+        is_padded = not (isinstance(self.sampler, DistributedSampler) and self.sampler.drop_last)
+        share = _divide_up(items, world_size) if is_padded else items // world_size
+        return share >= (self.batch_size if self.drop_last else 1)
 
     def _dealing(self) -> Split:
         return Split(0, 1) if self.already_split else self.split or default_split()

@@ -19,7 +19,7 @@ class Position:
     fingerprint: int | None = None
     """A hash of how the epoch began, to notice a sampler that doesn't repeat itself."""
     stream: dict[str, Any] | None = None
-    """torchdata's state, for an iterable dataset."""
+    """For an iterable dataset, torchdata's state. At the start of a stored epoch, the dataset's own."""
 
     def next_epoch(self) -> Position:
         return Position(self.seed, self.epoch + 1)

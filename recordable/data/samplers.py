@@ -64,6 +64,12 @@ def own_split(sampler: Iterable[Any]) -> Split | None:
     return None
 
 
+def epoch_set_on(loader: object) -> int:
+    """The epoch that its sampler was last given, if that follows `DistributedSampler`'s convention; else 0."""
+    epochs = [getattr(part, "epoch", None) for part in _nested(loader) if hasattr(part, "set_epoch")]
+    return max((epoch for epoch in epochs if isinstance(epoch, int)), default=0)
+
+
 def unsplit(sampler: DistributedSampler[Any]) -> DistributedSampler[Any]:
     """The order that the ranks of `sampler` share out, before padding."""
     whole = copy.copy(sampler)

@@ -14,13 +14,18 @@ from recordable.data.position import Position, default_split
 from recordable.data.seeds import derive_seed
 from recordable.runs.preemption import children_shielded, obey_parent
 
+_LOADING = (
+    *("num_workers", "pin_memory", "pin_memory_device", "timeout", "multiprocessing_context"),
+    *("prefetch_factor", "persistent_workers"),
+)
 
-def worker_arguments(given: dict[str, Any]) -> dict[str, Any]:
-    """Arguments for a `DataLoader` over a wrapper that has the user's `.dataset` and yields whole batches."""
-    return given | {
+
+def worker_arguments(plain: DataLoader[Any]) -> dict[str, Any]:
+    """Arguments to load as `plain` would, from a wrapper that has its `.dataset` and yields whole batches."""
+    return {name: getattr(plain, name) for name in _LOADING} | {
         "batch_size": None,
         "collate_fn": _unchanged,
-        "worker_init_fn": partial(_set_up_worker, given.get("worker_init_fn")),
+        "worker_init_fn": partial(_set_up_worker, plain.worker_init_fn),
     }
 
 

@@ -80,6 +80,11 @@ class StatefulStream(Stream):
         self.done = state["done"]
 
 
+class SizedStream(StatefulStream):
+    def __len__(self):
+        return self.length
+
+
 class StreamWithStatefulIterator(Stream):
     def __iter__(self):
         return _Cursor(self)
