@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import numbers
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from recordable.engine.accounting import Consumption, unaccounted, view_of
+from recordable.engine.accounting import Consumption, unaccounted
 from recordable.engine.codec import MISSING, UNEXPECTED
+from recordable.engine.global_rng import generators_preserved
+from recordable.engine.live import PLAIN, is_immutable, is_unchanged
 from recordable.engine.match import TreeMatcher
 from recordable.engine.memory import uncollected
 from recordable.engine.plan import (
@@ -21,14 +24,16 @@ from recordable.engine.plan import (
     Pending,
     Replace,
     RestorePlan,
-    RestoreReport,
+    TakeOver,
     Update,
     Value,
+    values_in,
 )
 from recordable.engine.registry import codec_for, codec_named
+from recordable.engine.report import Findings, Outcome, Replacement
 from recordable.engine.unpack import Wanted, unpack
 from recordable.errors import CorruptError, MismatchError, RecordableError, problem_of
-from recordable.format.records import follow, is_plain
+from recordable.format.records import follow, is_plain, view_of
 from recordable.format.scan import scan
 from recordable.paths import show
 
@@ -41,18 +46,19 @@ class CheckedPlan:
 
     matcher: TreeMatcher
     copies: list[CopyInto]
-    calls: list[tuple[Callable[..., object], list[Any]]]
+    calls: list[tuple[Update, list[Any]]]
     """The updates in their order, with the objects that their values stand for."""
     consumption: Consumption
+    replacements: list[Replacement]
     checks_the_rest: bool
     """Whether to check the files that nothing is read from, too."""
 
 
-def check(matcher: TreeMatcher, *, strict: bool, checks_the_rest: bool) -> CheckedPlan:
+def check(matcher: TreeMatcher, *, checks_the_rest: bool) -> CheckedPlan:
     """Raise for all mismatches at once. Then build the new values, and see that the tensor files are there."""
     plan = matcher.plan
-    _raise_for_differences(plan, strict)
-    values = list(plan.values())
+    _raise_for_differences(plan, matcher.scope.is_strict)
+    values = list(values_in(plan.operations))
     copies = [each for each in plan.operations if isinstance(each, CopyInto)]
     updates = [each for each in plan.operations if isinstance(each, Update)]
     updates.sort(key=lambda each: each.turn)
@@ -66,7 +72,7 @@ def check(matcher: TreeMatcher, *, strict: bool, checks_the_rest: bool) -> Check
     matcher.context.checkpoint.files.find_all({chunk.file for array in whole for chunk in array.chunks})
     assembled: dict[Value, Any] = {}
     calls = [
-        (each.action, [_resolve(value, matcher, assembled) for value in (each.live, *each.arguments)])
+        (each, [_resolve(value, matcher, assembled) for value in (each.live, *each.arguments)])
         for each in updates
     ]
     copied = {id(each.node) for each in copies}
@@ -77,26 +83,41 @@ def check(matcher: TreeMatcher, *, strict: bool, checks_the_rest: bool) -> Check
         replaced={each.path: follow(each.node) for each in values if isinstance(each, Replace)},
         handed={id(each.live) for each in updates if isinstance(each, LoadState)},
     )
-    return CheckedPlan(matcher, copies, calls, consumption, checks_the_rest)
+    replacements = [
+        Replacement(each.path, each.old, _resolve(each, matcher, assembled))
+        for each in reversed(values)
+        if isinstance(each, Replace | TakeOver) and type(each.old) not in PLAIN
+    ]
+    return CheckedPlan(matcher, copies, calls, consumption, replacements, checks_the_rest)
 
 
-def execute(checked: CheckedPlan) -> RestoreReport:
+def execute(checked: CheckedPlan) -> Outcome:
     """Change the target, and report what is still not as it was saved."""
     plan = checked.matcher.plan
-    _apply(checked)
-    found = unaccounted(checked.matcher, checked.consumption)
-    different = dict.fromkeys(map(show, [*plan.different, *found]))
-    return RestoreReport(list(map(show, plan.missing)), list(map(show, plan.unexpected)), list(different))
+    found = _apply(checked)
+    with generators_preserved():  # Comparing runs the user's code, after the generators have been set.
+        different = [*plan.different, *found.different, *unaccounted(checked.matcher, checked.consumption)]
+        replaced = [*filter(_is_noticeable, checked.replacements), *found.replaced]
+    step = checked.matcher.context.checkpoint.manifest.run
+    note = step.settings if step else {}
+    return Outcome(plan.missing, plan.unexpected, different, replaced, plan.changed_defaults, note)
 
 
-def _apply(checked: CheckedPlan) -> None:
+def _is_noticeable(replacement: Replacement) -> bool:
+    """Numbers, strings and tuples are expected to be replaced, and an equal date or path is as good as the old."""
+    _, old, new = replacement
+    if old is new or isinstance(old, numbers.Number | str | tuple):
+        return False
+    return not (is_immutable(old) and is_unchanged(old, new))
+
+
+def _apply(checked: CheckedPlan) -> Findings:
     """All reading comes first, so that damage is found before any container has changed."""
     try:
         _read(checked.copies, checked.matcher)
         if checked.checks_the_rest:
             checked.matcher.context.checkpoint.check_the_rest()
-        for action, arguments in checked.calls:
-            action(*arguments)
+        return _update(checked.calls)
     except CorruptError as error:
         remedy = " ".join(filter(None, (error.remedy, PARTLY_FILLED)))
         raise CorruptError(problem_of(error), file=error.file, remedy=remedy) from error
@@ -106,6 +127,21 @@ def _apply(checked: CheckedPlan) -> None:
     except Exception as error:
         problem = f"A live object refused its stored state: {error!r}."
         raise MismatchError(problem, remedy=PARTLY_FILLED) from error
+
+
+def _update(calls: Iterable[tuple[Update, list[Any]]]) -> Findings:
+    found = Findings()
+    for update, arguments in calls:
+        try:
+            result = update.action(*arguments)
+        except Exception as error:
+            if not update.is_optional or isinstance(error, MemoryError):
+                raise
+            result = Findings(different=[update.path])
+        if isinstance(result, Findings):
+            found.different += result.different
+            found.replaced += result.replaced
+    return found
 
 
 def _raise_for_differences(plan: RestorePlan, strict: bool) -> None:
@@ -126,6 +162,8 @@ def _resolve(value: Any, matcher: TreeMatcher, assembled: dict[Value, Any]) -> A
     match value:
         case Keep():
             return value.live
+        case TakeOver():
+            return value.new
         case Build():
             return matcher.bound.decode(value.node)
         case AsStored():
