@@ -34,7 +34,11 @@ def warn_if_at_odds(loop: TrainingLoop, progress: Progress, source: Source) -> N
             "Lightning resumes within an epoch, but its checkpoint has no position for this ResumableLoader. "
             "The epoch is read from its start, so some samples repeat and others are missed."
         )
-    elif loop.batches_done < (length or 0) and source.has_used_up(position, source.dataset_length or 0):
+    elif (
+        loop.epoch > position.epoch
+        and loop.batches_done < (length or 0)
+        and source.has_used_up(position, source.dataset_length or 0)
+    ):
         warn(
             "Lightning resumes within an epoch that this ResumableLoader has used up, so that epoch is empty. "
             "After the dataset or the batch size has changed, resume from a checkpoint of an epoch's end."
@@ -54,7 +58,8 @@ def warn_if_stream_is_skipped() -> None:
         warn(
             "skip_first_batches reads the rest of this epoch straight from the dataset, past its "
             "ResumableLoader. If the dataset's order depends on set_epoch or on the global generators, "
-            "samples repeat and others are missed. Restore the loader instead, and skip nothing."
+            "samples repeat and others are missed. Skip with itertools.islice(loader, n, None) instead; under "
+            "transformers.Trainer, do so in get_resumed_dataloader, after loader.set_epoch."
         )
 
 

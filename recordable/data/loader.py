@@ -6,6 +6,7 @@ import inspect
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
+from functools import cached_property
 from typing import Any, Self
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -20,26 +21,21 @@ from recordable.data.progress import Progress
 from recordable.data.samplers import epoch_set_on
 from recordable.data.source import NoSource, Source
 from recordable.data.streamed import StreamedSource
-from recordable.data.views import views_of
+from recordable.data.views import BatchSamplerView, SamplerView, batch_sampler_view, sampler_view
 from recordable.errors import MismatchError
+from recordable.logs import warn
 
 _POSITION_KEYS = tuple(field.name for field in fields(Position))
 
 
 class _Setting:
-    """An attribute of the `DataLoader` that the loader stands for, which also decides whether it may change."""
+    """Reads as the `DataLoader`'s attribute of that name. Unlike a property, it lets a subclass set its own."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
     def __get__(self, loader: ResumableLoader | None, owner: type) -> Any:
         return self if loader is None else getattr(loader._plain, self._name)
-
-    def __set__(self, loader: ResumableLoader, value: Any) -> None:
-        # A subclass may note its arguments before it passes them to our constructor.
-        if hasattr(loader, "_plain") and value != getattr(loader._plain, self._name):
-            setattr(loader._plain, self._name, value)
-            loader._apply_settings()
 
 
 @stored_as_state
@@ -48,7 +44,7 @@ class ResumableLoader:
 
     The order derives from (seed, epoch), and each sample's Python, NumPy and torch randomness from
     (seed, epoch, index). The global RNG state is left as it was found, and `torch.manual_seed` has no effect
-    on either. It has the attributes of a `DataLoader`, such as `batch_size` and `sampler`.
+    on either. A `DataLoader`'s settings can be read from it, such as `batch_size` and `sampler`.
 
     Args:
         dataset: A map-style dataset, or an iterable one if torchdata is installed.
@@ -73,21 +69,17 @@ class ResumableLoader:
         [tensor([2, 3]), tensor([4, 5])]
     """
 
+    # transformers.Trainer builds a `DataLoader` from these to resume, with a default for any that is missing.
     batch_size = _Setting()
     collate_fn = _Setting()
     drop_last = _Setting()
-    generator = _Setting()
-    in_order = _Setting()
     multiprocessing_context = _Setting()
     num_workers = _Setting()
     persistent_workers = _Setting()
     pin_memory = _Setting()
-    pin_memory_device = _Setting()
     prefetch_factor = _Setting()
     timeout = _Setting()
     worker_init_fn = _Setting()
-
-    _source: Source
 
     def __init__(
         self,
@@ -102,19 +94,19 @@ class ResumableLoader:
         arguments = inspect.signature(DataLoader).bind(dataset, *positional, **arguments).arguments
         if not arguments.get("in_order", True):
             raise ValueError("in_order=False makes the order depend on timing, so it cannot be resumed")
+        if is_stream := isinstance(dataset, IterableDataset):
+            # Each epoch starts new workers: they must learn its number, and begin as a resumed run's would.
+            arguments["persistent_workers"] = False
         # It is never iterated. It checks the arguments, and fills in their defaults.
         self._plain = plain = DataLoader(**arguments)
         if plain.generator is not None:
             seed += plain.generator.initial_seed()
+        share, shuffle = Split(*split) if split else None, bool(arguments.get("shuffle"))
+
         self._dataset = dataset
         self._progress = Progress(operator.index(seed))
-        share = Split(*split) if split else None
-        if isinstance(dataset, IterableDataset):
-            self._order, self._source = None, StreamedSource(plain, share)
-        else:
-            self._order = order_of(plain, shuffle=bool(arguments.get("shuffle")), split=share)
-            self._source = IndexedSource(plain, self._order)
-        self.sampler, self.batch_sampler = views_of(plain, self._order, self._progress)
+        self._order = order = None if is_stream else order_of(plain, shuffle=shuffle, split=share)
+        self._source: Source = StreamedSource(plain, share) if order is None else IndexedSource(plain, order)
 
     @classmethod
     def _holding(cls, state: Mapping[str, Any]) -> Self:
@@ -135,8 +127,17 @@ class ResumableLoader:
 
     @dataset.setter
     def dataset(self, dataset: Any) -> None:
-        if hasattr(self, "_plain") and dataset is not self._dataset:
-            self._plain.dataset = dataset  # It raises the error of a `DataLoader`.
+        self._dataset = dataset
+
+    @cached_property
+    def sampler(self) -> SamplerView:
+        """It yields this rank's indices in the loader's order, and its `set_epoch` is the loader's."""
+        return sampler_view(self._plain, self._order, self._progress)
+
+    @cached_property
+    def batch_sampler(self) -> BatchSamplerView | None:
+        """It yields this rank's batches of indices in the loader's order."""
+        return batch_sampler_view(self._plain, self._order, self._progress)
 
     @property
     def epoch(self) -> int:
@@ -164,7 +165,7 @@ class ResumableLoader:
             0 tensor([0, 1])
             1 tensor([0, 1])
         """
-        self._progress.announced = operator.index(epoch)
+        self._progress.announce(epoch)
 
     def __len__(self) -> int:
         """This rank's number of batches in a whole epoch, wherever the position is."""
@@ -173,6 +174,12 @@ class ResumableLoader:
     def __iter__(self) -> Iterator[Any]:
         """The rest of the current epoch."""
         return Iteration(self._source, self._progress, epoch_set_on(getattr(self, "_plain", None)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may keep attributes of its own under these names.
+        if type(self) is ResumableLoader and name in inspect.signature(DataLoader).parameters:
+            warn(f"Setting {name} has no effect on what a ResumableLoader reads. Pass it to the constructor.")
+        super().__setattr__(name, value)
 
     def state_dict(self) -> dict[str, Any]:
         """Give the position after the last batch that was handed out.
@@ -239,10 +246,6 @@ class ResumableLoader:
     def _iterator(self, iterator: Any) -> None:
         if isinstance(self._source, IndexedSource):
             self._source.loader._iterator = iterator
-
-    def _apply_settings(self) -> None:
-        if self._order is not None:  # A stream looks at them anew for each pass.
-            self._source = IndexedSource(self._plain, self._order)
 
 
 def _position_in(state: Mapping[str, Any]) -> Position:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import NamedTuple
 
 from recordable.data.position import Position
@@ -44,6 +45,9 @@ class Progress:
         """What a checkpoint holds. A loop may announce its epoch at every batch, and loses no ground by it."""
         upcoming = self.upcoming
         return self.position if upcoming.epoch == self.position.epoch else upcoming
+
+    def announce(self, epoch: int) -> None:
+        self.announced = operator.index(epoch)
 
     def restore(self, position: Position) -> None:
         self.position = self._restored = position

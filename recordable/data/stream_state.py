@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from recordable.data.hugging_face import is_hub_stream
+
+_MOST_ITEMS = 64  # of one tensor or list in a fingerprint
 
 
 def state_of(part: Any) -> Any:
@@ -34,6 +38,20 @@ def same_state(one: Any, other: Any) -> bool:
     if type(one) is type(other) and hasattr(one, "__dict__") and not callable(one):
         return same_state(vars(one), vars(other))
     return (one == other) is True or (isinstance(one, np.generic) and bool(one == other))
+
+
+def fingerprint(samples: Any) -> int:
+    """A hash of the numbers and text in `samples`. Other objects may differ between processes, so don't count."""
+    if isinstance(samples, int | float | str | bytes):
+        return xxhash.xxh32_intdigest(ascii(samples).encode())
+    if isinstance(samples, Mapping):
+        return fingerprint(list(samples.values()))
+    if isinstance(samples, list | tuple):
+        return fingerprint(str([fingerprint(part) for part in samples[:_MOST_ITEMS]]))
+    if isinstance(samples, torch.Tensor | np.ndarray | np.generic):
+        with suppress(Exception):  # Sparse, nested and quantized tensors give no list.
+            return fingerprint(samples.flatten()[:_MOST_ITEMS].tolist())
+    return 0
 
 
 def state_between_passes(dataset: Any) -> Any:

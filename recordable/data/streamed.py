@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader, IterDataPipe
@@ -33,6 +34,7 @@ class StreamedSource:
         self._opening: Any = None
         """The dataset's state before a pass that has moved it and has not come to its end."""
         self._has_loaded = False
+        """Whether the dataset was given a state since it last began a pass at the start."""
         if isinstance(self._dataset, IterDataPipe):
             raise UnsupportedError(
                 "ResumableLoader doesn't shard or seed an IterDataPipe, so workers would repeat each other's "
@@ -57,36 +59,40 @@ class StreamedSource:
         return len(self._plain)
 
     def read(self, start: Position) -> Iterator[tuple[Any, Position]]:
-        plain, dataset = self._plain, self._dataset
-        if not start.offset or state_loses_samples(
-            dataset
-        ):  # Either way, reading begins at the first sample.
+        plain, dataset, saved = self._plain, self._dataset, copy.deepcopy(start.stream)
+        if saved is not None and saved.pop("rank", self._rank) != self._rank:
+            # Lightning gives every rank the state of rank 0, of which only the count holds for the others.
+            return islice(self.read(Position(start.seed, start.epoch)), start.offset, None)
+        if saved is None or state_loses_samples(dataset):  # Either way, reading begins at the first sample.
             self._rewind(self._opening, start)
         self._set_epoch(start)
         opening = self._opening_state()
-        key = (start.seed, start.epoch, (self._split or default_split()).rank)
+        key = (start.seed, start.epoch, self._rank)
         stream = Stream(dataset, plain.collate_fn, plain.batch_size, plain.drop_last, key)
-        # Each epoch starts new workers: they must learn its number, and begin as a resumed run's would.
-        loader = self._loader_class(stream, **worker_arguments(plain) | {"persistent_workers": False})
-        if start.offset:
-            loader.load_state_dict(copy.deepcopy(start.stream))
+        loader = self._loader_class(stream, **worker_arguments(plain))
+        if saved is not None:
+            loader.load_state_dict(saved)
             self._opening, self._has_loaded = opening, True
         return self._with_positions(start_reading(loader, start), start, opening)
 
     def to_store(self, position: Position) -> Position:
         if position.offset or (state := self._opening_state()) is None:
             return position
-        return replace(position, stream={"dataset": copy.deepcopy(state)})
+        return replace(position, stream={"dataset": copy.deepcopy(state), "rank": self._rank})
 
     def from_store(self, position: Position, order: str, dataset_length: int | None) -> Position:
         if position.offset or position.stream is None:
             return position
-        if order == self.order:
+        if order == self.order and position.stream["rank"] == self._rank:
             self._rewind(position.stream["dataset"], position)
         return replace(position, stream=None)
 
     def has_used_up(self, position: Position, dataset_length: int) -> bool:
         return False
+
+    @property
+    def _rank(self) -> int:
+        return (self._split or default_split()).rank
 
     def _with_positions(self, batches: Any, start: Position, opening: Any) -> Iterator[tuple[Any, Position]]:
         offset = start.offset
@@ -99,7 +105,7 @@ class StreamedSource:
                 self._opening = None
                 raise
             self._opening, offset = opening, offset + 1
-            return batch, replace(start, offset=offset, stream=batches.state_dict())
+            return batch, replace(start, offset=offset, stream=batches.state_dict() | {"rank": self._rank})
 
         return iter(advance, None)  # Unlike a generator, it can go on after a batch that raises.
 

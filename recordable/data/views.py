@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -18,7 +17,8 @@ from recordable.data.progress import Progress
 class SamplerView:
     """Stands for a `DataLoader`'s sampler, but yields this rank's share of the loader's own order.
 
-    Everything else, `isinstance` included, goes to that sampler.
+    Everything else goes to that sampler. So does `isinstance`, since programs often call `set_epoch` only
+    on a `DistributedSampler`.
     """
 
     _sampler: Any
@@ -31,7 +31,7 @@ class SamplerView:
 
     def set_epoch(self, epoch: int) -> None:
         """The same as the loader's `set_epoch`."""
-        self._progress.announced = operator.index(epoch)
+        self._progress.announce(epoch)
 
     def __len__(self) -> int:
         return len(self._sampler if self._order is None else self._order)
@@ -68,16 +68,21 @@ class BatchSamplerView(SamplerView):
         return indices
 
 
-def views_of(
+def sampler_view(plain: DataLoader[Any], order: Order | None, progress: Progress) -> SamplerView:
+    # Beside a batch sampler that it was given, a `DataLoader` has a sampler that it never reads.
+    is_read = plain.batch_sampler is None or plain.batch_size is not None
+    return SamplerView(plain.sampler, _unbatched(order) if is_read else None, progress)
+
+
+def batch_sampler_view(
     plain: DataLoader[Any], order: Order | None, progress: Progress
-) -> tuple[SamplerView, BatchSamplerView | None]:
-    """What stands for the `sampler` and the `batch_sampler` of `plain`."""
-    singly = None if order is None or order.batched else replace(order, batch_size=1, drop_last=False)
+) -> BatchSamplerView | None:
     if plain.batch_sampler is None:
-        return SamplerView(plain.sampler, singly, progress), None
+        return None
     inner = getattr(plain.batch_sampler, "sampler", None)
-    members = {} if inner is None else {"sampler": SamplerView(inner, singly, progress)}
-    return (
-        SamplerView(plain.sampler, singly if plain.sampler is inner else None, progress),
-        BatchSamplerView(plain.batch_sampler, order, progress, **members),
-    )
+    members = {} if inner is None else {"sampler": SamplerView(inner, _unbatched(order), progress)}
+    return BatchSamplerView(plain.batch_sampler, order, progress, **members)
+
+
+def _unbatched(order: Order | None) -> Order | None:
+    return None if order is None or order.batched else replace(order, batch_size=1, drop_last=False)

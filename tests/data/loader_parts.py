@@ -85,6 +85,48 @@ class SizedStream(StatefulStream):
         return self.length
 
 
+class RewindingGenerator(StatefulStream):
+    """It rewinds only when its first sample is asked for, which is after any `load_state_dict`."""
+
+    def __iter__(self):
+        self.done = 0
+        for index in self.share():
+            self.done += 1
+            yield self.sample(index)
+
+
+class RewindingIterator(StatefulStream):
+    def __iter__(self):
+        self.done = 0
+        return self
+
+    def __next__(self):
+        if self.done == len(self.share()):
+            raise StopIteration
+        self.done += 1
+        return self.sample(self.share()[self.done - 1])
+
+
+class OnePassIterator(RewindingIterator):
+    def __iter__(self):
+        return self
+
+
+class ResumesOnce(StatefulStream):
+    """Each pass starts afresh, except the one that follows `load_state_dict`."""
+
+    start = 0
+
+    def __iter__(self):
+        self.done, self.start = self.start, 0
+        for index in self.share()[self.done :]:
+            self.done += 1
+            yield self.sample(index)
+
+    def load_state_dict(self, state):
+        self.start = self.done = state["done"]
+
+
 class StreamWithStatefulIterator(Stream):
     def __iter__(self):
         return _Cursor(self)

@@ -21,7 +21,9 @@ from tests.data.loader_parts import (
 )
 
 warning_rules = pytest.mark.filterwarnings(
-    "error:The sampler now orders", "ignore:This DataLoader will create", "ignore:'set_vital' is deprecated"
+    "error:.*(repeat or miss|ResumableLoader)",
+    "ignore:This DataLoader will create",
+    "ignore:'set_vital' is deprecated",
 )
 
 

@@ -122,6 +122,22 @@ def test_another_batch_size_continues_with_the_same_samples():
     assert [s for b in again for s in b["samples"]] == [s for b in loader for s in b["samples"]]
 
 
+def test_between_epochs_the_dataset_may_have_grown():
+    loader = make(shuffle=True)
+    list(loader)
+    again = resumed(saved(loader), Noisy(14), shuffle=True)
+    assert (again.epoch, sorted(indices(again))) == (1, list(range(14)))
+
+
+@pytest.mark.parametrize("arguments", [{}, {"drop_last": True}, {"split": (1, 2)}], ids=str)
+def test_an_epoch_saved_on_its_last_batch_stays_used_up_when_the_dataset_has_grown(arguments):
+    loader, fresh = make(shuffle=True, **arguments), make(Noisy(18), shuffle=True, **arguments)
+    list(islice(loader, len(loader))), list(fresh)
+    again = resumed(saved(loader), Noisy(18), shuffle=True, **arguments)
+    again = resumed(saved(again), Noisy(18), shuffle=True, **arguments)
+    assert (list(again), list(again)) == ([], list(fresh))
+
+
 # Iterators
 
 
@@ -246,6 +262,14 @@ def test_a_dataloaders_generator_argument_sets_the_seed():
     )
 
 
+def test_the_global_seed_has_no_say_in_the_order():
+    orders = []
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        orders.append(indices(make(shuffle=True)))
+    assert orders[0] == orders[1] != indices(make(shuffle=True, seed=1))
+
+
 def test_a_seed_gives_the_same_data_in_every_release():
     [batch] = make(shuffle=True, batch_size=11)
     assert indices([batch]) == [10, 7, 2, 6, 4, 9, 8, 0, 5, 1, 3]
@@ -255,12 +279,13 @@ def test_a_seed_gives_the_same_data_in_every_release():
 # Refusals
 
 
-def test_another_dataset_length_is_refused_and_nothing_changes():
-    state, loader = saved(make(seed=1)), make(Noisy(12))
+@pytest.mark.parametrize(("length", "batches"), [(10, 0), (10, 1), (12, 1), (12, 3)])
+def test_a_dataset_that_shrank_or_grew_within_an_epoch_is_refused_and_nothing_changes(length, batches):
+    first, loader = make(seed=1), make(Noisy(length))
+    list(islice(first, batches))
     before = saved(loader)
-    assert loader._differences(state) == ["the dataset's length was 11 and is 12"]
-    with pytest.raises(MismatchError, match="was 11 and is 12"):
-        loader.load_state_dict(state)
+    with pytest.raises(MismatchError, match=f"length was 11 and is {length}"):
+        loader.load_state_dict(saved(first))
     assert saved(loader) == before
 
 
