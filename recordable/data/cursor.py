@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from recordable.data.hugging_face import state_loses_samples
 from recordable.data.seeds import borrowed_generators, seed_generators
-from recordable.data.stream_state import fingerprint, load_state, same_state, state_of
+from recordable.data.stream_state import fingerprint, load_state, rewind, same_state, state_of
 from recordable.logs import warn
 
 
@@ -85,16 +85,24 @@ class Cursor:
         self._first, self._fingerprint = state.get("first"), state.get("fingerprint")
         self._is_lossy = state.get("lossy") or state_loses_samples(self._stream.dataset)
         has_state = state["dataset"] is not None or state["iterator"] is not None
-        if has_state and not self._is_lossy:
+        if state["ended"]:
+            self._prepare_next_pass(state["dataset"])
+        elif has_state and not self._is_lossy:
             self._jump_to(state)
             self._unproven = state
-        elif not state["ended"] and not self._read_up_to(state):
+        elif not self._read_up_to(state):
             warn(
                 f"{type(self._stream.dataset).__name__} was read again up to the saved position, but gave other "
                 "samples than before, so the rest of this epoch may repeat or miss samples. Give each shuffle in "
                 "it a fixed seed, and vary the epochs in set_epoch(epoch)."
             )
         self._batches, self._ended = state["batches"], state["ended"]
+
+    def _prepare_next_pass(self, state: Any) -> None:
+        if state is not None and get_worker_info() is None:  # A worker's copy of the dataset makes only one.
+            with borrowed_generators():
+                seed_generators(*self._key, "rewind")
+                rewind(self._stream.dataset, state)
 
     def _prove(self, loaded: dict[str, Any], samples: list[Any]) -> list[Any]:
         """The samples that follow `loaded`. They are `samples`, unless the stream rewound as it began."""

@@ -70,6 +70,8 @@ def rewind(dataset: Any, state: Any) -> None:
     Loading is not always enough. Some datasets start afresh unless a state was just loaded, so for them
     `state` tells only where an earlier pass stopped. Starting a few passes shows which kind this one is.
     """
+    if is_hub_stream(dataset):
+        return
     load_state(dataset, state)
     if not _start_a_pass(dataset):
         return  # The state was the end of a pass, and that pass is over now.

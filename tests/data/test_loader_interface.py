@@ -80,16 +80,9 @@ def test_a_copy_has_the_position_and_a_sampler_of_its_own(clone):
     assert (other.epoch, loader.epoch) == (7, 2)
 
 
-def test_a_state_that_also_holds_the_sampler_resumes(tmp_path):
-    first, second = (make(sampler=DistributedSampler(range(11), 1, 0)) for _ in range(2))
-    first.sampler.set_epoch(2)
-    next(iter(first))
-    recordable.save({"loader": first, "sampler": first.sampler}, tmp_path)
-    recordable.restore({"loader": second, "sampler": second.sampler}, tmp_path)
-    second.sampler.set_epoch(2)
-    assert list(second) == list(first)
-    second.sampler.set_epoch(5)
-    assert second.epoch == 5
+def test_the_sampler_is_not_stored_apart_from_its_loader(tmp_path):
+    with pytest.raises(recordable.UnsupportedError, match=r"Cannot store sampler.*Leave it out"):
+        recordable.save({"sampler": make().sampler}, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["collate_fn", "batch_size", "dataset", "sampler"])

@@ -15,13 +15,15 @@ from recordable import ResumableLoader
 from recordable.integrations.lightning import CheckpointIO
 from tests.data.loader_parts import Noisy, SizedStream, StatefulStream, Stream
 from tests.integrations.loader_fits import LOADERS, Watcher, fit, keeping_all, loader, new_trainer
-from tests.processes import run_code
+from tests.processes import run, run_code
 
 pytestmark = pytest.mark.filterwarnings(
     "error:.*ResumableLoader",
     "error:.*repeat or miss",
     "ignore:Your `IterableDataset` has `__len__`",
     "ignore:Checkpoint directory",
+    "ignore:Be aware that when using `ckpt_path`",
+    "ignore:You defined a `validation_step`",
     "ignore:'set_vital' is deprecated",
 )
 
@@ -194,6 +196,17 @@ def test_workers_change_nothing_and_end_with_the_fit(tmp_path):
     assert set(multiprocessing.active_children()) <= before
     first.set_epoch(0)
     assert list(first) == expected[:4]
+
+
+def test_each_of_two_ranks_resumes_its_own_share_from_the_checkpoint_of_rank_0(tmp_path):
+    run("-m", "tests.integrations.loader_ranks", tmp_path)
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    for name in ("shuffled", "stream"):
+        first_epoch = [index for rank in ranks for batch in rank[name]["unbroken"][:4] for index in batch]
+        assert sorted(first_epoch) == list(range(16))
+        for rank in ranks:
+            assert len(rank[name]["unbroken"]) == 11
+            assert rank[name]["resumed"] == rank[name]["unbroken"][6:]
 
 
 def test_a_fit_resumes_in_a_new_process_through_the_plugin(tmp_path):
