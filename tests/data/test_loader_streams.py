@@ -82,14 +82,36 @@ def test_set_epoch_starts_a_stream_again_however_far_it_was_read(torchdata, stre
         assert list(islice(loader, batches)) == list(unbroken)[:batches]
 
 
+def wander(stream, seed):
+    """What a program sees that reads, saves, restores, restarts and announces epochs at random."""
+    chance, loader = random.Random(seed), make(stream(), batch_size=2)
+    iterators, states, seen = [iter(loader)], [saved(loader)], []
+    for move in chance.choices(
+        ["next"] * 5 + ["iter", "exhaust", "save", "load", "restart", "announce"], k=30
+    ):
+        match move:
+            case "next":
+                seen.append(next(chance.choice(iterators), None))
+            case "iter":
+                iterators.append(iter(loader))
+            case "exhaust":
+                seen += loader
+            case "save":
+                states.append(saved(loader))
+            case "load":
+                loader.load_state_dict(chance.choice(states))
+            case "restart":
+                loader = resumed(chance.choice(states), stream(), batch_size=2)
+                iterators = [iter(loader)]
+            case "announce":
+                loader.set_epoch(loader.epoch + chance.randrange(2))
+    return seen
+
+
 @each_stream
-def test_a_loader_goes_back_to_any_of_its_own_states(torchdata, stream):
-    loader = make(stream())
-    states = [saved(loader)]
-    batches = [(batch, states.append(saved(loader)))[0] for batch in loader]
-    for done in (0, 2, 1, 3, 0):
-        loader.load_state_dict(states[done])
-        assert list(islice(loader, 2)) == batches[done : done + 2]
+def test_how_a_stream_keeps_its_state_never_changes_what_a_program_sees(torchdata, stream):
+    for seed in range(int(__import__("os").environ.get("N", 20))):
+        assert wander(stream, seed) == wander(Stream, seed), seed
 
 
 def test_a_state_from_before_the_first_batch_rewinds_a_stream_that_never_does_so_itself(torchdata):

@@ -4,16 +4,15 @@ import os
 from itertools import islice
 
 import pytest
-
-os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-datasets = pytest.importorskip("datasets")
-pytest.importorskip("torchdata")
-
 from torch.utils.data import DataLoader, IterableDataset
 
 import recordable
 from recordable import ResumableLoader
 from tests.data.loader_setups import assert_resumes_anywhere, warning_rules
+
+os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+datasets = pytest.importorskip("datasets")
+pytest.importorskip("torchdata")
 
 pytestmark = warning_rules
 

@@ -190,8 +190,8 @@ def test_workers_change_nothing_and_end_with_the_fit(tmp_path):
         return loader(Noisy(8), shuffle=True, num_workers=1, persistent_workers=True)
 
     before, saves = set(multiprocessing.active_children()), keeping_all(tmp_path, every_n_train_steps=6)
-    expected = plain_loop(LOADERS["shuffled"](), 2)
-    assert fit(first := build(), callbacks=[saves], max_epochs=2).trained == expected
+    first, expected = build(), plain_loop(LOADERS["shuffled"](), 2)
+    assert fit(first, callbacks=[saves], max_epochs=2).trained == expected
     assert fit(build(), start=saves.best_model_path, max_epochs=2).trained == expected
     assert set(multiprocessing.active_children()) <= before
     first.set_epoch(0)
@@ -217,6 +217,7 @@ def test_a_fit_resumes_in_a_new_process_through_the_plugin(tmp_path):
         from recordable.integrations.lightning import CheckpointIO
         from tests.integrations.loader_fits import LOADERS, fit
 
-        print(json.dumps(fit(LOADERS["stream"](), start=sys.argv[1], plugins=[CheckpointIO()], max_steps=11).trained))
+        module = fit(LOADERS["stream"](), start=sys.argv[1], plugins=[CheckpointIO()], max_steps=11)
+        print(json.dumps(module.trained))
     """
     assert json.loads(run_code(code, saves.best_model_path)) == unbroken.trained

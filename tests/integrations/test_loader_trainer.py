@@ -4,17 +4,16 @@ import os
 from itertools import islice
 
 import pytest
-
-os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-transformers = pytest.importorskip("transformers")
-accelerate = pytest.importorskip("accelerate")
-pytest.importorskip("torchdata")
-
 import torch
 
 from recordable import ResumableLoader
 from tests.data.loader_parts import Noisy, SizedStream, Stream
 from tests.data.loader_setups import warning_rules
+
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+transformers = pytest.importorskip("transformers")
+accelerate = pytest.importorskip("accelerate")
+pytest.importorskip("torchdata")
 
 pytestmark = warning_rules
 
