@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -33,6 +33,10 @@ class Stream(IterableDataset[Any]):
 
 class Cursor:
     """It resumes by the state of the dataset and its iterator where that works, and else by reading again."""
+
+    _samples: Iterator[Any]
+    _batches: int
+    _ended: bool
 
     def __init__(self, stream: Stream) -> None:
         info = get_worker_info()

@@ -15,6 +15,9 @@ from recordable.data.trainers import training_loop
 class Iteration:
     """Yields the batch at the loader's position, whatever has moved that since the last one."""
 
+    _next: Position
+    _token: object
+
     def __init__(self, source: Source, progress: Progress, sampler_epoch: int) -> None:
         self._source = source
         self._progress = progress

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import DataLoader
 
@@ -39,7 +39,7 @@ class SamplerView:
     def __iter__(self) -> Iterator[Any]:
         """The whole epoch, wherever the position is in it. The position does not move."""
         if self._order is None:
-            return iter(self._sampler)
+            return cast(Iterator[Any], iter(self._sampler))
         warn_if_skipped_unannounced(self._progress)
         start = self._progress.upcoming
         return (self._item(step.indices) for step in self._order.steps(Position(start.seed, start.epoch)))

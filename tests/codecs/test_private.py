@@ -205,3 +205,21 @@ def test_a_tensor_inside_a_transform_has_no_storage(transform):
     found = []
     transform(lambda tensor: found.append(private.has_storage(tensor)) or tensor.sum())(torch.ones(2))
     assert found == [False] and private.has_storage(torch.ones(2))
+
+
+def test_swapped_tensors_keep_their_class_and_their_attributes():
+    empty, filled = nn.Parameter(torch.empty(2, device="meta")), nn.Parameter(torch.ones(2))
+    empty.note = "kept"
+    private.swap_contents(empty, filled)
+    assert (type(empty), empty.note, empty.tolist(), filled.is_meta) == (nn.Parameter, "kept", [1, 1], True)
+
+
+def test_a_scheduler_stores_the_rates_that_it_last_set():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1)
+    scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, 0.25)
+    assert scheduler.state_dict()[private.LAST_RATES] == [0.25]
+
+
+def test_layers_that_take_the_names_of_an_earlier_form_are_seen():
+    modules = nn.Linear(1, 1), nn.BatchNorm1d(1), parametrizations.weight_norm(nn.Linear(1, 1))
+    assert [private.may_accept_other_names(each) for each in modules] == [False, True, True]

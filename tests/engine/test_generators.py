@@ -95,3 +95,12 @@ def test_a_load_that_only_draws_from_them_leaves_no_trace(tmp_path, read):
     seed(0)
     read(Builds, tmp_path)
     assert (torch.initial_seed(), draws()) == expected
+
+
+def test_torchs_state_begins_with_a_seed_that_drawing_neither_reads_nor_changes():
+    first, second = torch.Generator().manual_seed(1), torch.Generator()
+    marked = first.get_state()
+    marked[7] ^= 0x40
+    second.set_state(marked)
+    assert torch.equal(torch.rand(1000, generator=first), torch.rand(1000, generator=second))
+    assert (first.initial_seed(), second.initial_seed()) == (1, 1 + (0x40 << 56))

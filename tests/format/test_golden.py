@@ -17,7 +17,7 @@ from recordable import hocon, integrations, plugins
 from tests.codecs.likeness import assert_same
 from tests.distributed.launch import on_ranks
 from tests.format import goldens, write
-from tests.format.cases import run, sharded, stream
+from tests.format.cases import noted, run, sharded, stream
 from tests.processes import ROOT, run_code
 
 DIGESTS = {
@@ -26,6 +26,7 @@ DIGESTS = {
     "keras": "c2a1496db2289786eec634f6478fae1f",
     "lightning": "632cdddd7aad571c8baa411f5cee408d",
     "modules": "ec76cb3b067df7ec8452768e147b9dbd",
+    "noted": "351007ed0184baf2e85327f0ae16e730",
     "numpy": "b8ee824cc88a04f09873d2b01a32f138",
     "pandas": "00eec5d055ab45989846aff62c6a750b",
     "pickled": "7107a30a8d0c9fed1db8bacb571d5b95",
@@ -168,6 +169,14 @@ def test_a_run_resumes_to_the_known_draws_and_batches_and_goes_on(tmp_path):
     assert [batch.tolist() for batch in state["loader"]] == [[6, 9], [0, 2]]
     stored.save(5, state)
     assert stored.steps() == [1, 2, 4, 5]
+
+
+def test_a_steps_note_tells_a_changed_setting_from_a_counter(tmp_path):
+    stored, state = recordable.Run(goldens.folder_of("noted", tmp_path)), noted.build(1)
+    state["limit"] = 500
+    with pytest.warns(UserWarning, match="got the saved values back: limit"):
+        stored.resume(state)
+    assert stored.report == recordable.RestoreReport(overwritten=["limit"])
 
 
 @pytest.mark.slow

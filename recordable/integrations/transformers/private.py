@@ -15,7 +15,7 @@ CAPTURING_HOOK = "output_capturing_hook"
 HASH_OF_THIS_PROCESS = "_original_object_hash"
 """By which a generation config knows that it was edited. Python hashes its text anew in each process."""
 
-ORIGIN_OF_A_CONFIG = ("_name_or_path", "_commit_hash", "transformers_version", "architectures")
+ORIGIN_OF_A_CONFIG = ("_name_or_path", "_commit_hash", "transformers_version", "architectures", "dtype")
 """What `from_pretrained` and `save_pretrained` note in it."""
 
 _MODEL = "transformers.modeling_utils.PreTrainedModel"
