@@ -9,15 +9,17 @@ from __future__ import annotations
 import argparse
 import hashlib
 import re
+import time
 import weakref
 from collections import deque
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 from recordable.engine.codec import has_state_dict
-from recordable.engine.live import PLAIN, entries_of, is_array, reachable
-from recordable.engine.registry import codec_for
+from recordable.engine.live import PLAIN, entries_of, is_array, is_module, reachable
+from recordable.engine.registry import codec_by_type, codec_for
 from recordable.engine.report import Outcome
 from recordable.format.tags import Kind
 from recordable.names import full_classname, importable_name
@@ -27,14 +29,17 @@ MOST_SETTINGS = 1000
 _MOST_ITEMS = 200
 """A longer container is data."""
 _MOST_VISITS = 100_000
+_RECENT_SECONDS = 3600
 _CONFIG_CLASS = re.compile(r"Config|Arguments$|Args$|Settings$|Options$|Hyperparameters$")
 _CONFIG_KEYS = ("config", "cfg", "conf", "args", "hparams", "hyperparameters", "settings", "options", "flags")
 
 
 @dataclass(frozen=True)
 class Setting:
-    digest: str
-    is_in_config: bool
+    digest: str = ""
+    is_in_config: bool = False
+    is_stored: bool = True
+    """Inside an object that saves itself, that is not known."""
 
 
 def settings_of(
@@ -45,28 +50,45 @@ def settings_of(
     With `among`, return whatever is at these paths, which include all the paths above them.
     """
     found: dict[TreePath, Setting] = {}
-    queue, seen = deque[tuple[TreePath, object, bool]]([((), state, False)]), dict[int, object]()
+    queue, seen = deque[tuple[TreePath, object, Setting]]([((), state, Setting())]), dict[int, object]()
     while queue and (among is not None or len(found) < MOST_SETTINGS) and len(seen) < _MOST_VISITS:
-        path, value, is_in_config = queue.popleft()
+        path, value, blank = queue.popleft()
         if (text := _text(value)) is not None:
-            found[path] = Setting(_digest(f"{show(path)}={text}"), is_in_config)
+            if among is not None or not _is_clock_reading(value):
+                found[path] = replace(blank, digest=_digest(f"{show(path)}={text}"))
             continue
         if among is not None:  # What was `None` may be an array by now.
-            found[path] = Setting("", is_in_config)
+            found[path] = blank
         if not (is_array(value) or id(value) in seen):
             seen[id(value)] = value
-            is_in_config = (is_in_config or _is_config(path, value)) and not has_state_dict(value)
+            inner = Setting(
+                is_in_config=(blank.is_in_config or _is_config(path, value)) and not has_state_dict(value),
+                is_stored=blank.is_stored and not _saves_itself(value),
+            )
             below = (((*path, key), each) for key, each in _parts(value, attributes) if type(key) in PLAIN)
-            queue += [(place, each, is_in_config) for place, each in below if among is None or place in among]
+            queue += [(place, each, inner) for place, each in below if among is None or place in among]
     return found
 
 
 def _parts(value: Any, attributes: bool) -> Iterator[tuple[Any, Any]]:
     value = codec_for(type(value)).unwrap(value)
-    codec = codec_for(type(value))
-    if len(items := codec.settings(value)) <= _MOST_ITEMS or codec.declared.kind is Kind.MODULE:
-        is_kept = codec.declared.kind is Kind.MODULE and not attributes
+    codec = (codec_by_type if _saves_itself(value) else codec_for)(type(value))
+    if len(items := codec.settings(value)) <= _MOST_ITEMS or is_module(value):
+        is_kept = is_module(value) and not attributes
         yield from ((key, each) for key, each in items.items() if not (is_kept and _text(each) is not None))
+
+
+def _saves_itself(value: object) -> bool:
+    return codec_for(type(codec_for(type(value)).unwrap(value))).declared.kind is Kind.CUSTOM_SAVE
+
+
+def _is_clock_reading(value: object) -> bool:
+    """A start time is another in every job, and is meant to get its saved value back."""
+    if isinstance(value, datetime):
+        return value.microsecond != 0
+    if type(value) is not float or value < 1 or value == round(value, 2):
+        return False
+    return any(0 <= clock() - value < _RECENT_SECONDS for clock in (time.time, time.perf_counter))
 
 
 def _text(value: Any) -> str | None:
@@ -101,7 +123,7 @@ class AsBuilt:
         self._attributes, self._entries = attributes, list(map(weakref.ref, _objects_in(state)))
         self._settings = settings_of(state, attributes=attributes)
         self._paths = {path[:depth] for path in self._settings for depth in range(len(path) + 1)}
-        self._ignored: dict[TreePath, tuple[Setting | None, str]] = {}
+        self._ignored: dict[TreePath, tuple[Setting, str]] = {}
         """Overwritten settings, each with the value that it got, and the digest that the last job noted."""
         self.names = {
             name
@@ -116,17 +138,16 @@ class AsBuilt:
         now = list(map(id, _objects_in(state)))
         return bool(now) and now == [id(each()) for each in self._entries]
 
-    def overwritten(self, state: object, outcome: Outcome) -> list[TreePath]:
-        """Return the settings that this job built otherwise than the last, and that have other values now."""
-        found, now, changed_defaults = [], self._in(state), set(outcome.changed_defaults)
+    def note_overwritten(self, state: object, outcome: Outcome) -> list[TreePath]:
+        """Remember and return the settings that this job built otherwise than the last, and that the resume set."""
+        now, changed_defaults = self._in(state), set(outcome.changed_defaults)
         for path, built in self._settings.items():
-            if now.get(path) == built:
-                continue
-            earlier = outcome.note.get(_digest(show(path)))
-            if earlier != built.digest if earlier else built.is_in_config or path in changed_defaults:
-                found.append(path)
-                self._ignored[path] = now.get(path), earlier or getattr(now.get(path), "digest", "")
-        return found
+            got, earlier = now.get(path, Setting()), outcome.note.get(_digest(show(path)))
+            is_suspect = built.is_in_config or path in changed_defaults
+            is_changed = earlier != built.digest if earlier else is_suspect
+            if is_changed and got.digest != built.digest:
+                self._ignored[path] = got, earlier or got.digest
+        return list(self._ignored)
 
     def note(self, state: object) -> dict[TreePath, tuple[str, str]]:
         """Return digests of the path and of the built value, for each setting that the state still has.
@@ -136,7 +157,7 @@ class AsBuilt:
         note = {}
         for path, now in self._in(state).items():
             got, earlier = self._ignored.get(path, (None, ""))
-            if built := self._settings.get(path):
+            if (built := self._settings.get(path)) and built.is_stored and now.is_stored:
                 note[path] = _digest(show(path)), earlier if now == got else built.digest
         return note
 

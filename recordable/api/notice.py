@@ -12,6 +12,8 @@ from recordable.engine.live import (
     holds_weights,
     is_array,
     is_immutable,
+    is_module,
+    is_trained,
     is_unchanged,
     reachable,
 )
@@ -28,8 +30,9 @@ def notice(outcome: Outcome, target: object, *, attributes: bool, is_resume: boo
     """Return the warning, which is empty if there is no need for one."""
     sentences = []
     if kept := _by_weight(outcome.different, target):
-        remedy = "" if attributes else " If they are attributes that training changes, pass attributes=True."
-        sentences.append(f"These are not as they were saved: {_listed(kept)}.{remedy}")
+        sentences.append(f"These are not as they were saved: {_listed(kept)}.")
+        if not attributes and any(_is_attribute_of_a_module(target, path) for path in kept):
+            sentences.append("A module keeps its own attributes, unless you pass attributes=True.")
     if replaced := [each.path for each in outcome.replaced if _may_go_stale(each)]:
         sentences.append(
             f"These were replaced by new objects: {_listed(replaced)}. A variable that points at the old one is "
@@ -38,7 +41,7 @@ def notice(outcome: Outcome, target: object, *, attributes: bool, is_resume: boo
     if outcome.overwritten:
         sentences.append(
             f"This job sets these otherwise than the last, but got the saved values back: "
-            f"{_listed(outcome.overwritten)}. To keep a new value, set it after `resume`, or pass it in `exclude`."
+            f"{_listed(outcome.overwritten)}. To keep a new value, set it after `resume`."
         )
     if is_resume and (copies := _copied_states(target)):
         sentences.append(
@@ -54,7 +57,7 @@ def _listed(paths: Sequence[TreePath]) -> str:
 
 def _by_weight(paths: Sequence[TreePath], target: object) -> list[TreePath]:
     """Tensors and optimizers come first, and bookkeeping not at all."""
-    values = {path: _at(target, path) for path in paths if not (path and path[-1] in _FLAGS)}
+    values = {path: _along(target, path)[-1] for path in paths if not (path and path[-1] in _FLAGS)}
     weighty = {path: value for path, value in values.items() if codec_for(type(value)).tag != "torch.device"}
     return sorted(
         weighty, key=lambda path: (path[-1:] == ("requires_grad",), not _has_tensors(weighty[path]))
@@ -65,23 +68,29 @@ def _has_tensors(value: object) -> bool:
     return any(is_array(each) or is_optimizer_like(each) for each in reachable(value, enters_state=True))
 
 
-def _at(value: Any, path: TreePath) -> Any:
-    """Return the live value at a path, or the last tensor or optimizer on the way if the path ends inside one."""
+def _is_attribute_of_a_module(target: object, path: TreePath) -> bool:
+    *holders, value = _along(target, path)
+    return any(map(is_module, holders)) and (path[-1] == "requires_grad" or not is_trained(value))
+
+
+def _along(target: object, path: TreePath) -> list[Any]:
+    """Return the live values on the way to a path, up to the tensor or optimizer that it ends inside."""
+    values = [target]
     for key in path:
-        codec = codec_for(type(value := codec_for(type(value)).unwrap(value)))
+        codec = codec_for(type(value := codec_for(type(values[-1])).unwrap(values[-1])))
         if is_array(value) or codec.tag == "torch.optimizer":
             break
         own = getattr(value, "__dict__", {})
         tables = (entries_of(value) or {}, own, *(each for each in own.values() if type(each) is dict))
-        value = next((table[key] for table in tables if key in table), ABSENT)
-    return value
+        values.append(next((table[key] for table in tables if key in table), ABSENT))
+    return values
 
 
 def _may_go_stale(replacement: Replacement) -> bool:
     """Data that is deep in the state is reached through its holder, and an equal object is as good as new."""
     path, old, new = replacement
-    if holds_weights(old):
-        return True
+    if holds_weights(old):  # A weight on the meta device gives way to the one that it was tied to.
+        return getattr(old, "is_meta", None) is not True
     if is_array(old):
         return len(path) == 1 and old.ndim > 0 and 0 not in old.shape
     is_deep_data = len(path) > 1 and type(old) in (dict, list, set)

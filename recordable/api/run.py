@@ -157,7 +157,7 @@ class Run:
         return self._ledger.steps()
 
     def load(self, which: Which = "latest", **keywords: Any) -> Any:
-        """Rebuild a step's state, leaving the global RNG state alone.
+        """Rebuild a step's state, without setting its global RNG state.
 
         Args:
             which: "latest", "best" or a step's number.
@@ -252,7 +252,7 @@ class Run:
         self._history.went_back = collective.on_rank0(self._ledger.note_resumed, resumed)
         self._as_built = as_built or self._as_built
         if outcome and as_built:
-            outcome = dataclasses.replace(outcome, overwritten=as_built.overwritten(state, outcome))
+            outcome = dataclasses.replace(outcome, overwritten=as_built.note_overwritten(state, outcome))
         self._report = outcome.report() if outcome else RestoreReport()
         if faults:
             sentences.append(f"Resumed from step {resumed}, passing over damage in {' '.join(faults)}")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from recordable.checkpoint.plan import Part
 from recordable.engine.builder import Array, Fields
@@ -137,6 +137,7 @@ class Matcher(Protocol):
     replaces_custom_save: bool
     orphans: set[int]
     former_names: dict[int, str]
+    adopted: dict[Hashable, Any]
 
     def match(
         self, live: Any, node: Node, path: TreePath, *, in_place: bool = False, always: bool = False
@@ -272,6 +273,16 @@ class SharedMemory:
     """What holds these bytes on each device, for codecs that keep track."""
 
 
+class Elements(NamedTuple):
+    """Equal for two live arrays over the same memory."""
+
+    device: object
+    address: int
+    dtype: object
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 class ArrayCodec(Codec):
     """A codec whose nodes have their elements in tensor files."""
 
@@ -304,6 +315,10 @@ class ArrayCodec(Codec):
 
     def box_of(self, live: Any) -> Box | None:
         """The part of a sharded array that this rank holds."""
+        return None
+
+    def elements_of(self, live: Any) -> Elements | None:
+        """None if it has none, or they do not simply lie in memory."""
         return None
 
     def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:

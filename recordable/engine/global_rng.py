@@ -43,8 +43,19 @@ def generators_preserved() -> Iterator[None]:
 
 
 @contextmanager
+def other_draws() -> Iterator[None]:
+    """The same, and the block draws other numbers than the next one will."""
+    with generators_preserved():
+        for stream in _streams():
+            stream.draw(4)
+        if torch := sys.modules.get("torch"):
+            torch.rand(1, device="cpu")
+        yield
+
+
+@contextmanager
 def draws_undone() -> Iterator[None]:
-    """The same, except that a generator which the block seeds or sets stays as the block leaves it."""
+    """Preserve the generators, except that one which the block seeds or sets stays as the block leaves it."""
     with ExitStack() as stack:
         for stream in _streams():
             stack.enter_context(_undone_unless_set(stream))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -81,6 +82,11 @@ def is_state(value: Any, *, counts_arrays: bool = True) -> bool:
     if has_state_dict(value) or codec_for(type(value)).declared.holds_state:
         return True
     return counts_arrays and is_array(value) and value.ndim > 0
+
+
+def is_module(value: object) -> bool:
+    """This runs none of the value's code, and imports no plugin for it."""
+    return "torch" in sys.modules and issubclass(type(value), sys.modules["torch"].nn.Module)
 
 
 def is_array(value: object) -> bool:

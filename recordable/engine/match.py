@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import gc
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext, suppress
@@ -11,7 +13,7 @@ from recordable.engine.attempts import Attempt, Operations, flattened
 from recordable.engine.codec import Codec, Scope, has_state_dict
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
-from recordable.engine.live import PLAIN, holds_state, reachable
+from recordable.engine.live import PLAIN, holds_state, is_module, is_trained, reachable
 from recordable.engine.memory import uncollected
 from recordable.engine.plan import (
     AsStored,
@@ -70,6 +72,9 @@ class TreeMatcher:
         """The ids of a module's live weights, and of its stored ones, whose names the other side lacks."""
         self.former_names: dict[int, str] = {}
         """The stored names of live weights that have others now, by their ids."""
+        self.adopted: dict[Hashable, Any] = {}
+        """For each live part of an object that saved itself, the loaded part whose state it takes on."""
+        self._targets: list[object] = []
         self._supplied: set[type] = set()
         self._first_nodes: dict[Hashable, Node] = {}
         self._first_targets: dict[Hashable, object] = {}
@@ -86,6 +91,7 @@ class TreeMatcher:
     def match_all(self, targets: Iterable[tuple[object, Node]]) -> RestorePlan:
         with uncollected():
             for index, (live, node) in enumerate(targets):  # Selectors are for the first alone.
+                self._targets.append(live)
                 value = self.match(live, node, (), in_place=True, always=index > 0)
                 self.plan.roots.append(Match((), live, node, value))
             while queue := next(filter(None, self._deferred.values()), None):
@@ -230,18 +236,28 @@ class TreeMatcher:
         """
         if id(node) in self._paired or self.is_spoken_for(live):
             return False
+        if is_trained(live) and id(live) in self._weights_of_other_models:
+            return False
         if self.scope.is_whole and not self.plan.unexpected:
             return True
         if id(holder) not in self._homes:
             self._homes[id(holder)] = {id(each) for each in stored_in(holder) if not view_of(each)}
         return id(node) in self._homes[id(holder)]
 
+    @functools.cached_property
+    def _weights_of_other_models(self) -> set[int]:
+        """An optimizer that is restored by itself must not change a model that was restored from elsewhere."""
+        wants_everything = self.scope.is_resume or self.scope.attributes
+        if wants_everything or any(map(is_module, reachable(self._targets, enters_state=True))):
+            return set()
+        tables = (vars(each).get("_parameters", {}) for each in gc.get_objects() if is_module(each))
+        return {id(weight) for table in tables for weight in table.values()}
+
     def is_spoken_for(self, live: object) -> bool:
         """Whether it is paired, or left out: by itself or inside a module, but not through an optimizer."""
         while self._left_out:
             for each in reachable(self._left_out.pop()):
-                is_module = codec_for(type(each)).declared.kind is Kind.MODULE
-                parts = reachable(each, enters_state=True) if is_module else [each]
+                parts = reachable(each, enters_state=True) if is_module(each) else [each]
                 self._left_alone.update((id(part), part) for part in parts)
         return id(live) in self._paired or id(live) in self._left_alone
 

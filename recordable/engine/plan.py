@@ -44,7 +44,7 @@ class Replace(Build):
 
 @dataclass(slots=True, eq=False)
 class TakeOver(Value):
-    """An object that a user's `load` has made, to take the place of whatever is at `path`."""
+    """An object that exists already, as one from a user's `load` does, to take the place of what is at `path`."""
 
     new: Any
     path: TreePath

@@ -60,6 +60,25 @@ def test_an_optimizer_alone_does_not_bring_the_models_weights_with_it(tmp_path):
     assert live["model"].weight.tolist() == before and len(live["optimizer"].state) == 2
 
 
+@pytest.mark.parametrize("part", [lambda each: each, lambda each: lr_scheduler.StepLR(each, 1)])
+def test_an_optimizer_that_was_saved_by_itself_leaves_a_models_weights_alone(tmp_path, part):
+    model, latent = nn.Linear(1, 1, bias=False), nn.Parameter(torch.ones(1))
+    recordable.save(target := part(torch.optim.Adam([model.weight, latent])), tmp_path)
+    model.weight.data.fill_(5), latent.data.fill_(5)
+    with pytest.warns(UserWarning, match="param_groups/0/params/0.$"):
+        recordable.restore(target, tmp_path)
+    assert (model.weight.item(), latent.item()) == (5, 1)
+
+
+def test_an_excluded_optimizer_keeps_its_rate_beside_a_scheduler(tmp_path):
+    def build(lr):
+        optimizer = torch.optim.Adam((model := nn.Linear(1, 1)).parameters(), lr)
+        return {"model": model, "optimizer": optimizer, "schedule": lr_scheduler.StepLR(optimizer, 100)}
+
+    restored(live := build(0.001), build(0.1), tmp_path, exclude=["optimizer"])
+    assert live["optimizer"].param_groups[0]["lr"] == 0.001
+
+
 class Lookahead(torch.optim.Optimizer):
     """As most are written: it shares the inner groups, and its `state_dict` is that of the inner optimizer."""
 
@@ -190,7 +209,7 @@ def test_restoring_a_scheduler_leaves_its_optimizer_at_the_saved_rate(tmp_path, 
 def test_weights_that_are_no_longer_tied_are_filled_and_reported(tmp_path):
     saved, live = (nn.Sequential(nn.Embedding(2, 2), nn.Linear(2, 2, bias=False)) for _ in "ab")
     saved[1].weight = saved[0].weight
-    with pytest.warns(UserWarning, match="1/weight"):
+    with pytest.warns(UserWarning, match="saved: 1/weight.$"):
         assert restored(live, saved, tmp_path) == RestoreReport(different=["1/weight"])
     assert torch.equal(live[1].weight, saved[0].weight)
 
@@ -207,7 +226,7 @@ def test_a_model_on_the_meta_device_is_materialized_whole(tmp_path):
     train(*saved.values())
     with torch.device("meta"):
         live = build()
-    assert restored(live, saved, tmp_path) == RestoreReport()
+    assert restored(live, saved, tmp_path) == RestoreReport(replaced=["model/2/weight"])
     model = live["model"]
     assert model[2].weight is model[0].weight and model.table.tolist() == saved["model"].table.tolist()
     assert model.mask.tolist() == saved["model"].mask.tolist()

@@ -3,7 +3,9 @@
 import argparse
 import collections
 import dataclasses
+import datetime
 import json
+import time
 import warnings
 
 import pytest
@@ -61,6 +63,13 @@ def test_a_changed_setting_is_reported_for_as_long_as_it_is_overwritten(tmp_path
         with pytest.warns(UserWarning, match=f"got the saved values back: .*{path}") as caught:
             assert path in job(tmp_path, build(**change)).overwritten
         assert len(caught) == 1
+
+
+@pytest.mark.parametrize("clock", [time.time, time.perf_counter, datetime.datetime.now])
+def test_a_start_time_is_no_setting(tmp_path, clock):
+    job(tmp_path, first := build() | {"start": clock()})
+    second = build() | {"start": clock()}
+    assert (job(tmp_path, second).overwritten, second["start"]) == ([], first["start"])
 
 
 def test_the_warning_ends_when_the_change_is_taken_back(tmp_path):

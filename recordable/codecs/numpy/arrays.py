@@ -17,6 +17,7 @@ from recordable.engine.codec import (
     ArrayCodec,
     Codec,
     Decoder,
+    Elements,
     Encoder,
     Matcher,
     SharedMemory,
@@ -104,8 +105,7 @@ class NdarrayCodec(ArrayCodec):
             matcher.supply(live.tolist(), deeply=True)
             # Built from a copy of the node, so that its items refer to live objects, itself included.
             return matcher.add(Update(path, live, np.copyto, (Build(node.with_fields()),)))
-        elements = _address(live), live.dtype, live.shape, live.strides
-        if (other := matcher.first_source(elements, node)) is not node and live.size:
+        if live.size and (other := matcher.first_source(self.elements_of(live), node)) is not node:
             first, second = matcher.load(other, node)
             is_same = first.astype(second.dtype).tobytes() == second.tobytes()
             return Keep(live) if is_same else matcher.mismatch(live, path, TIED_BUT_DIFFERENT)
@@ -117,6 +117,9 @@ class NdarrayCodec(ArrayCodec):
         if live.dtype.hasobject or live.dtype.names:
             return are_equal(live.tolist(), loaded.tolist())
         return bool(((live == loaded) | ((live != live) & (loaded != loaded))).all())
+
+    def elements_of(self, live: Any) -> Elements | None:
+        return Elements("cpu", _address(live), live.dtype, live.shape, live.strides) if live.size else None
 
     def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:
         is_direct = live.flags.c_contiguous and dtype_from(stored.dtype) == live.dtype

@@ -12,15 +12,25 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from recordable.codecs.python.containers import base_of, new_immutable, refill
+from recordable.codecs.python.entries import match_unsaved
 from recordable.codecs.python.generators import GeneratorCodec
 from recordable.codecs.python.state import attributes_of, native_base, set_attributes
-from recordable.engine.codec import ArrayCodec, Codec, Matcher
-from recordable.engine.live import PLAIN, are_equal, is_array, is_state, is_trained, reachable
+from recordable.engine.codec import ArrayCodec, Codec, Elements, Matcher
+from recordable.engine.live import (
+    PLAIN,
+    are_equal,
+    holds_state,
+    is_array,
+    is_state,
+    is_trained,
+    is_unchanged,
+    reachable,
+)
 from recordable.engine.plan import Assemble, Entries, Keep, TakeOver, Update, Value
 from recordable.engine.registry import codec_by_type, codec_for
 from recordable.format.tags import Kind
@@ -49,31 +59,46 @@ def adopt(
     twin: Any,
     path: TreePath,
     matcher: Matcher,
-    is_wanted: Callable[[Any], bool] = lambda part: True,
+    is_wanted: Callable[[Any, Any], bool] = lambda live, twin: True,
 ) -> bool:
     """Add the operations that make the wanted parts of `live` like `twin`, or return False if none can."""
     try:
-        pairs = _Adoption().run(live, twin, path)
+        pairs = _Adoption(matcher.adopted).run(live, twin, path)
     except Exception:  # The objects' own code may fail too, as when a lazy weight is asked for its shape.
         return False
+    matcher.adopted.update((_identity(each.live), each.twin) for each in pairs)
     matcher.defer(_add_updates, pairs, is_wanted, matcher)
     return True
 
 
-def _add_updates(pairs: list[_Pair], is_wanted: Callable[[Any], bool], matcher: Matcher) -> None:
+def _add_updates(pairs: list[_Pair], is_wanted: Callable[[Any, Any], bool], matcher: Matcher) -> None:
     """A part that is also an entry of its own is restored as that: the twin's may be a mere new one."""
     skipped, wanted = set[_Pair](), set[_Pair]()
     for pair in pairs:
         if pair.outer and (pair.outer in skipped or matcher.is_spoken_for(pair.live)):
             skipped.add(pair)
-        elif pair.outer in wanted or is_wanted(pair.live):
+        elif pair.outer in wanted or is_wanted(pair.live, pair.twin):
             wanted.add(pair)
             for update in pair.updates:
                 matcher.add(update)
+            match_unsaved(pair.live, _only_live(pair), pair.path, matcher)
+
+
+def _only_live(pair: _Pair) -> list[str]:
+    """Libraries mark modules, optimizers and tensors with flags of their own, so there only state counts."""
+    codec, live = _codec_of(pair.live), attributes_of(pair.live)
+    return [
+        name
+        for name in sorted(live.keys() - attributes_of(pair.twin).keys())
+        if not codec.is_bookkeeping(pair.live, name) and (codec.tag == "object" or holds_state(live[name]))
+    ]
 
 
 class _Adoption:
-    def __init__(self) -> None:
+    def __init__(self, adopted: Mapping[Hashable, Any]) -> None:
+        self._adopted = adopted
+        """The twins that other objects' parts take on, since this one may share some."""
+        self._by_elements: dict[Elements, Elements] = {}
         self._by_twin: dict[int, _Pair] = {}
         self._by_live: dict[int, _Pair] = {}
         self._taken: list[Any] = []
@@ -104,11 +129,22 @@ class _Adoption:
             if is_array(live) and are_equal(earlier.twin, twin):
                 self._by_twin[id(twin)] = earlier
             return False
+        if (other := self._adopted.get(_identity(live))) is not None and not is_unchanged(other, twin):
+            return False
         if not isinstance(_codec_of(live), ArrayCodec):
             return _can_be_filled(twin)
         if _form(live) != _form(twin) and live.ndim and 0 not in live.shape:
             raise _Disagreement
-        return _form(live) == _form(twin) and getattr(getattr(live, "flags", None), "writeable", True)
+        return _form(live) == _form(twin) and self._can_hold(live, twin)
+
+    def _can_hold(self, live: Any, twin: Any) -> bool:
+        """An expanded array cannot, nor a second one over the same memory, as in an uncopied `state_dict`."""
+        if not getattr(getattr(live, "flags", None), "writeable", True):
+            return False
+        if not ((ours := _elements(live)) and (theirs := _elements(twin))):
+            return True
+        is_expanded = 0 in ours.strides and ours.strides != theirs.strides
+        return not is_expanded and self._by_elements.setdefault(ours, theirs) == theirs
 
     def _updates(self, pair: _Pair) -> Iterator[Update]:
         live, twin, path, codec = pair.live, pair.twin, pair.path, _codec_of(pair.live)
@@ -230,6 +266,14 @@ def _class_of(value: Any) -> type:
 
 def _unwrapped(value: Any) -> Any:
     return codec_for(type(value)).unwrap(value)
+
+
+def _elements(value: Any) -> Elements | None:
+    return codec.elements_of(value) if isinstance(codec := _codec_of(value), ArrayCodec) else None
+
+
+def _identity(value: Any) -> Hashable:
+    return _elements(value) or id(value)
 
 
 def _form(array: Any) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ from recordable.checkpoint.files import Files
 from recordable.codecs.python.adoption import adopt
 from recordable.codecs.python.state import attributes_of
 from recordable.codecs.python.stateful import can_load_state
+from recordable.codecs.python.twins import whole_twin
 from recordable.engine import nested_calls
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher
@@ -119,8 +120,8 @@ class CustomSaveCodec(Codec):
 def _match_twin(live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> Value:
     """The live object takes on the state of the one that its `load` returns, or else gives way to that."""
     if matcher.counterpart(node) is None and matcher.means(node["class"], type(live)):
-        (twin,) = matcher.load(node)
-        if adopt(live, twin, path, matcher):
+        twin, is_whole = whole_twin(live, node, matcher)
+        if is_whole and adopt(live, twin, path, matcher):
             matcher.pair(live, node, path)
             return matcher.add(Update(path, live, discard, (AsStored(node),)))
         matcher.stand_in(twin, node)

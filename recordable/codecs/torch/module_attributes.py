@@ -11,13 +11,17 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from recordable.codecs.python.adoption import adopt
 from recordable.codecs.python.held import Held, has_own_state, settable
+from recordable.codecs.python.twins import whole_twin
 from recordable.codecs.torch import private
 from recordable.codecs.torch.saved_weights import BUILT_IN, is_derived
 from recordable.codecs.torch.wrappers import Weights, unwrap
 from recordable.engine.codec import Matcher
+from recordable.engine.live import is_unchanged
 from recordable.engine.plan import Replace, Update, discard
 from recordable.engine.registry import codec_for
 from recordable.format.records import Node, Tagged, follow, is_tensor
@@ -41,20 +45,31 @@ def match_structure(
     if scope.is_resume or scope.attributes:
         held = Held(node, matcher, lambda each: has_own_state(each) or is_on_meta(each), obeys_selectors=True)
         if node.kind is Kind.CUSTOM_SAVE and scope.selection.is_everything:
-            _take_from_twin(module, weights, matcher.load(node)[0], path, matcher)
+            _take_from_twin(module, weights, node, path, matcher)
     elif any(map(is_on_meta, weights.values.values())):
         held = Held(node, matcher, is_on_meta, obeys_selectors=True)
     _pair(module, node, path, matcher, held)
 
 
-def _take_from_twin(module: nn.Module, weights: Weights, twin: Any, path: TreePath, matcher: Matcher) -> None:
+def _take_from_twin(
+    module: nn.Module, weights: Weights, node: Node, path: TreePath, matcher: Matcher
+) -> None:
     """A module that saved itself has no nodes for these, but its `load` has built them."""
     own = {id(each) for each in (*weights.modules.values(), *weights.values.values())}
 
-    def is_wanted(part: object) -> bool:
-        return matcher.scope.attributes or (has_own_state(part) and id(part) not in own)
+    def is_wanted(live: object, twin: object) -> bool:
+        return matcher.scope.attributes or (has_own_state(live) and id(live) not in own and not _is_new(twin))
 
-    adopt(module, twin, path, matcher, is_wanted)
+    twin, is_whole = whole_twin(module, node, matcher)
+    if is_whole:
+        adopt(module, twin, path, matcher, is_wanted)
+
+
+def _is_new(part: object) -> bool:
+    """Whether an optimizer or a scheduler is as it was constructed. Then the `load` has left it at its defaults."""
+    if isinstance(part, Optimizer):
+        return not part.state and all(is_unchanged(each | part.defaults, each) for each in part.param_groups)
+    return isinstance(part, LRScheduler) and getattr(part, "last_epoch", None) == 0
 
 
 def _pair(module: nn.Module, node: Node, path: TreePath, matcher: Matcher, held: Held | None) -> None:

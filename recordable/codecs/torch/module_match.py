@@ -22,7 +22,7 @@ from recordable.codecs.torch.saved_weights import SavedWeights, saved_weights
 from recordable.codecs.torch.values import constant_name
 from recordable.codecs.torch.wrappers import Weights, longest_prefix, refuse_older_fsdp, unwrap
 from recordable.engine.codec import MISSING, UNEXPECTED, Matcher
-from recordable.engine.plan import AsStored, Entries, Keep, LoadState, Replace, Turn, Update, Value
+from recordable.engine.plan import AsStored, Entries, Keep, LoadState, Replace, TakeOver, Turn, Update, Value
 from recordable.engine.registry import codec_for
 from recordable.format.records import Node, Tagged, follow, has_field, has_tag, is_tensor
 from recordable.paths import TreePath
@@ -120,7 +120,8 @@ class _WeightMatch:
             return False
         if live.is_meta and self._weights.owns(name) and not self._is_custom(name):
             prefix = longest_prefix(name, self._weights.modules)
-            matcher.add(Update(place, self._weights.modules[prefix], setattr, (name[len(prefix) :], first)))
+            tied = TakeOver(first, place, live)
+            matcher.add(Update(place, self._weights.modules[prefix], setattr, (name[len(prefix) :], tied)))
             return True
         if not (
             is_ordinary(live) and is_ordinary(first) and plain(live).data_ptr() == plain(first).data_ptr()

@@ -62,11 +62,10 @@ def _match_rates(live: Any, node: Node, path: TreePath, matcher: Matcher) -> Non
     """A new scheduler sets its optimizer's rates back, and its `load_state_dict` does not set them again."""
     optimizer = getattr(live, "optimizer", None)
     stored = follow(node.get("attributes", {}).get("optimizer")) if isinstance(node, Tagged) else None
-    if (
-        optimizer is None
-        or matcher.is_paired(optimizer)
-        or matcher.counterpart(stored) not in (None, optimizer)
-    ):
+    if optimizer is None or matcher.counterpart(stored) not in (None, optimizer):
+        return
+    is_excluded = bool(matcher.scope.selection.exclude) and matcher.is_spoken_for(optimizer)
+    if is_excluded or matcher.is_paired(optimizer):
         return
     keys = (*_RATES, "momentum", "betas") if getattr(live, "cycle_momentum", False) else _RATES
     if len(groups := _saved_groups(node, stored)) == len(optimizer.param_groups):

@@ -26,7 +26,7 @@ from recordable.codecs.torch.memory import (
 from recordable.codecs.torch.metadata import NAMES, apply_metadata, defines_state, describe, encode_attributes
 from recordable.codecs.torch.values import constant
 from recordable.engine.builder import Array, Fields
-from recordable.engine.codec import Decoder, Encoder, Matcher, SharedMemory, Unstorable
+from recordable.engine.codec import Decoder, Elements, Encoder, Matcher, SharedMemory, Unstorable
 from recordable.engine.memory import memory_at
 from recordable.engine.plan import AsStored, Update, Value
 from recordable.engine.registry import codec, variant
@@ -109,9 +109,12 @@ class TensorCodec(TensorAdapter):
         self, live: Any, node: Tagged, path: TreePath, matcher: Matcher, memory: Hashable = None
     ) -> Value:
         """The entries of a `state_dict` are other objects than the weights, over the same memory."""
-        own = plain(live)
-        memory = own.device, own.data_ptr(), own.dtype, own.shape, own.stride()
-        return super().add_copy(live, node, path, matcher, memory)
+        return super().add_copy(live, node, path, matcher, self.elements_of(live))
+
+    def elements_of(self, live: Any) -> Elements | None:
+        if not (is_ordinary(live) and (own := plain(live)).numel()):
+            return None
+        return Elements(own.device, own.data_ptr(), own.dtype, own.shape, own.stride())
 
     def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:
         if not is_ordinary(live) or stored.dtype != NAMES[live.dtype]:
