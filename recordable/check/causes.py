@@ -98,7 +98,9 @@ def why_inexact(
     if any(_repeats_a_step(pair, resumed) for pair in pairs):
         return [_MISCOUNTED]  # Then everything differs, whatever else is wrong.
     if lost := [each for each in suspects if (each.is_lost if findings else each.is_proof)]:
-        return list(dict.fromkeys(map(_lost, lost)))
+        # Pending gradients may be ones that the script discards, so they rule out no other cause.
+        also = _plain_loader(suspects) if all(each.holder.kind == "gradients" for each in lost) else None
+        return [*dict.fromkeys(map(_lost, lost)), *([also] if also else [])]
     return [_guess(findings, suspects, any(_has_unsaved_ranks(pair, resumed) for pair in pairs))]
 
 
@@ -127,8 +129,8 @@ def _repeats_a_step(pair: Pair, resumed: Trial) -> bool:
 def _lost(suspect: Suspect) -> Cause:
     if suspect.holder.kind == "gradients":
         message = (
-            "Gradients were pending at the save, and they are not stored. Save just after `optimizer.step()`, "
-            "not while accumulating."
+            "Gradients were pending at the save, and they are not stored. Unless the script discards them, "
+            "save just after `optimizer.step()`, not while accumulating."
         )
     elif suspect.is_in_state:
         message = f"{suspect} did not come back, though the state refers to it. Make it an entry of its own."
@@ -140,7 +142,6 @@ def _lost(suspect: Suspect) -> Cause:
 def _guess(findings: list[Finding], suspects: list[Suspect], has_unsaved_ranks: bool) -> Cause:
     """No object was seen to be lost, so this goes by what differs."""
     opaque = [each for each in findings if not each.is_plain]
-    loaders = [each for each in suspects if each.holder.kind == "loader" and each.holder.fingerprint is None]
     if any(each.varies for each in opaque):
         return Cause(
             "nondeterminism",
@@ -152,12 +153,8 @@ def _guess(findings: list[Finding], suspects: list[Suspect], has_unsaved_ranks: 
             "ranks",
             "One rank saves, so all resume with its generators. Give the Run distributed=True, and save on all.",
         )
-    if opaque and loaders:
-        return Cause(
-            "loader",
-            f"{loaders[0]} may have begun its epoch again. Use a recordable.ResumableLoader, and add that to "
-            "the state.",
-        )
+    if opaque and (cause := _plain_loader(suspects)):
+        return cause
     if any(each.difference.path[:1] == GENERATORS for each in opaque):
         return Cause(
             "global generators",
@@ -169,6 +166,15 @@ def _guess(findings: list[Finding], suspects: list[Suspect], has_unsaved_ranks: 
         "Look for something that changes in training and is not in the state: a counter, a running mean, a "
         "module's plain attribute, or work that follows the save and that a resume skips.",
     )
+
+
+def _plain_loader(suspects: list[Suspect]) -> Cause | None:
+    """It has no position to read, so it is never seen to be lost."""
+    for each in suspects:
+        if each.holder.kind == "loader" and each.holder.fingerprint is None:
+            remedy = "Use a recordable.ResumableLoader, and add that to the state."
+            return Cause("loader", f"{each} may have begun its epoch again. {remedy}")
+    return None
 
 
 def _has_unsaved_ranks(pair: Pair, resumed: Trial) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 
 from recordable.check.interruption import Pair
@@ -12,6 +13,8 @@ from recordable.outline.diff import GENERATORS, METADATA, METRICS, STEP, Differe
 from recordable.outline.items import Sort
 from recordable.paths import TreePath
 
+_TIME_WORDS = {"time", "timestamp", "runtime", "walltime", "elapsed", "duration", "seconds", "secs", "minutes"}
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -21,11 +24,14 @@ class Finding:
     """Whether it is in a number, a string or the like, and not in a tensor, a file or a generator."""
     varies: bool = False
     """Whether two resumes from the same step differ in it too."""
+    may_be_drawn: bool = False
+    """Whether it could vary because of a random generator that is neither seeded nor restored."""
 
     @property
     def matters(self) -> bool:
-        """A plain value that never repeats is a clock or the like."""
-        return not (self.is_plain and self.varies)
+        """A clock does not. It never repeats, unless it is rounded, and then only its name tells."""
+        never_repeats = self.varies and not self.may_be_drawn
+        return not (self.is_plain and (never_repeats or _is_named_like_a_time(self.difference.path)))
 
 
 @dataclass(frozen=True)
@@ -47,8 +53,14 @@ class Comparison:
 
     def with_control(self, control: Save | None) -> Comparison:
         """If the control never got as far, it excuses nothing."""
-        varying = {each.path for each in compare(self.resumed.open(), control.open())} if control else ()
-        findings = [replace(each, varies=each.difference.path in varying) for each in self.findings]
+        if control is None:
+            return self
+        varying = {each.path for each in compare(self.resumed.open(), control.open())}
+        may_be_drawn = _has_stray_generator([self.pair.first, self.pair.second, self.resumed, control])
+        findings = [
+            replace(each, varies=each.difference.path in varying, may_be_drawn=may_be_drawn)
+            for each in self.findings
+        ]
         return replace(self, findings=findings)
 
 
@@ -56,6 +68,22 @@ def state_differences(first: Save, second: Save) -> list[Difference]:
     """Those in what the script gave to `save` as its state."""
     differences = compare(first.open(), second.open())
     return [each for each in differences if each.path[:1] not in (GENERATORS, METADATA, METRICS, STEP)]
+
+
+def _is_named_like_a_time(path: TreePath) -> bool:
+    """`train_time` is, and `time_step` is a count."""
+    name = next((key for key in reversed(path) if isinstance(key, str)), "")
+    words = set(re.findall("[a-z]+", name.lower()))
+    return bool(words & _TIME_WORDS) and not words & {"step", "steps"}
+
+
+def _has_stray_generator(saves: list[Save]) -> bool:
+    """Whether the script has a generator that is in another state at each of these."""
+    generators = [name for name, holder in saves[0].event.holders.items() if holder.kind == "generator"]
+    return any(
+        len({save.event.holders[name].fingerprint for save in saves if name in save.event.holders}) == len(saves)
+        for name in generators
+    )
 
 
 def _opaque_paths(checkpoint: Checkpoint) -> set[TreePath]:

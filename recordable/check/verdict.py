@@ -68,7 +68,7 @@ def _resume(box: Sandbox, interruption: Interruption, announce: Announce) -> Ver
     comparisons = [
         Comparison.of(pair, save) for pair in interruption.pairs if (save := pair.repeated_in(resumed))
     ]
-    if any(finding.matters for each in comparisons for finding in each.findings):
+    if any(each.findings for each in comparisons):
         announce("3. Resuming once more, to see which differences repeat")
         control = box.run(interruption.is_over_in, interruption.after)
         comparisons = [each.with_control(each.pair.repeated_in(control)) for each in comparisons]
@@ -113,7 +113,7 @@ def _judge(comparisons: list[Comparison], interruption: Interruption, resumed: T
     notes = []
     if excused := [show(each.difference.path) for each in findings if not each.matters]:
         notes.append(
-            f"These do not count, since they differ in every run, as a time does: {listed(excused)}."
+            f"These do not count, since they are times, or differ in every run: {listed(excused)}."
         )
     suspects = causes.suspects_in(comparisons, interruption.unbroken, resumed)
     if mattering or any(each.is_proof for each in suspects):
@@ -142,7 +142,7 @@ def _judge(comparisons: list[Comparison], interruption: Interruption, resumed: T
 
 def _why_not_twice(trial: Trial) -> str:
     if trial.status:
-        hint = " Under a check, it cannot find a checkpoint's files by their usual path."
+        hint = " If it missed a checkpoint's files: under a check, they are not at their usual path."
         has_written = bool(trial.saves or trial.where("wrote"))
         return f"The command {_ending(trial)} before its second save.{hint * has_written}"
     if trial.where("opened"):
@@ -154,7 +154,10 @@ def _why_not_twice(trial: Trial) -> str:
             "The command saves without a Run, so nothing says which save is which step, and its own test for an "
             "earlier checkpoint would miss the scratch folder. Use `Run.resume` and `Run.save`."
         )
-    return "The command opened no recordable.Run, so it has no steps to compare."
+    return (
+        "The command opened no recordable.Run, so it has no steps to compare. If it did, it runs in a container "
+        "or with a release that has no `check`, and it wrote to its real checkpoints."
+    )
 
 
 def _ending(trial: Trial) -> str:

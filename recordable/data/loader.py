@@ -193,9 +193,10 @@ class ResumableLoader:
             >>> loader.state_dict()["epoch"]
             1
         """
-        source = self._source
+        source, ahead_of = self._source, self._progress.ahead_of
         position = source.to_store(self._progress.current)
-        return {**asdict(position), "order": source.order, "dataset_length": source.dataset_length}
+        state = {**asdict(position), "order": source.order, "dataset_length": source.dataset_length}
+        return state if ahead_of is None else state | {"ahead_of": ahead_of}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a position. Iterators that are under way follow.
@@ -220,7 +221,7 @@ class ResumableLoader:
                 remedy="Build it as it was when saved, or leave it out of the restore to start the data afresh.",
             )
         position = self._source.from_store(_position_in(state), state["order"], state["dataset_length"])
-        self._progress.restore(position)
+        self._progress.restore(position, state.get("ahead_of"))
 
     def _differences(self, state: Mapping[str, Any]) -> list[str]:
         """Why `load_state_dict` would refuse `state`; empty if it wouldn't."""
@@ -239,13 +240,20 @@ class ResumableLoader:
 
     @property
     def _iterator(self) -> Any:
-        """A `DataLoader`'s name for its persistent workers, by which Lightning stops them after a fit."""
-        return self._source.loader._iterator if isinstance(self._source, IndexedSource) else None
+        """A `DataLoader`'s name for its persistent workers, by which Lightning stops them after a fit.
+
+        A subclass may keep something of its own under that name.
+        """
+        if type(self) is ResumableLoader and isinstance(self._source, IndexedSource):
+            return self._source.loader._iterator
+        return vars(self).get("_iterator")
 
     @_iterator.setter
     def _iterator(self, iterator: Any) -> None:
-        if isinstance(self._source, IndexedSource):
+        if type(self) is ResumableLoader and isinstance(self._source, IndexedSource):
             self._source.loader._iterator = iterator
+        else:
+            vars(self)["_iterator"] = iterator
 
 
 def _position_in(state: Mapping[str, Any]) -> Position:

@@ -29,6 +29,7 @@ class Progress:
         """Identifies the pass that an announcement started, and that the position belongs to."""
         self._restored: Position | None = None
         """The first announcement after a restore never goes back behind this."""
+        self._restored_ahead_of: int | None = None
         self._numbering: _Numbering | None = None
 
     @property
@@ -46,27 +47,43 @@ class Progress:
         upcoming = self.upcoming
         return self.position if upcoming.epoch == self.position.epoch else upcoming
 
+    @property
+    def ahead_of(self) -> int | None:
+        """The last announced number, if the program has read past that epoch and partly into another.
+
+        The next number starts that one again, and a resumed loader has to know so.
+        """
+        position, last = self.current, self._numbering
+        if last is None:
+            return self._restored_ahead_of if position.offset else None
+        return last.announced if position.offset and position.epoch > last.epoch else None
+
     def announce(self, epoch: int) -> None:
         self.announced = operator.index(epoch)
 
-    def restore(self, position: Position) -> None:
+    def restore(self, position: Position, ahead_of: int | None) -> None:
         self.position = self._restored = position
+        self._restored_ahead_of = ahead_of
         self.announced = self.reader = self.announced_pass = self._numbering = None
 
     def begin_pass(self, loop: TrainingLoop | None) -> None:
         announced = self.announced if loop is None else loop.epoch
         if announced is not None:
             self.position = self._start_of(announced) if loop is None else self._start_for(loop)
-            self._numbering = _Numbering(announced, self.position.epoch)
-            self.announced, self._restored, self.announced_pass = None, None, object()
+            is_ahead = announced == self._restored_ahead_of
+            self._numbering = _Numbering(announced, self.position.epoch - is_ahead)
+            self.announced = self._restored = self._restored_ahead_of = None
+            self.announced_pass = object()
 
     def end_epoch(self) -> None:
         self.position, self.reader = self.position.next_epoch(), None
-        if self._restored is not None:
-            self._restored = self.position
 
     def _start_of(self, announced: int) -> Position:
         if self._restored is not None and announced <= self._restored.epoch:
+            follows_the_save = announced - 1 == self._restored_ahead_of
+            counts_from_0_and_has_read_on = announced < self._restored.epoch < self.position.epoch
+            if follows_the_save or counts_from_0_and_has_read_on:
+                return Position(self.position.seed, self.position.epoch)
             return self._restored
         last = self._numbering
         if last is None or announced < last.announced:

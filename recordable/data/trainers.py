@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import dropwhile
 from types import FrameType
+from typing import Any
 
 _LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
 
@@ -28,12 +29,16 @@ class TrainingLoop:
 
 
 def training_loop() -> TrainingLoop | None:
-    """The loop of `Trainer.fit` that is calling, if one is. A validation loop doesn't count."""
+    """The loop of `Trainer.fit` that is calling, if one is. A validation loop doesn't count.
+
+    Its loaders have their states from the checkpoint when this returns.
+    """
     for module, frame in _callers():
         if not module.startswith(_LIGHTNING) or module.endswith("evaluation_loop"):
             break
         if module.endswith(("fit_loop", "training_epoch_loop")):
             fit = frame.f_locals["self"].trainer.fit_loop
+            _load_skipped_states(fit)
             # While it sets its data up, it may still have the count of an epoch that is over.
             is_counting = fit.restarting or module.endswith("training_epoch_loop")
             return TrainingLoop(
@@ -42,6 +47,19 @@ def training_loop() -> TrainingLoop | None:
                 reads_ahead=fit._data_fetcher.length is None,
             )
     return None
+
+
+def _load_skipped_states(fit: Any) -> None:
+    """Lightning leaves them unloaded at the end of an epoch, and after `estimated_stepping_batches`.
+
+    They still hold the seed, a stream's own state, and the count of a loader that is cycled. One that no longer
+    applies is left out, since Lightning allows other data in a new epoch.
+    """
+    states, fit._combined_loader_states_to_load = fit._combined_loader_states_to_load, []
+    stateful = [each for each in fit._combined_loader.flattened if hasattr(each, "load_state_dict")]
+    for loader, state in zip(stateful, states, strict=False):
+        if hasattr(loader, "_differences") and not loader._differences(state):
+            loader.load_state_dict(state)
 
 
 def is_accelerate_skipping() -> bool:

@@ -150,6 +150,53 @@ def test_a_generator_in_the_state_is_never_taken_for_a_clock(check):
     assert all(each["varies"] and each["counts"] for each in check.report(*command, code=1)["differences"])
 
 
+def test_plain_values_from_a_lost_generator_are_not_taken_for_a_clock(check):
+    command = check.script("""
+        import random
+        explore = random.Random()
+        state, run = {"weight": torch.zeros(1), "values": [0.0]}, recordable.Run("run")
+        for step in range(run.resume(state), 9):
+            state["weight"] += 1
+            state["values"][0] += explore.random()
+            run.save(step + 1, state)
+    """)
+    assert kinds(check.report(*command, code=1)) == ["generator"]
+
+
+@pytest.mark.parametrize(("name", "code"), [("train_seconds", 0), ("time_step", 1)])
+def test_a_rounded_time_is_known_by_its_name(check, name, code):
+    command = check.script(f"""
+        state, run = dict(weight=torch.zeros(1)), recordable.Run("run")
+        for since_start, step in enumerate(range(run.resume(state), 9)):
+            state["weight"] += 1
+            run.save(step + 1, state, metadata=dict({name}=since_start))
+    """)
+    assert [each["counts"] for each in check.report(*command, code=code)["differences"]] == [bool(code)]
+
+
+def test_winding_a_schedule_forward_is_not_taken_for_training_from_the_start(check):
+    command = check.script("""
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        state, run = {"model": model}, recordable.Run("run")
+        start = run.resume(state)
+        for step in range(9):
+            if step >= start:
+                model(torch.ones(1)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+            if step >= start:
+                run.save(step + 1, state)
+    """)
+    assert check.report(*command, code=0)["differences"] == []
+
+
+def test_pending_gradients_do_not_hide_a_plain_loader(check):
+    assert kinds(check.report(*JOB, "DataLoader", "accumulate", code=1)) == ["gradients", "loader"]
+
+
 def test_what_is_left_out_but_made_no_difference_is_a_note(check):
     command = check.script("""
         import random

@@ -110,3 +110,50 @@ def test_announcing_to_ones_own_sampler_gives_a_warning_in_a_loop_that_does_not(
     sampler.set_epoch(1)
     with pytest.warns(UserWarning, match="Call loader.set_epoch"):
         next(iter(loader))
+
+
+def endless(loader):
+    while True:
+        yield from loader
+
+
+def fixed_length_epochs(loader, length, start=0):
+    """Each batch of a loop whose epochs have `length` batches, whatever the loader's have."""
+    for epoch in range(start // length, 4):
+        loader.set_epoch(epoch)
+        yield from islice(endless(loader), length - max(start - epoch * length, 0))
+
+
+@pytest.mark.parametrize("extra", [1, 3, len(EPOCHS[0]) + 2])
+def test_epochs_that_run_on_into_a_further_pass_resume_exactly_at_every_batch(extra):
+    loader, length = make(shuffle=True), len(EPOCHS[0]) + extra
+    unbroken = [(batch, saved(loader)) for batch in fixed_length_epochs(loader, length)]
+    for done, (_, state) in enumerate(unbroken, 1):
+        again = resumed(state, shuffle=True)
+        assert [(batch, saved(again)) for batch in fixed_length_epochs(again, length, done)] == unbroken[done:]
+
+
+def test_a_loop_that_announces_only_where_it_starts_keeps_a_restored_position():
+    loader = make(shuffle=True)
+    loader.set_epoch(0)
+    list(loader), list(loader), next(iter(loader))
+    loader = resumed(saved(loader), shuffle=True)
+    loader.set_epoch(2)
+    assert [list(loader), list(loader)] == [EPOCHS[2][1:], EPOCHS[3]]
+
+
+@pytest.mark.parametrize("batches", [1, None])
+def test_a_look_at_the_data_before_the_first_announcement_loses_no_batch(batches):
+    loader = stopped_at(epoch=2, batches=1)
+    list(islice(loader, batches))
+    loader.set_epoch(2)
+    assert list(loader) == EPOCHS[2][1:]
+
+
+@pytest.mark.parametrize("first", [2, 0], ids=["counting on", "counting from 0"])
+def test_a_loop_may_announce_after_each_epoch(first):
+    loader, seen = stopped_at(epoch=2, batches=1), []
+    for epoch in range(first, first + 3):
+        seen.append(list(loader))
+        loader.set_epoch(epoch + 1)
+    assert seen == [EPOCHS[2][1:], EPOCHS[3], EPOCHS[4]]

@@ -105,3 +105,18 @@ def test_a_subclass_may_have_attributes_of_its_own_under_those_names():
     loader = Accumulating(range(4))
     assert (loader.batch_size, loader.timeout, loader.sampler) == (4, "none", "mine")
     assert list(loader) == [[0, 1], [2, 3]]
+
+
+def test_a_subclass_may_keep_an_iterator_of_its_own():
+    class Stepping(ResumableLoader):
+        def __init__(self, dataset):
+            self._iterator = None
+            super().__init__(dataset, 2, collate_fn=list)
+
+        def take(self):
+            self._iterator = self._iterator or iter(self)
+            return next(self._iterator)
+
+    for dataset in (range(4), Stream(4)):
+        loader = Stepping(dataset)
+        assert [loader.take(), loader.take()] == list(ResumableLoader(dataset, 2, collate_fn=list))
