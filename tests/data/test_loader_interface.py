@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import recordable
 from recordable import ResumableLoader
-from tests.data.loader_parts import indices
+from tests.data.loader_parts import Stream, indices
 from tests.data.loader_setups import each_setup, make, warning_rules
 
 pytestmark = warning_rules

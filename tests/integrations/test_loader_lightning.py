@@ -185,6 +185,49 @@ def test_a_shorter_loader_that_is_cycled_never_repeats_a_pass_and_resumes_exactl
         assert fit(both(), start=checkpoint, max_epochs=3).trained == trained, checkpoint.name
 
 
+class ReadsOn(StatefulStream):
+    """Each epoch takes the next samples of an endless source."""
+
+    def __iter__(self):
+        while True:
+            self.done += 1
+            yield self.done
+            if self.done % 4 == 0:
+                return
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda seed: loader(Noisy(8), shuffle=True, seed=seed),
+        lambda seed: loader(ReadsOn()),
+        lambda seed: [loader(Noisy(8)), loader(Noisy(5), shuffle=True)],
+    ],
+    ids=["another seed", "a stream that reads on", "cycled"],
+)
+def test_the_state_in_a_checkpoint_of_an_epochs_end_is_used(tmp_path, build):
+    saves = keeping_all(tmp_path, save_on_train_epoch_end=True)
+    trained = fit(build(1), callbacks=[saves], max_epochs=3).trained
+    for checkpoint in tmp_path.iterdir():
+        assert fit(build(2), start=checkpoint, max_epochs=3).trained == trained, checkpoint.name
+
+
+def test_a_module_that_asks_for_the_number_of_steps_resumes_exactly(tmp_path):
+    class Scheduled(Watcher):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 12
+            return super().configure_optimizers()
+
+    def trained(*callbacks, start=None):
+        trainer = new_trainer(*callbacks, max_epochs=3, limit_val_batches=0)
+        trainer.fit(module := Scheduled(), LOADERS["shuffled"](), ckpt_path=start)
+        return module.trained
+
+    unbroken = trained(keeping_all(tmp_path, every_n_train_steps=1))
+    for checkpoint in tmp_path.iterdir():
+        assert trained(start=checkpoint) == unbroken, checkpoint.name
+
+
 def test_workers_change_nothing_and_end_with_the_fit(tmp_path):
     def build():
         return loader(Noisy(8), shuffle=True, num_workers=1, persistent_workers=True)
