@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from recordable.check.interruption import Pair
@@ -13,7 +14,7 @@ from recordable.outline.diff import GENERATORS, METADATA, METRICS, STEP, Differe
 from recordable.outline.items import Sort
 from recordable.paths import TreePath
 
-_TIME_WORDS = {"time", "timestamp", "runtime", "walltime", "elapsed", "duration", "seconds", "secs", "minutes"}
+_TIME_WORD = re.compile("(run|wall)?time|timestamp|elapsed|duration|seconds|secs|minutes")
 
 
 @dataclass(frozen=True)
@@ -74,16 +75,17 @@ def _is_named_like_a_time(path: TreePath) -> bool:
     """`train_time` is, and `time_step` is a count."""
     name = next((key for key in reversed(path) if isinstance(key, str)), "")
     words = set(re.findall("[a-z]+", name.lower()))
-    return bool(words & _TIME_WORDS) and not words & {"step", "steps"}
+    return any(map(_TIME_WORD.fullmatch, words)) and not words & {"step", "steps"}
 
 
 def _has_stray_generator(saves: list[Save]) -> bool:
     """Whether the script has a generator that is in another state at each of these."""
-    generators = [name for name, holder in saves[0].event.holders.items() if holder.kind == "generator"]
-    return any(
-        len({save.event.holders[name].fingerprint for save in saves if name in save.event.holders}) == len(saves)
-        for name in generators
-    )
+    states = defaultdict[str, set[str | None]](set)
+    for save in saves:
+        for name, holder in save.event.holders.items():
+            if holder.kind == "generator":
+                states[name].add(holder.fingerprint)
+    return any(len(each) == len(saves) for each in states.values())
 
 
 def _opaque_paths(checkpoint: Checkpoint) -> set[TreePath]:

@@ -130,7 +130,8 @@ def test_epochs_that_run_on_into_a_further_pass_resume_exactly_at_every_batch(ex
     unbroken = [(batch, saved(loader)) for batch in fixed_length_epochs(loader, length)]
     for done, (_, state) in enumerate(unbroken, 1):
         again = resumed(state, shuffle=True)
-        assert [(batch, saved(again)) for batch in fixed_length_epochs(again, length, done)] == unbroken[done:]
+        rest = [(batch, saved(again)) for batch in fixed_length_epochs(again, length, done)]
+        assert rest == unbroken[done:]
 
 
 def test_a_loop_that_announces_only_where_it_starts_keeps_a_restored_position():
