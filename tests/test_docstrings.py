@@ -43,7 +43,7 @@ def public():
     methods = {
         method.__qualname__: method
         for cls in filter(inspect.isclass, found.values())
-        for name, method in inspect.getmembers(cls, inspect.isroutine)
+        for name, method in inspect.getmembers(cls, lambda it: inspect.isfunction(it) or inspect.ismethod(it))
         if name[0] != "_" and str(getattr(method, "__module__", "")).startswith("recordable")
     }
     return found | methods

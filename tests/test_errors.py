@@ -50,7 +50,7 @@ def test_optimizer_state_under_a_tuple_is_resumed(tmp_path):
     ("owner", "name"),
     [
         (module_match, "saved_weights"),
-        (optimizer_match, "_order"),
+        (optimizer_match, "pair_slots"),
         (tensors.TensorCodec, "open_memory"),
         (execute, "_resolve"),
         (execute, "unaccounted"),

@@ -61,9 +61,11 @@ def settings_of(
             found[path] = blank
         if not (is_array(value) or id(value) in seen):
             seen[id(value)] = value
+            saves_itself = _saves_itself(value)
+            is_config = _is_config(path, value) or (blank.is_in_config and not saves_itself)
             inner = Setting(
-                is_in_config=(blank.is_in_config or _is_config(path, value)) and not has_state_dict(value),
-                is_stored=blank.is_stored and not _saves_itself(value),
+                is_in_config=is_config and not has_state_dict(value),
+                is_stored=blank.is_stored and not saves_itself,
             )
             below = (((*path, key), each) for key, each in _parts(value, attributes) if type(key) in PLAIN)
             queue += [(place, each, inner) for place, each in below if among is None or place in among]

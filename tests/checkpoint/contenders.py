@@ -39,7 +39,7 @@ def fork(work):
 
 
 def save(number, folder):
-    recordable.save(state(number, size=150_000) | {"own": TwoFiles(number, number)}, folder)
+    recordable.save(state(number, size=150_000) | {"own": TwoFiles(number, number)}, folder, replace=True)
 
 
 def kill_a_writer(folder, first, delay):

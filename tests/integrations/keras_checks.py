@@ -1,5 +1,6 @@
 """Run by test_keras.py in a process of its own, once for each back end."""
 
+import contextlib
 import json
 import os
 import random
@@ -125,8 +126,9 @@ def test_a_model_inside_a_module_is_restored_or_reported(tmp_path):
         return module
 
     recordable.save(saved := new(), tmp_path)
-    report = recordable.restore(live := new(), tmp_path)
     is_submodule = keras.config.backend() == "torch"
+    with contextlib.nullcontext() if is_submodule else pytest.warns(UserWarning, match="saved: inner"):
+        report = recordable.restore(live := new(), tmp_path)
     assert (predictions(live.inner) == predictions(saved.inner)) == is_submodule
     assert report.different == ([] if is_submodule else ["inner"])
 
@@ -173,7 +175,9 @@ def test_restore_refuses_a_checkpoint_that_lacks_the_model(tmp_path):
 
 def test_restore_into_a_model_that_is_not_compiled_reports_the_optimizer(tmp_path):
     recordable.save(saved := trained(compiled(sequential())), tmp_path)
-    assert recordable.restore(live := sequential(), tmp_path).different == ["optimizer"]
+    with pytest.warns(UserWarning, match="saved: optimizer"):
+        report = recordable.restore(live := sequential(), tmp_path)
+    assert report.different == ["optimizer"]
     assert predictions(live) == predictions(saved)
 
 

@@ -112,11 +112,18 @@ def test_a_large_vocabulary_takes_little_room():
     assert (recordable.loads(data).transform(words) != saved.transform(words)).nnz == 0
 
 
-def test_what_skops_could_not_read_back_fails_the_save(tmp_path):
-    vectorizer = TfidfVectorizer(tokenizer=lambda text: text.split(), token_pattern=None).fit(TEXTS)
-    with pytest.raises(recordable.UnsupportedError, match=r"text/tokenizer: it is a lambda"):
-        recordable.save({"text": vectorizer}, tmp_path)
-    assert not list(tmp_path.glob("manifest*"))
+def test_a_lambda_is_a_gap_that_restore_keeps_and_load_asks_for(tmp_path):
+    def new():
+        return TfidfVectorizer(tokenizer=lambda text: text.split(), token_pattern=None)
+
+    with pytest.warns(UserWarning, match="text/tokenizer"):
+        recordable.save({"text": (saved := new().fit(TEXTS))}, tmp_path)
+    with pytest.raises(recordable.RebuildError, match="text/tokenizer"):
+        recordable.load(tmp_path)
+    recordable.restore({"text": (live := new())}, tmp_path)
+    loaded = recordable.load(tmp_path, provide={"text/tokenizer": str.split})["text"]
+    for vectorizer in (live, loaded):
+        assert (vectorizer.transform(TEXTS) != saved.transform(TEXTS)).nnz == 0
 
 
 def test_a_function_of_another_library_needs_trust():

@@ -23,7 +23,9 @@ def build(name, seed):
     return JOBS[name](library)
 
 
-@pytest.mark.filterwarnings("error:Resumed", "ignore:Resumed .* saved. agent/.*action_dist\\. If")
+@pytest.mark.filterwarnings(
+    "error:Resumed", "ignore:Resumed .* saved. agent/.*action_dist\\. A module keeps[^.]*\\.$"
+)
 @pytest.mark.parametrize("name", JOBS)
 def test_a_resumed_job_equals_an_unbroken_one(tmp_path, name):
     state, step = build(name, seed=0)

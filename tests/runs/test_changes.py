@@ -23,7 +23,7 @@ def test_resuming_warns_of_what_training_changed_outside_the_state_dict(tmp_path
     saved["model"][0].bias.requires_grad_()
     saved["model"].eval()[1].p = 0.1
     Run(tmp_path).save(1, saved)
-    with pytest.warns(UserWarning, match="step 1.*: model/1/p, model/0/bias/requires_grad. If"):
+    with pytest.warns(UserWarning, match="step 1.*: model/1/p, model/0/bias/requires_grad. A module"):
         Run(tmp_path).resume(annealed())
 
 

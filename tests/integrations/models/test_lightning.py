@@ -178,7 +178,7 @@ def test_a_new_trainer_resumes_from_a_run(holds_module, unbroken, tmp_path):
     trainer, module = new_trainer(tmp_path / "second", 4), new_module(1)
     # With no live module to compare them with, a metric's sums are named too.
     kept = "trainer/arguments/max_epochs[.]" if holds_module else "trainer/module/accuracy/"
-    with pytest.warns(UserWarning, match=f"saved in step 6: {kept}"):
+    with pytest.warns(UserWarning, match=f"step 6. These are not as they were saved: {kept}"):
         assert recordable.Run("run").resume(state(trainer, module)) == trainer.global_step == 6
     assert trainer.callbacks[0].batches == 6
     assert digest(progress(fit(trainer, module))) == digest(progress(unbroken))
