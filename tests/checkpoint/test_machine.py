@@ -54,7 +54,7 @@ class Saves(RuleBasedStateMachine):
             self.root.store.delete_tree(self.root.path)
 
     def write(self, folder):
-        recordable.save(state(self.count), folder)
+        recordable.save(state(self.count), folder, replace=True)
 
     def assert_no_debris(self):
         assert_tidy(self.folder, USERS_FILES)
