@@ -175,10 +175,9 @@ def test_the_public_interface_is_the_listed_one(section):
 def test_the_reference_has_every_public_name_keyword_and_flag(section):
     page = ROOT / "docs" / ("cli.md" if section in ("Commands", "Reports") else "api.md")
     word = re.compile(r"--[\w-]+|[A-Za-z]\w*")
-    words = set(word.findall(re.sub(r"^ +__(?!init).*", "", "\n".join(listed(section)), flags=re.MULTILINE)))
-    assert (
-        words - {"self", "class", "init__", "VALUE", "factory"} - set(word.findall(page.read_text())) == set()
-    )
+    text = "\n".join(listed(section)).replace("=<factory>", "")
+    words = set(word.findall(re.sub(r"^ +__(?!init).*", "", text, flags=re.MULTILINE)))
+    assert words - {"self", "class", "init__", "VALUE"} - set(word.findall(page.read_text())) == set()
 
 
 def test_no_other_integration_offers_a_name():

@@ -49,11 +49,11 @@ class Updates:
         return "" if found == self._applied.get(optimizer) else found
 
     def _note(self, optimizer: Optimizer, *_: object) -> None:
-        # A script may step without gradients to set its optimizer up, or to wind a schedule forward.
-        self.count += any(each.grad is not None for each in _parameters(optimizer))
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            return  # Reading a tensor would spoil the CUDA graph.
         with suppress(Exception):
+            # A script may step without gradients to set its optimizer up, or to wind a schedule forward.
+            self.count += any(each.grad is not None for each in _parameters(optimizer))
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                return  # Reading a tensor would spoil the CUDA graph.
             self._applied[optimizer] = _gradients(optimizer)
 
 

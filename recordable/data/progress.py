@@ -30,6 +30,7 @@ class Progress:
         self._restored: Position | None = None
         """The first announcement after a restore never goes back behind this."""
         self._restored_ahead_of: int | None = None
+        """What `ahead_of` was at the save."""
         self._numbering: _Numbering | None = None
 
     @property
@@ -70,8 +71,10 @@ class Progress:
         announced = self.announced if loop is None else loop.epoch
         if announced is not None:
             self.position = self._start_of(announced) if loop is None else self._start_for(loop)
-            is_ahead = announced == self._restored_ahead_of
-            self._numbering = _Numbering(announced, self.position.epoch - is_ahead)
+            epoch = self.position.epoch
+            if announced == self._restored_ahead_of:  # The restored pass is not the one that was announced.
+                epoch -= 1
+            self._numbering = _Numbering(announced, epoch)
             self.announced = self._restored = self._restored_ahead_of = None
             self.announced_pass = object()
 

@@ -189,11 +189,9 @@ class ReadsOn(StatefulStream):
     """Each epoch takes the next samples of an endless source."""
 
     def __iter__(self):
-        while True:
+        for _ in range(4 - self.done % 4):
             self.done += 1
             yield self.done
-            if self.done % 4 == 0:
-                return
 
 
 @pytest.mark.parametrize(
