@@ -8,7 +8,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,6 +98,9 @@ class LocalStore:
             for name, is_folder in self.list(folder):
                 (self.delete_tree if is_folder else self.delete)(f"{folder}/{name}")
             self.delete(folder)
+
+    def cancel_uploads(self, folder: str, is_dead: Callable[[str], bool]) -> None:
+        """An unfinished file is an ordinary one here."""
 
     def make_folder(self, folder: str) -> None:
         parent = os.path.dirname(folder)

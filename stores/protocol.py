@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -70,6 +70,12 @@ class Store(Protocol):
 
     def delete_tree(self, folder: str) -> None:
         """Remove a folder, if it exists, with all that it holds. Links are removed, not followed."""
+
+    def cancel_uploads(self, folder: str, is_dead: Callable[[str], bool]) -> None:
+        """Cancel the unfinished uploads at any depth whose path, relative to the folder, `is_dead` accepts.
+
+        They take room although no listing shows them. Does nothing where it is not supported or allowed.
+        """
 
     def make_folder(self, folder: str) -> None:
         """Durably create a folder and its parents, where folders exist."""

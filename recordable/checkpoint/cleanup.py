@@ -18,7 +18,36 @@ from stores import Entry, Location
 
 
 def delete_below(folder: Location, keep: SaveId, locked: bool) -> None:
-    """Delete the saves with ids below `keep`: all their manifests first, then their files."""
+    """Delete the saves with ids below `keep`: all their manifests first, then their files and uploads."""
+
+    def is_dead(path: str) -> bool:
+        return any(save_id < keep for save_id in layout.all_saves([Entry(path.partition("/")[0], True)]))
+
+    _delete_listed(folder, keep, locked)
+    folder.store.cancel_uploads(folder.path, is_dead)
+
+
+def move_up(source: Location, target: Location) -> list[Location]:
+    """Return the user's files whose names collide with checkpoint files.
+
+    What they block stays where it is, and readers look there first.
+    """
+    taken = {entry.name.casefold(): entry for entry in target.list()}
+    collisions = []
+    for entry in source.list():
+        other = taken.get(entry.name.casefold())
+        if other is None:
+            source.store.move((source / entry.name).path, (target / entry.name).path)
+        elif other == entry and entry.is_folder:
+            collisions += move_up(source / entry.name, target / entry.name)
+        else:
+            collisions.append(target / other.name)
+    source.store.sync(target.path)
+    source.store.delete(source.path)
+    return collisions
+
+
+def _delete_listed(folder: Location, keep: SaveId, locked: bool) -> None:
     store, entries = folder.store, folder.list()
     names = {entry.name for entry in entries}
     lower = [save_id for save_id in layout.all_saves(entries) if save_id < keep]
@@ -42,26 +71,6 @@ def delete_below(folder: Location, keep: SaveId, locked: bool) -> None:
         for name in {f"{save_id.manifest}.tmp", f"{save_id.retired}.tmp"} & names:
             store.delete((folder / name).path)
     store.sync(folder.path)
-
-
-def move_up(source: Location, target: Location) -> list[Location]:
-    """Return the user's files whose names collide with checkpoint files.
-
-    What they block stays where it is, and readers look there first.
-    """
-    taken = {entry.name.casefold(): entry for entry in target.list()}
-    collisions = []
-    for entry in source.list():
-        other = taken.get(entry.name.casefold())
-        if other is None:
-            source.store.move((source / entry.name).path, (target / entry.name).path)
-        elif other == entry and entry.is_folder:
-            collisions += move_up(source / entry.name, target / entry.name)
-        else:
-            collisions.append(target / other.name)
-    source.store.sync(target.path)
-    source.store.delete(source.path)
-    return collisions
 
 
 def _retire(manifest: Location, retired: Location, can_move: bool) -> None:

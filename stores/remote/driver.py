@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -90,6 +90,9 @@ class Driver(ABC):
     @abstractmethod
     def check_bucket(self, path: str) -> None:
         """Raise if it is not just the path that is missing, but its bucket."""
+
+    def cancel_uploads(self, folder: str, is_dead: Callable[[str], bool]) -> None:  # noqa: B027
+        """Most services cannot list their unfinished uploads, and drop them in time."""
 
     def read(self, path: str, start: int, end: int) -> bytes:
         data: bytes = self.fs.cat_file(path, start=start, end=end)  # by keyword: s3fs has another order

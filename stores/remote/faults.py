@@ -100,6 +100,11 @@ def is_denied(error: BaseException) -> bool:
     )
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Whether the server has answered that it will not do this, now or later."""
+    return is_denied(error) or (http_status(error) is not None and not is_passing(error))
+
+
 def http_status(error: BaseException) -> int | None:
     for link in _chain(error):
         response = getattr(link, "response", None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import fsspec
@@ -12,7 +12,7 @@ from stores.chunks import MIB
 from stores.protocol import Stat
 from stores.remote.bucket import BucketDriver
 from stores.remote.driver import CONNECTIONS, PART_SIZE, Address
-from stores.remote.faults import persist
+from stores.remote.faults import is_refusal, persist
 from stores.remote.parallel import run_all
 
 MAX_PARTS = 10_000
@@ -77,12 +77,31 @@ class S3Driver(BucketDriver):
             self._assemble(target, copy_part, range(0, size, step), PART_SIZE)
 
     def clear_folders(self, folder: str) -> None:
-        """Cancel the uploads of killed writers, whose parts are billed although no listing shows them."""
+        self.cancel_uploads(folder, lambda path: True)
+
+    def cancel_uploads(self, folder: str, is_dead: Callable[[str], bool]) -> None:
         bucket, key = self.split(folder)
-        with suppress(Exception):  # this takes permissions that saving does not
-            found = self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key + "/")
-            for upload in found.get("Uploads", ()):
-                self._call("abort_multipart_upload", f"{bucket}/{upload['Key']}", UploadId=upload["UploadId"])
+        prefix = key + "/" if key else ""
+        with _unless_refused():
+            for name, upload in [*self._unfinished(bucket, prefix)]:
+                if is_dead(name.removeprefix(prefix)):
+                    with suppress(FileNotFoundError):  # it has ended meanwhile
+                        self._call("abort_multipart_upload", f"{bucket}/{name}", UploadId=upload)
+
+    def _unfinished(self, bucket: str, prefix: str) -> Iterator[tuple[str, str]]:
+        """The key and the id of each multipart upload with this prefix."""
+        query = {"Bucket": bucket, "Prefix": prefix}
+        while True:
+            page = self.fs.call_s3("list_multipart_uploads", **query)
+            if query["Prefix"] and page["ResponseMetadata"]["HTTPHeaders"].get("server") == "MinIO":
+                query["Prefix"] = ""  # it takes any other prefix for a whole key
+                continue
+            for upload in page.get("Uploads", ()):
+                if upload["Key"].startswith(prefix):
+                    yield upload["Key"], upload["UploadId"]
+            if not page.get("IsTruncated"):
+                return
+            query |= {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
 
     def _assemble(self, path: str, send: Callable[..., Any], parts: Iterable[Part], weight: int) -> None:
         """A multipart upload with its parts in flight at once. s3fs's files send one after another."""
@@ -108,3 +127,13 @@ class S3Driver(BucketDriver):
         if not key:
             raise FileNotFoundError(path)
         return self.fs.call_s3(operation, Bucket=bucket, Key=key, **arguments)
+
+
+@contextmanager
+def _unless_refused() -> Iterator[None]:
+    """For requests that take permissions which saving does not, and that not every server knows."""
+    try:
+        yield
+    except Exception as error:
+        if not is_refusal(error):
+            raise

@@ -102,6 +102,9 @@ class RemoteStore:
         self._for_each(remove, self._run("list", folder, lambda driver: [*driver.files_below(folder)]))
         self._run("delete", folder, lambda driver: driver.clear_folders(folder))
 
+    def cancel_uploads(self, folder: str, is_dead: Callable[[str], bool]) -> None:
+        self._run("cancel the uploads in", folder, lambda driver: driver.cancel_uploads(folder, is_dead))
+
     def make_folder(self, folder: str) -> None:
         self._run("create", folder, lambda driver: driver.make_folder(folder))
 

@@ -8,7 +8,7 @@ from stores import Location
 READING = {"list", "stat", "read"}
 NEEDING_ROOM = {"write", "publish", "duplicate", "make_folder"}
 CHANGING = NEEDING_ROOM | {"delete", "delete_tree", "move"}
-OPERATIONS = READING | CHANGING | {"sync", "lock"}
+OPERATIONS = READING | CHANGING | {"sync", "lock", "cancel_uploads"}
 
 
 class Crash(BaseException):
