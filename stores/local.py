@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import errno
 import os
+import secrets
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -16,8 +17,10 @@ from pathlib import Path
 from stores import system
 from stores.chunks import MIB, byte_views, exactly
 from stores.protocol import Entry, Stat
+from stores.system import native
 
 _NO_FILE_THERE = {errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO}
+_NO_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
 
 
 @dataclass(unsafe_hash=True)
@@ -33,14 +36,14 @@ class LocalStore:
 
     def list(self, folder: str) -> Sequence[Entry]:
         try:
-            with _missing_as_not_found(folder), os.scandir(folder) as entries:
+            with _missing_as_not_found(folder), os.scandir(native(folder)) as entries:
                 return sorted(Entry(entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries)
         except FileNotFoundError:
             return []
 
     def stat(self, path: str) -> Stat:
         with _missing_as_not_found(path):
-            return Stat(_regular(os.stat(path), path).st_size)
+            return Stat(_regular(os.stat(native(path)), path).st_size)
 
     def read(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
         views = [*byte_views(buffers)]
@@ -55,25 +58,25 @@ class LocalStore:
             os.close(fd)
 
     def write(self, path: str, size: int, chunks: Iterable[memoryview]) -> None:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.makedirs(native(os.path.dirname(path)), exist_ok=True)
         _write_file(path, size, chunks)
 
     def publish(self, path: str, data: bytes) -> None:
         draft = path + ".tmp"
         _write_file(draft, len(data), [memoryview(data)])
         with _removed_on_failure(draft):
-            os.replace(draft, path)
+            _replace(draft, path)
         self.sync(os.path.dirname(path))
 
     def duplicate(self, source: str, target: str) -> bool:
         self.stat(source)
         if source == target:
             return True
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.makedirs(native(os.path.dirname(target)), exist_ok=True)
         with suppress(FileNotFoundError):
-            os.unlink(target)
+            os.unlink(native(target))
         try:
-            os.link(os.path.realpath(source), target)
+            os.link(os.path.realpath(native(source)), native(target))
         except FileNotFoundError:
             raise
         except OSError:  # another device, too many links, or no links at all; a write reports the rest
@@ -82,19 +85,19 @@ class LocalStore:
 
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError), _missing_as_not_found(path):
-            if not stat.S_ISDIR(os.lstat(path).st_mode):
-                os.unlink(path)
+            if not stat.S_ISDIR(os.lstat(native(path)).st_mode):
+                os.unlink(native(path))
                 return
             try:
-                os.rmdir(path)
+                os.rmdir(native(path))
             except OSError as error:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                     raise
 
     def delete_tree(self, folder: str) -> None:
-        if os.path.islink(folder):
+        if os.path.islink(native(folder)):
             self.delete(folder)
-        elif os.path.isdir(folder):
+        elif os.path.isdir(native(folder)):
             for name, is_folder in self.list(folder):
                 (self.delete_tree if is_folder else self.delete)(f"{folder}/{name}")
             self.delete(folder)
@@ -103,17 +106,12 @@ class LocalStore:
         """An unfinished file is an ordinary one here."""
 
     def make_folder(self, folder: str) -> None:
-        parent = os.path.dirname(folder)
-        if os.path.isdir(folder) or parent == folder:
-            return
-        if not os.path.exists(parent):
-            self.make_folder(parent)
-        try:
-            os.mkdir(folder)
-        except FileExistsError:
-            if not os.path.isdir(folder):
-                raise
-        self.sync(parent)
+        made = self._make_folders(folder)
+        if made and system.is_shared_mount(folder) and not _can_rename_in(folder):
+            for each in reversed(made):
+                with suppress(OSError):
+                    self.delete(each)
+            raise _no_rename(folder)
 
     def sync(self, folder: str) -> None:
         system.flush_folder(folder)
@@ -122,14 +120,60 @@ class LocalStore:
         return system.lock_folder(folder)
 
     def move(self, source: str, target: str) -> None:
-        os.rename(source, target)
+        os.rename(native(source), native(target))
+
+    def _make_folders(self, folder: str) -> Sequence[str]:
+        """Return those that were missing, outermost first."""
+        parent = os.path.dirname(folder)
+        if os.path.isdir(native(folder)) or parent == folder:
+            return []
+        above = [] if os.path.exists(native(parent)) else self._make_folders(parent)
+        try:
+            os.mkdir(native(folder))
+        except FileExistsError:
+            if not os.path.isdir(native(folder)):
+                raise
+        self.sync(parent)
+        return [*above, folder]
+
+
+def _can_rename_in(folder: str) -> bool:
+    """Found out with an empty file, since `publish` would tell only after everything was written."""
+    probe = f"{folder}/rename-{secrets.token_hex(4)}"
+    try:
+        os.close(system.create(f"{probe}.tmp"))
+        _replace(f"{probe}.tmp", probe)
+    except OSError as error:
+        return error.errno != errno.ENOTSUP  # a write reports the rest
+    finally:
+        for path in (f"{probe}.tmp", probe):
+            with suppress(OSError):
+                os.unlink(native(path))
+    return True
+
+
+def _replace(draft: str, path: str) -> None:
+    try:
+        os.replace(native(draft), native(path))
+    except OSError as error:
+        if error.errno in _NO_RENAME:
+            raise _no_rename(os.path.dirname(path)) from None
+        raise
+
+
+def _no_rename(folder: str) -> OSError:
+    return OSError(
+        errno.ENOTSUP,
+        f"the file system of {folder} cannot rename files, which a safe save needs. If it is a mounted "
+        "bucket, use the bucket's URL instead, such as s3://bucket/folder",
+    )
 
 
 def _write_file(path: str, size: int, chunks: Iterable[memoryview]) -> None:
     try:
         fd = system.create(path)
     except FileExistsError:
-        os.unlink(path)  # truncating would reach every name that is linked to it
+        os.unlink(native(path))  # truncating would reach every name that is linked to it
         fd = system.create(path)
     with _removed_on_failure(path):
         try:
@@ -161,5 +205,5 @@ def _removed_on_failure(path: str) -> Iterator[None]:
         yield
     except Exception:
         with suppress(OSError):
-            os.unlink(path)
+            os.unlink(native(path))
         raise

@@ -6,10 +6,14 @@ Features are looked up when used, so that a test can take one away.
 from __future__ import annotations
 
 import errno
+import functools
 import mmap
+import ntpath
 import os
 import re
+import socket
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -26,6 +30,9 @@ DIRECT_FROM = 8 * MIB
 _BINARY = getattr(os, "O_BINARY", 0)
 _IOV_MAX = 1024  # on Linux, macOS and the BSDs
 _CALL_MAX = 1024 * MIB  # macOS and Windows refuse 2 GiB in one call
+_MOUNT_TABLE_SECONDS = 60
+_SHORT_PATH = 240  # Windows allows a folder 247 UTF-16 units, and a listing adds a pattern
+_SO_NWRITE = 0x1024  # macOS
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
 _SHARED_MOUNT = re.compile(
     r"(mac|osx)?fuse.*|nfs.*|cifs|smb.*|afpfs|webdav|davfs|9p|drvfs|virtiofs|vboxsf|vmhgfs"
@@ -33,13 +40,23 @@ _SHARED_MOUNT = re.compile(
 )
 
 
+def native(path: str) -> str:
+    """An absolute path in a form that the system accepts at any length."""
+    if sys.platform != "win32" or len(path.encode("utf-16-le", "surrogatepass")) // 2 <= _SHORT_PATH:
+        return path
+    path = ntpath.normpath(path)  # behind the prefix, Windows takes slashes and dots literally
+    if path.startswith(("\\\\?\\", "\\\\.\\")):
+        return path
+    return rf"\\?\UNC{path[1:]}" if path.startswith(r"\\") else rf"\\?\{path}"
+
+
 def open_to_read(path: str) -> int:
     # Opening a FIFO would wait for a writer. Regular files ignore the flag.
-    return os.open(path, os.O_RDONLY | _BINARY | getattr(os, "O_NONBLOCK", 0))
+    return os.open(native(path), os.O_RDONLY | _BINARY | getattr(os, "O_NONBLOCK", 0))
 
 
 def create(path: str) -> int:
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, 0o666)
+    return os.open(native(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, 0o666)
 
 
 def read_into(fd: int, offset: int, views: list[memoryview]) -> bool:
@@ -70,7 +87,8 @@ def _read_some(fd: int, offset: int, views: list[memoryview]) -> int:
 
 def write_all(fd: int, path: str, size: int, chunks: Iterable[memoryview]) -> None:
     """Fill a new file, past the page cache for as long as the chunks and the file system allow."""
-    direct = size >= DIRECT_FROM and not is_shared_mount(path) and _set_direct(fd, True)
+    can_be_direct = size >= DIRECT_FROM and hasattr(os, "O_DIRECT")
+    direct = can_be_direct and not is_shared_mount(path) and _set_direct(fd, True)
     if direct:
         _reserve(fd, size)
     for chunk in chunks:
@@ -93,7 +111,7 @@ def _write_pages(fd: int, chunk: memoryview) -> int:
 
 
 def _set_direct(fd: int, on: bool) -> bool:
-    if fcntl is not None and hasattr(os, "O_DIRECT"):
+    if fcntl is not None:
         with _if_supported():
             flags = fcntl.fcntl(fd, fcntl.F_GETFL)
             fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT if on else flags & ~os.O_DIRECT)
@@ -157,12 +175,18 @@ def is_shared_mount(path: str) -> bool:
 def mount_table() -> str:
     with suppress(OSError):
         if sys.platform == "darwin":
-            import subprocess
-
-            return os.fsdecode(subprocess.run(["/sbin/mount"], capture_output=True).stdout)
+            return _macos_mount_table(time.monotonic() // _MOUNT_TABLE_SECONDS)
         with open("/proc/self/mounts", "rb") as table:
             return os.fsdecode(table.read())
     return ""
+
+
+@functools.lru_cache(maxsize=1)
+def _macos_mount_table(period: float) -> str:
+    """It takes a process, so it is asked for once in a period."""
+    import subprocess
+
+    return os.fsdecode(subprocess.run(["/sbin/mount"], capture_output=True).stdout)
 
 
 def parse_mounts(table: str) -> Iterator[tuple[str, str]]:
@@ -172,6 +196,18 @@ def parse_mounts(table: str) -> Iterator[tuple[str, str]]:
             yield macos[1], macos[2]
         elif linux := re.match(r"\S+ (\S+) (\S+) ", line):
             yield re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), linux[1]), linux[2]
+
+
+def unacknowledged_bytes(sock: socket.socket) -> int:
+    """How much of what was sent the kernel still holds, which can be megabytes. 0 where it does not tell."""
+    with suppress(OSError, ValueError):  # it may be closed
+        if sys.platform == "darwin":
+            return sock.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
+        if sys.platform == "linux":
+            import termios
+
+            return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    return 0
 
 
 @contextmanager

@@ -5,11 +5,14 @@ import mmap
 import os
 import random
 import stat
+import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
-from stores import Entry, locate, system
+import recordable
+from stores import Entry, local, locate, system
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -194,3 +197,94 @@ def test_there_is_no_lock_without_flock(tmp_path, monkeypatch, change):
     monkeypatch.setattr(*change)
     with store.lock(str(tmp_path)) as held:
         assert not held
+
+
+def pretend(monkeypatch, platform):
+    monkeypatch.setattr(system, "sys", SimpleNamespace(platform=platform, byteorder=sys.byteorder))
+
+
+@pytest.mark.parametrize("kind", ["fuse", "ext4"])
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.EOPNOTSUPP])
+def test_a_mount_that_cannot_rename_says_what_to_use_and_keeps_nothing(tmp_path, monkeypatch, kind, code):
+    monkeypatch.setattr(system, "mount_table", lambda: f"bucket {tmp_path} {kind} rw 0 0")
+    monkeypatch.setattr(os, "replace", failing(code))
+    with pytest.raises(recordable.StorageError, match=r"cannot rename .* use the bucket's URL"):
+        recordable.save({"a": 1}, tmp_path / "exp")
+    assert not os.listdir(tmp_path)
+
+
+def test_the_trial_of_a_shared_mount_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "mount_table", lambda: f"server {tmp_path} nfs4 rw 0 0")
+    store.make_folder(f"{tmp_path}/a/b")
+    assert not os.listdir(tmp_path / "a/b")
+
+
+def test_macos_starts_one_process_for_many_files_and_locks(tmp_path, monkeypatch):
+    started = []
+    pretend(monkeypatch, "darwin")
+    monkeypatch.setattr(system, "time", SimpleNamespace(monotonic=lambda: -1.0))
+    monkeypatch.setattr("subprocess.run", lambda *a, **k: started.append(a) or SimpleNamespace(stdout=b""))
+    for name in "abc":
+        store.make_folder(f"{tmp_path}/{name}")
+        with store.lock(str(tmp_path)):
+            store.write(f"{tmp_path}/{name}/file", len(DATA), aligned_chunks())
+    assert len(started) == 1
+
+
+@pytest.mark.parametrize(
+    ("start", "expected"),
+    [
+        ("C:/a/./", "\\\\?\\C:\\a\\"),
+        ("//host/share/", "\\\\?\\UNC\\host\\share\\"),
+        ("//?/C:/", "\\\\?\\C:\\"),
+    ],
+)
+def test_only_a_long_windows_path_gets_the_prefix(monkeypatch, start, expected):
+    assert system.native(start + "x" * 250) == start + "x" * 250
+    pretend(monkeypatch, "win32")
+    assert system.native(start + "x" * 250) == expected + "x" * 250
+    assert system.native(start + "\U0001f600" * 125).startswith(expected)
+    assert system.native(start + "x") == start + "x"
+
+
+class WindowsLimit:
+    """`os`, or `os.path`, with Windows's limit on the length of a path that lacks the prefix."""
+
+    def __init__(self, module):
+        self._module = module
+
+    def __getattr__(self, name):
+        member = getattr(self._module, name)
+        if name == "path":
+            return WindowsLimit(member)
+        if name == "realpath":  # it keeps the prefix
+            return lambda path: path
+        if not callable(member) or name == "dirname":
+            return member
+        return lambda *arguments, **options: member(*map(self._translate, arguments), **options)
+
+    @staticmethod
+    def _translate(argument):
+        if not isinstance(argument, str):
+            return argument
+        if argument.startswith("\\\\?\\"):
+            assert "/" not in argument
+            return argument[4:].replace("\\", "/")
+        assert len(argument) < 248
+        return argument
+
+
+def test_a_checkpoint_may_have_paths_longer_than_windows_allows(tmp_path, monkeypatch):
+    pretend(monkeypatch, "win32")
+    monkeypatch.setattr(system, "fcntl", None)
+    monkeypatch.delattr(os, "O_DIRECTORY")
+    for module in (local, system):
+        monkeypatch.setattr(module, "os", WindowsLimit(os))
+    folder = locate(tmp_path / ("a" * 150) / ("b" * 150))
+    for number in (1, 2):
+        recordable.save({"data": DATA[:50_000], "number": number}, folder)
+    assert recordable.load(folder) == {"data": DATA[:50_000], "number": 2}
+    manifest = folder / folder.list()[0].name
+    assert store.duplicate(manifest.path, f"{folder.path}/new/link")
+    store.delete_tree(folder.path)
+    assert folder.parent.list() == []
