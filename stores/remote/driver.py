@@ -11,11 +11,14 @@ from functools import cached_property
 from typing import Any
 
 import fsspec
+from fsspec.asyn import get_loop
 
 from stores.chunks import MIB
 from stores.protocol import Entry, Stat
 from stores.remote.credentials import find_secrets
 from stores.remote.parallel import Budget
+from stores.remote.patience import Patience
+from stores.remote.traffic import observe
 
 PART_SIZE = 8 * MIB
 """The most that one request carries. The clients hold two or three copies of it meanwhile."""
@@ -40,8 +43,12 @@ class Address:
         return find_secrets(self.url, self.options)
 
     def open(self) -> tuple[Any, str]:
+        if any(fsspec.get_filesystem_class(scheme).async_impl for scheme in self.schemes):
+            observe(get_loop())  # first, since an archive is read as it is opened
         # url_to_fs changes the options of a chain's links in place.
         options = {key: dict(value) if type(value) is dict else value for key, value in self.options.items()}
+        for scheme in {"http", "https"} & {*self.schemes}:
+            _lift_total_timeout(options if len(self.schemes) == 1 else options.setdefault(scheme, {}))
         fs, path = fsspec.url_to_fs(self.url, **options)
         return fs, path
 
@@ -49,9 +56,15 @@ class Address:
 class Driver(ABC):
     """Single attempts, each safe to repeat. They fail with whatever the client raises."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, patience: Patience) -> None:
         self.fs = self.connect(address)
+        self.persist = patience.persist
         self.uploads = Budget(CONNECTIONS * PART_SIZE)
+
+    @staticmethod
+    def read_timeout(address: Address) -> float | None:
+        """The seconds of silence that the user allows the client, if the options say."""
+        return None
 
     @abstractmethod
     def connect(self, address: Address) -> Any: ...
@@ -114,6 +127,14 @@ class Driver(ABC):
             except BaseException:
                 _abandon(file)
                 raise
+
+
+def _lift_total_timeout(options: dict[str, Any]) -> None:
+    """By default aiohttp ends a request after 300 s, even one that makes progress."""
+    from aiohttp import ClientTimeout
+
+    timeout = ClientTimeout(sock_connect=30, sock_read=300)
+    options["client_kwargs"] = {"timeout": timeout, **(options.get("client_kwargs") or {})}
 
 
 def _abandon(file: Any) -> None:

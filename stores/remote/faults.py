@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import errno
-import random
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -16,7 +14,7 @@ PAUSES = (0.1, 0.4, 1.5, 4.0)
 """The longest wait, in seconds, before each further attempt."""
 
 PATIENCE = 60.0
-"""No attempt starts this long after the first failure: the clients retry too, for up to a minute."""
+"""No attempt starts this long after the first failure, stalls aside: the clients retry too, for a minute."""
 
 # By name, since importing a client to recognise its errors would make it a requirement.
 _PASSING_CLASSES = {
@@ -30,6 +28,7 @@ _PASSING_CLASSES = {
     "gcsfs.ChecksumError",
     "google.TransportError",
     "http.HTTPException",
+    "stores.StalledError",
     "urllib3.HTTPError",
     # memory:// and the listing caches raise these when another thread changes what they are listing.
     "builtins.BufferError",
@@ -59,23 +58,6 @@ class SourceError(Exception):
 
     def __init__(self, original: Exception) -> None:
         self.original = original
-
-
-def persist(attempt: Callable[[], Result]) -> Result:
-    """Repeat an attempt, with growing pauses, for as long as its faults look like passing ones."""
-    pauses = iter(PAUSES)
-    deadline = None
-    while True:
-        try:
-            return attempt()
-        except Exception as error:
-            if not is_passing(error):
-                raise
-            deadline = deadline or time.monotonic() + PATIENCE
-            pause = next(pauses, None)
-            if pause is None or time.monotonic() > deadline:
-                raise LastingError(f"still failing after several attempts: {_summary(error)}") from None
-        time.sleep(pause * random.SystemRandom().uniform(0.5, 1))  # the global generator is the user's
 
 
 def is_passing(error: BaseException) -> bool:
@@ -125,7 +107,7 @@ def with_plain_errors(action: Callable[[], Result], doing: str, secrets: Iterabl
     except SourceError as error:
         plain = error.original
     except Exception as error:
-        plain = _plain(error, f"{doing}: {redact(_summary(error), secrets)}", doing)
+        plain = _plain(error, f"{doing}: {redact(summary(error), secrets)}", doing)
     raise plain  # out here, the client's exception is not even kept as the context
 
 
@@ -141,7 +123,7 @@ def _plain(error: Exception, message: str, doing: str) -> Exception:
     return OSError(message)
 
 
-def _summary(error: BaseException) -> str:
+def summary(error: BaseException) -> str:
     return str(error) if isinstance(error, LastingError | EOFError) else f"{type(error).__name__}: {error}"
 
 

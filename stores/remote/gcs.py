@@ -15,8 +15,8 @@ from stores.chunks import MIB
 from stores.protocol import Stat
 from stores.remote.bucket import BucketDriver
 from stores.remote.driver import PART_SIZE, Address
-from stores.remote.faults import persist
 from stores.remote.parallel import run_all
+from stores.remote.traffic import observed_loop
 
 COMPOSE_FROM = 80 * MIB
 """From this size, parts go up at once as objects, which the server joins. A bucket with soft delete or
@@ -26,10 +26,25 @@ MAX_SOURCES = 32
 
 
 class GcsDriver(BucketDriver):
+    @staticmethod
+    def read_timeout(address: Address) -> float | None:
+        return getattr(_given_timeout(address), "sock_read", None)
+
     def connect(self, address: Address) -> Any:
-        # Objects in a zonal bucket report a stale size until they are finalized.
-        fixed = {"use_listings_cache": False, "version_aware": False, "finalize_on_close": True}
-        return fsspec.filesystem(address.schemes[0], **{**address.options, **fixed, "asynchronous": False})
+        from aiohttp import ClientTimeout
+
+        # The store watches for silence in place of the read timeout, which also ends slow uploads.
+        timeout = _given_timeout(address) or ClientTimeout(sock_connect=30)
+        if isinstance(timeout, ClientTimeout):
+            timeout = ClientTimeout(timeout.total, timeout.connect, sock_connect=timeout.sock_connect)
+        fixed = {
+            "asynchronous": False,
+            "finalize_on_close": True,  # until then, an object in a zonal bucket reports a stale size
+            "requests_timeout": timeout,
+            "use_listings_cache": False,
+            "version_aware": False,
+        }
+        return fsspec.filesystem(address.schemes[0], **{"loop": observed_loop(), **address.options, **fixed})
 
     def keys(self, bucket: str, prefix: str, *, deep: bool, page_size: int) -> Iterator[str]:
         query = {"prefix": prefix or None, "maxResults": page_size, "delimiter": None if deep else "/"}
@@ -89,13 +104,16 @@ class GcsDriver(BucketDriver):
 
         def upload(part: bytes) -> str:
             name = new_name()
-            persist(lambda: self.fs.pipe_file(name, part))
+            self.persist(lambda: self.fs.pipe_file(name, part))
             return name
 
         def join(sources: Sequence[str], target: str | None = None) -> str:
             name = target or new_name()
-            persist(lambda: self.fs.merge(name, sources))
+            self.persist(lambda: self.fs.merge(name, sources))
             return name
+
+        def remove(name: str) -> None:
+            self.persist(lambda: self.remove_file(name))
 
         try:
             # A part counts twice, since gcsfs copies it into the body of its request.
@@ -106,7 +124,7 @@ class GcsDriver(BucketDriver):
             join(names, path)
         finally:
             with suppress(Exception):  # a part that stays goes with its folder
-                run_all(lambda name: persist(lambda: self.remove_file(name)), made, self.uploads, PART_SIZE)
+                run_all(remove, made, self.uploads, PART_SIZE)
 
     def _has_real_folders(self, bucket: str) -> bool:
         return self._ask("_is_bucket_hns_enabled", bucket)
@@ -118,3 +136,9 @@ class GcsDriver(BucketDriver):
     def _ask(self, question: str, bucket: str) -> bool:
         """Only gcsfs's extended class knows the kinds of bucket, and it has no public way to tell."""
         return hasattr(self.fs, question) and bool(sync(self.fs.loop, getattr(self.fs, question), bucket))
+
+
+def _given_timeout(address: Address) -> Any:
+    """An `aiohttp.ClientTimeout`, or a number that limits a whole request, from where gcsfs would take it."""
+    options = {**fsspec.config.conf.get("gs", {}), **fsspec.config.conf.get("gcs", {}), **address.options}
+    return options.get("requests_timeout") or (options.get("session_kwargs") or {}).get("timeout")

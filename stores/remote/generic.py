@@ -8,19 +8,33 @@ from contextlib import suppress
 from typing import Any
 
 from fsspec import AbstractFileSystem
+from fsspec.archive import AbstractArchiveFileSystem
+from fsspec.implementations.arrow import ArrowFSWrapper
 
 from stores.protocol import Entry, Stat
 from stores.remote.driver import Address, Driver
+from stores.remote.faults import LastingError
+from stores.remote.patience import Patience
+from stores.remote.traffic import observe
+
+ARCHIVES_ARE_READ_ONLY = (
+    "an archive can only be read: save to a folder and pack that, or make one file with `recordable.dumps`"
+)
 
 # These offer mkdir, but a file needs no folder there, and making one may create a bucket.
 _FLAT = {"memory", "s3", "gs", "gcs", "az", "abfs", "oci", "oss", "cos", "tos", "lakefs", "hf"}
 
 
 class GenericDriver(Driver):
-    def __init__(self, address: Address) -> None:
-        super().__init__(address)
+    def __init__(self, address: Address, patience: Patience) -> None:
+        super().__init__(address, patience)
         self._layers = [*_layers(self.fs)]
         backend = type(self._layers[-1])
+        if backend.async_impl:
+            observe(self._layers[-1].loop)
+        self._is_archive = issubclass(backend, AbstractArchiveFileSystem)
+        # Arrow's wrapper opens a stream to read from byte 0, and then fails to seek in it.
+        self._read_options = {"seekable": True} if issubclass(backend, ArrowFSWrapper) else {}
         self._has_folders = _FLAT.isdisjoint(_protocols(backend)) and _defines(backend, "mkdir", "makedirs")
         self._renames = self._has_folders and _defines(backend, "mv")  # the inherited mv copies
 
@@ -52,9 +66,12 @@ class GenericDriver(Driver):
     def read(self, path: str, start: int, end: int) -> bytes:
         self._forget()
         try:
-            return super().read(path, start, end)
-        except (IsADirectoryError, NotADirectoryError):
-            raise FileNotFoundError(path) from None
+            return bytes(self.fs.cat_file(path, start=start, end=end, **self._read_options))
+        except OSError as error:
+            # Not all of them raise IsADirectoryError for a folder.
+            if isinstance(error, NotADirectoryError) or ((info := self._info(path)) and _is_folder(info)):
+                raise FileNotFoundError(path) from None
+            raise
 
     def write(self, path: str, size: int, chunks: Iterable[memoryview]) -> None:
         self._make_room(path)
@@ -66,6 +83,7 @@ class GenericDriver(Driver):
             raise
 
     def publish(self, path: str, data: bytes) -> None:
+        self._check_writable()
         if not self._renames:
             self.fs.pipe_file(path, data)
             return
@@ -98,6 +116,7 @@ class GenericDriver(Driver):
         self._remove_if_empty(folder)
 
     def make_folder(self, folder: str) -> None:
+        self._check_writable()
         if self._has_folders and folder:
             try:
                 self.fs.makedirs(folder, exist_ok=True)
@@ -107,7 +126,16 @@ class GenericDriver(Driver):
     def check_bucket(self, path: str) -> None:
         """fsspec has no general way to tell a missing bucket from a missing folder."""
 
+    def remove_file(self, path: str) -> None:
+        self._check_writable()
+        super().remove_file(path)
+
+    def _check_writable(self) -> None:
+        if self._is_archive:
+            raise LastingError(ARCHIVES_ARE_READ_ONLY)
+
     def _make_room(self, path: str) -> None:
+        self._check_writable()
         if self._has_folders:
             self.make_folder(posixpath.dirname(path))
             if self._info(path):

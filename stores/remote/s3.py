@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -12,8 +13,9 @@ from stores.chunks import MIB
 from stores.protocol import Stat
 from stores.remote.bucket import BucketDriver
 from stores.remote.driver import CONNECTIONS, PART_SIZE, Address
-from stores.remote.faults import is_refusal, persist
+from stores.remote.faults import is_refusal
 from stores.remote.parallel import run_all
+from stores.remote.traffic import observed_loop
 
 MAX_PARTS = 10_000
 COPY_PART_SIZE = 128 * MIB
@@ -28,11 +30,23 @@ def part_size(size: int, least: int) -> int:
 
 
 class S3Driver(BucketDriver):
+    @staticmethod
+    def read_timeout(address: Address) -> float | None:
+        return _given_config(address).get("read_timeout")
+
     def connect(self, address: Address) -> Any:
-        given = {**fsspec.config.conf.get("s3", {}), **address.options}.get("config_kwargs") or {}
-        config = {"max_pool_connections": 2 * CONNECTIONS, **given}  # botocore's default is 10
-        fixed = {"use_listings_cache": False, "version_aware": False, "config_kwargs": config}
-        return fsspec.filesystem(address.schemes[0], **{**address.options, **fixed, "asynchronous": False})
+        config = {
+            "max_pool_connections": 2 * CONNECTIONS,  # botocore's default is 10
+            **_given_config(address),
+            "read_timeout": None,  # it also ends slow uploads, so the store watches for silence instead
+        }
+        fixed = {
+            "asynchronous": False,
+            "config_kwargs": config,
+            "use_listings_cache": False,
+            "version_aware": False,
+        }
+        return fsspec.filesystem(address.schemes[0], **{"loop": observed_loop(), **address.options, **fixed})
 
     def split(self, path: str) -> tuple[str, str]:
         bucket, key, _ = self.fs.split_path(path)  # an access point's name holds a slash
@@ -105,28 +119,48 @@ class S3Driver(BucketDriver):
 
     def _assemble(self, path: str, send: Callable[..., Any], parts: Iterable[Part], weight: int) -> None:
         """A multipart upload with its parts in flight at once. s3fs's files send one after another."""
-        upload = self._call("create_multipart_upload", path)["UploadId"]
+        algorithm = self.fs.s3_additional_kwargs.get("ChecksumAlgorithm", "")
+        proofs = {"ETag", f"Checksum{algorithm.upper()}"}
 
         def send_numbered(numbered: tuple[int, Part]) -> dict[str, Any]:
             number, part = numbered
-            sent = persist(lambda: send(part, PartNumber=number, UploadId=upload))
-            return {"PartNumber": number, "ETag": sent["ETag"]}
+            sent = self.persist(lambda: send(part, PartNumber=number, UploadId=upload))
+            return {"PartNumber": number} | {name: sent[name] for name in proofs & sent.keys()}
 
+        with self._marked(path):
+            upload = self._call("create_multipart_upload", path)["UploadId"]
+            try:
+                listed = {"Parts": run_all(send_numbered, enumerate(parts, 1), self.uploads, weight)}
+                whole = {"UploadId": upload, "MultipartUpload": listed}
+                self.persist(lambda: self._call("complete_multipart_upload", path, **whole))
+            except BaseException:
+                with suppress(Exception):
+                    self._call("abort_multipart_upload", path, UploadId=upload)
+                raise
+
+    @contextmanager
+    def _marked(self, path: str) -> Iterator[None]:
+        """Keep an empty object beside an upload, so that its folder is listed if the writer is killed.
+
+        Only a writer that has seen the folder knows itself to be the later one, which may cancel the upload.
+        """
+        marker = f"{path}.part-{secrets.token_hex(4)}"
+        self.persist(lambda: self.publish(marker, b""))
         try:
-            listed = {"Parts": run_all(send_numbered, enumerate(parts, 1), self.uploads, weight)}
-            persist(
-                lambda: self._call("complete_multipart_upload", path, UploadId=upload, MultipartUpload=listed)
-            )
-        except BaseException:
-            with suppress(Exception):
-                self._call("abort_multipart_upload", path, UploadId=upload)
-            raise
+            yield
+        finally:
+            with suppress(Exception):  # one that stays goes with its folder
+                self.persist(lambda: self.remove_file(marker))
 
     def _call(self, operation: str, path: str, **arguments: Any) -> Any:
         bucket, key = self.split(path)
         if not key:
             raise FileNotFoundError(path)
         return self.fs.call_s3(operation, Bucket=bucket, Key=key, **arguments)
+
+
+def _given_config(address: Address) -> dict[str, Any]:
+    return {**fsspec.config.conf.get("s3", {}), **address.options}.get("config_kwargs") or {}
 
 
 @contextmanager

@@ -5,8 +5,9 @@ from __future__ import annotations
 import errno
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -15,13 +16,16 @@ from stores.chunks import byte_views, exactly, scatter, spans
 from stores.protocol import Entry, Stat
 from stores.remote.credentials import redact_url
 from stores.remote.driver import CONNECTIONS, PART_SIZE, Address, Driver
-from stores.remote.faults import LastingError, SourceError, http_status, persist, with_plain_errors
+from stores.remote.faults import LastingError, SourceError, http_status, is_passing, with_plain_errors
 from stores.remote.parallel import Budget, run_all
+from stores.remote.patience import Patience
+from stores.remote.threads import is_thread_safe, lock_of
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_ONE_CONNECTION = {"ftp", "sftp", "ssh"}  # their clients cannot serve two threads
+REFUSALS, COPY_PAUSE = 3, 3600.0
+"""After so many refused copies in a row, none is tried for so many seconds. A run outlasts a wrong policy."""
 
 
 @dataclass
@@ -36,7 +40,9 @@ class _Client:
 class RemoteStore:
     def __init__(self, address: Address, driver: type[Driver], prefix: str) -> None:
         self._address, self._connect, self._prefix = address, driver, prefix
-        self._serial = not _ONE_CONNECTION.isdisjoint(address.schemes)
+        self._serial = not is_thread_safe(address)
+        self._patience = Patience(driver.read_timeout(address))
+        self._refusals, self._refused_at = 0, 0.0
         self._clients: dict[int, _Client] = {}  # a child keeps its parent's, so as not to close it
         self.threads = 1 if self._serial else CONNECTIONS
         self.read_size = PART_SIZE
@@ -81,15 +87,24 @@ class RemoteStore:
 
     def duplicate(self, source: str, target: str) -> bool:
         def copy(driver: Driver) -> bool:
-            with suppress(NotImplementedError):
+            try:
                 driver.copy(source, target)
-                return True
-            return False
+            except Exception as error:
+                if is_passing(error) or isinstance(error, FileNotFoundError | LastingError):
+                    raise
+                return False  # a policy, a key or a server that allows no copy; a write reports the rest
+            return True
 
         if source == target:
             self.stat(source)
             return True
-        return self._run("copy", source, copy)
+        if self._refusals >= REFUSALS and time.monotonic() < self._refused_at + COPY_PAUSE:
+            return False
+        if self._run("copy", source, copy):
+            self._refusals = 0
+            return True
+        self._refusals, self._refused_at = self._refusals + 1, time.monotonic()
+        return False
 
     def delete(self, path: str) -> None:
         self._run("delete", path, lambda driver: driver.delete(path))
@@ -129,7 +144,7 @@ class RemoteStore:
         def attempt() -> Result:
             with client.lock:
                 driver = client.driver = client.driver or self._open()
-            with client.lock if self._serial else nullcontext():
+            with lock_of(driver.fs) if self._serial else nullcontext():
                 try:
                     return action(driver)
                 except FileNotFoundError:
@@ -137,11 +152,11 @@ class RemoteStore:
                     raise
 
         doing = f"cannot {verb} {self.describe(path)}"
-        return with_plain_errors(lambda: persist(attempt), doing, self._address.secrets)
+        return with_plain_errors(lambda: self._patience.persist(attempt), doing, self._address.secrets)
 
     def _open(self) -> Driver:
         try:
-            return self._connect(self._address)
+            return self._connect(self._address, self._patience)
         except FileNotFoundError as error:  # a key file, say, which must not pass for a missing checkpoint
             raise LastingError(f"its file system cannot start without a file: {error}") from None
 
@@ -149,7 +164,9 @@ class RemoteStore:
         def attempt(driver: Driver) -> None:
             try:
                 action(driver)
-            except FileNotFoundError:
+            except Exception as error:
+                if not isinstance(error, FileNotFoundError) and http_status(error) != 410:
+                    raise
                 driver.check_bucket(path)
                 # An upload that expired, or that was completed by an attempt whose answer got lost.
                 raise OSError("the upload, or its folder, is gone") from None

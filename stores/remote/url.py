@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import errno
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import fsspec
@@ -15,7 +16,8 @@ from stores.remote.credentials import redact_url
 from stores.remote.driver import Address, Driver
 from stores.remote.faults import with_plain_errors
 from stores.remote.gcs import GcsDriver
-from stores.remote.generic import GenericDriver
+from stores.remote.generic import ARCHIVES_ARE_READ_ONLY, GenericDriver
+from stores.remote.patience import Patience
 from stores.remote.s3 import S3Driver
 from stores.remote.store import RemoteStore
 
@@ -33,14 +35,33 @@ def locate_url(url: str, options: Mapping[str, Any]) -> Location:
     driver = GenericDriver if chained else _driver_for(classes[0])
     if driver is not GenericDriver:
         _check_bucket(address.schemes[0], rest)
-    path: str = with_plain_errors(
-        # Only a chain, such as "simplecache::s3://", has to connect in order to learn its path.
-        lambda: address.open()[1] if chained else classes[0]._strip_protocol(address.url),
-        f"cannot open {redact_url(url)}",
-        address.secrets,
-    )
+    has_archive = any(issubclass(cls, AbstractArchiveFileSystem) for cls in classes)
+    with _only_to_read(address) if has_archive else nullcontext():
+        path = _path(address, classes[0], chained)
     path = path.rstrip("/") if driver is GenericDriver else re.sub("/+", "/", path).strip("/")
     return Location(RemoteStore(address, driver, _prefix(address, path)), path)
+
+
+def _path(address: Address, cls: Any, chained: bool) -> str:
+    """Only a chain, such as "simplecache::s3://", has to connect in order to learn its path."""
+    patience = Patience()
+
+    def find() -> str:
+        return str(patience.persist(address.open)[1] if chained else cls._strip_protocol(address.url))
+
+    return with_plain_errors(find, f"cannot open {redact_url(address.url)}", address.secrets)
+
+
+@contextmanager
+def _only_to_read(address: Address) -> Iterator[None]:
+    """Opening a zip file to write empties it, and what is written counts only once the file is closed."""
+    modes = {options.get("mode", "r") for options in (address.options, address.options.get("zip", {}))}
+    if modes != {"r"}:
+        raise ValueError(f"cannot write to {redact_url(address.url)}: {ARCHIVES_ARE_READ_ONLY}")
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise FileNotFoundError(errno.ENOENT, f"{error.strerror} ({ARCHIVES_ARE_READ_ONLY})") from None
 
 
 def _file_system_class(scheme: str) -> Any:

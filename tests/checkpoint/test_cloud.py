@@ -3,20 +3,26 @@
 import copy
 import os
 import pickle
+import subprocess
+import sys
 import tempfile
+import time
 import traceback
 
+import fsspec
 import numpy as np
 import pytest
 import torch
 from loguru import logger
 
 import recordable
+from recordable.format.layout import SaveId
 from recordable.format.manifest import BLOCK
 from tests import processes, servers
 from tests.checkpoint.injection import logged
 from tests.checkpoint.states import TwoFiles, assert_tidy, content, number_of, state, stored_number
 from tests.servers import Fault
+from tests.stores.places import azure_place
 
 
 @pytest.fixture(params=["gcs", "s3"])
@@ -196,3 +202,70 @@ def test_a_save_that_may_not_delete_counts_and_warns(cloud, network):
     with pytest.warns(UserWarning, match="(?s)older files remain.*permission denied"):
         recordable.save(state(2), folder)
     assert stored_number(folder) == 2
+
+
+@pytest.mark.parametrize("status", [400, 403])
+def test_a_run_uploads_the_files_that_it_may_not_copy(cloud, network, status):
+    run = recordable.Run(cloud.through(network.endpoint).location)
+    run.save(1, frozen := {"frozen": np.arange(1 << 16)})
+    network.faults.append(Fault("^PUT .*builtins.dict.*safetensors|rewriteTo", status))
+    run.save(2, frozen)
+    assert network.faults[0].times == 0
+    np.testing.assert_equal(run.load(2), frozen)
+
+
+class Uploads:
+    """The unfinished multipart uploads in a place."""
+
+    def __init__(self, place):
+        self._fs = fsspec.filesystem("s3", **place.options)
+        self._bucket, _, self._folder = place.location.path.partition("/")
+
+    def start(self, name):
+        self._fs.call_s3("create_multipart_upload", Bucket=self._bucket, Key=f"{self._folder}/{name}")
+
+    def names(self):
+        found = self._fs.call_s3("list_multipart_uploads", Bucket=self._bucket).get("Uploads", ())
+        keys = [upload["Key"] for upload in found if upload["Key"].startswith(self._folder)]
+        return sorted(key.removeprefix(f"{self._folder}/") for key in keys)
+
+
+def test_a_save_cancels_the_uploads_of_earlier_saves_only(s3_place):
+    recordable.save({}, s3_place.location)
+    spared = ["mine/file", "save-000002-ffffffffff/file", "save-000003-00000000/file"]
+    uploads = Uploads(s3_place)
+    for name in ["save-000001-ffffffff/a/file", "save-000002-0000/file", *spared]:
+        uploads.start(name)
+    recordable.save({}, s3_place.location)
+    assert uploads.names() == spared
+
+
+def test_the_next_save_cancels_what_a_save_began_that_was_killed_before_any_file_landed(
+    s3_place, monkeypatch
+):
+    uploads = Uploads(s3_place)
+    with servers.proxy(s3_place.options["endpoint_url"]) as network:
+        network.faults.append(Fault("^PUT .*(partNumber|json)", stall="request", times=100))
+        options = s3_place.through(network.endpoint).options
+        code = (
+            f"import recordable; recordable.save(bytes(9 << 20), {s3_place.url!r}, storage_options={options})"
+        )
+        with subprocess.Popen([sys.executable, "-c", code]) as job:
+            try:
+                while job.poll() is None and not uploads.names():
+                    time.sleep(0.05)
+            finally:
+                job.kill()
+    assert uploads.names()
+    monkeypatch.setattr(SaveId, "new", lambda number: SaveId(number, "00000000"))  # it loses any tie
+    recordable.save(state(1), s3_place.location)
+    assert not uploads.names()
+    assert_tidy(s3_place.location)
+
+
+def test_azure_takes_every_function_a_large_file_and_a_run(saved, no_local_disk):
+    test_every_function_takes_a_url_and_uses_no_local_disk(azure_place(), saved, None)
+    test_the_protocols_calls_take_a_url_and_use_no_local_disk(azure_place(), None)
+    test_a_file_of_several_parts_comes_back_and_a_partial_load_fetches_only_its_blocks(azure_place())
+    for background in (False, True):
+        test_a_run_in_a_bucket_keeps_prunes_and_resumes_with_no_local_disk(azure_place(), None, background)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from dataclasses import dataclass, field
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
+
+_SIP = 1 << 16
 
 
 @dataclass
@@ -27,6 +30,12 @@ class Fault:
     body: str | None = None
     """Send half the body: "broken" announces all of it, and "short" only that half."""
     times: int = 1
+    stall: str | None = None
+    """Go silent with the connection open: before reading the "request", before the "answer", or in its "body"."""
+    stall_seconds: float | None = None
+    """Then hang up, as a load balancer does."""
+    trickle: float | None = None
+    """Read the request and send the answer bit by bit, at so many bytes a second."""
 
 
 @dataclass
@@ -38,6 +47,7 @@ class Proxy:
     endpoint: str = ""
     faults: list[Fault] = field(default_factory=list)
     requests: list[str] = field(default_factory=list)
+    closed: threading.Event = field(default_factory=threading.Event)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def admit(self, request: str) -> Fault:
@@ -58,6 +68,7 @@ def proxy(upstream: str, *, latency: float = 0.0, bandwidth: float = float("inf"
         try:
             yield listener.proxy
         finally:
+            listener.proxy.closed.set()
             listener.shutdown()
 
 
@@ -75,8 +86,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def relay(self):
         network = self.server.proxy
-        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = network.admit(f"{self.command} {self.path}")
+        self.stall_at("request", fault)
+        sent = self.receive(int(self.headers.get("Content-Length", 0)), fault.trickle)
+        self.stall_at("answer", fault)
         if not fault.status or fault.lands:
             status, headers, body = self.forward(network.upstream, sent)
         if fault.status:
@@ -91,10 +104,30 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(half if fault.body else body)
+            self.send(half if fault.body or fault.stall else body, fault.trickle)
+        self.stall_at("body", fault)
         self.close_connection = fault.body == "broken"
 
     do_DELETE = do_GET = do_HEAD = do_POST = do_PUT = relay
+
+    def stall_at(self, point, fault):
+        if fault.stall == point:
+            self.server.proxy.closed.wait(fault.stall_seconds)
+            raise ConnectionAbortedError
+
+    def receive(self, size, rate):
+        if not rate:
+            return self.rfile.read(size)
+        # Or the kernel would take megabytes at once, and the client would see no progress after that.
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SIP)
+        return b"".join(self.rfile.read(min(_SIP, size - at)) for at in _paced(size, rate))
+
+    def send(self, data, rate):
+        if not rate:
+            self.wfile.write(data)
+            return
+        for at in _paced(len(data), rate):
+            self.wfile.write(data[at : at + _SIP])
 
     def forward(self, upstream, body):
         headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
@@ -110,3 +143,9 @@ class _Handler(BaseHTTPRequestHandler):
             fault.status, "Other"
         )
         return f"<Error><Code>{code}</Code><Message>{fault.message}</Message></Error>".encode()
+
+
+def _paced(size, rate):
+    for at in range(0, size, _SIP):
+        yield at
+        time.sleep(_SIP / rate)

@@ -1,6 +1,5 @@
 """Real gcsfs and s3fs against local servers, with a bad network in between."""
 
-import os
 import random
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import fsspec
 import pytest
 
 from stores import Entry, locate
-from stores.remote import bucket, faults, gcs, s3
+from stores.remote import bucket, faults, gcs, s3, store
 from tests.servers import Fault, proxy
 
 MIB = 1 << 20
@@ -134,6 +133,8 @@ def test_a_refusal_is_a_permission_error_at_once_and_shows_no_credential(cloud, 
         place.options["session_kwargs"] = {"headers": {"X-Token": secret}}
     network.faults.append(Fault("", status=status, message=f"bad secret {secret}", times=100))
     for name, call in CALLS.items():
+        if name == "duplicate":  # the write that takes its place reports it
+            continue
         network.requests.clear()
         with pytest.raises(PermissionError, match="permission denied") as raised:
             call(place.location / "file")
@@ -232,15 +233,94 @@ def test_s3_gets_at_most_ten_thousand_parts(size):
     assert s3.part_size(size, 8 * MIB) * 10_000 >= size
 
 
-@pytest.mark.skipif(
-    "RECORDABLE_TEST_S3_ENDPOINT" in os.environ, reason="MinIO lists uploads by exact key only"
-)
 def test_delete_tree_cancels_the_uploads_of_a_killed_writer(s3_place):
     root = s3_place.location
     name, _, key = root.path.partition("/")
     client(s3_place).call_s3("create_multipart_upload", Bucket=name, Key=f"{key}/file")
     root.store.delete_tree(root.path)
     assert not open_uploads(s3_place)
+
+
+def start_uploads(place, *names):
+    name, _, key = place.location.path.partition("/")
+    for each in names:
+        client(place).call_s3("create_multipart_upload", Bucket=name, Key=key + each)
+
+
+def test_only_the_dead_uploads_in_a_folder_are_cancelled(s3_place):
+    start_uploads(s3_place, "/dead/a/b", "/dead/c", "/live/a", "2/dead/a")
+    root = s3_place.location
+    root.store.cancel_uploads(root.path, lambda path: path.startswith("dead/"))
+    left = {upload["Key"].rpartition("/exp")[2] for upload in open_uploads(s3_place)}
+    assert left == {"/live/a", "2/dead/a"}
+
+
+@pytest.mark.parametrize("fault", [("GET .*uploads", 403), ("GET .*uploads", 501), ("DELETE", 403)], ids=str)
+def test_cancelling_is_quiet_where_it_is_refused(s3_place, fault):
+    start_uploads(s3_place, "/file")
+    with proxy(s3_place.options["endpoint_url"]) as network:
+        network.faults.append(Fault(*fault))
+        root = s3_place.through(network.endpoint).location
+        root.store.cancel_uploads(root.path, lambda path: True)
+    assert network.faults[0].times == 0 and len(open_uploads(s3_place)) == 1
+
+
+def test_uploads_are_found_past_one_page_and_on_minio(s3_place, monkeypatch):
+    """moto does not page, and MinIO finds nothing by a prefix, so these are their answers."""
+
+    def call_s3(fs, operation, Bucket, Prefix=None, KeyMarker="", **arguments):
+        if operation == "abort_multipart_upload":
+            return cancelled.append(arguments["Key"])
+        rest = [] if Prefix else [key for key in ["a/1", "a/2", "b/1"] if key > KeyMarker]
+        return {
+            "ResponseMetadata": {"HTTPHeaders": {"server": "MinIO"}},
+            "Uploads": [{"Key": key, "UploadId": "id"} for key in rest[:1]],
+            "IsTruncated": len(rest) > 1,
+            "NextKeyMarker": min(rest, default=""),
+            "NextUploadIdMarker": "id",
+        }
+
+    cancelled, root = [], locate("s3://bucket/a", {**s3_place.options, "skip_instance_cache": True})
+    with monkeypatch.context() as patched:
+        patched.setattr("s3fs.S3FileSystem.call_s3", call_s3)
+        root.store.cancel_uploads(root.path, lambda path: True)
+    assert cancelled == ["a/1", "a/2"]
+
+
+@pytest.mark.parametrize("algorithm", ["CRC32", "SHA256", None])
+def test_s3_is_given_the_checksums_of_the_parts_if_the_user_asked_for_them(s3_place, monkeypatch, algorithm):
+    """moto neither returns nor requires them, as Amazon and MinIO do."""
+    call, listed = s3.S3Driver._call, []
+
+    def with_checksums(driver, operation, path, **arguments):
+        listed.extend(arguments.get("MultipartUpload", {}).get("Parts", ()))
+        return {f"Checksum{algorithm or 'CRC32'}": "sum"} | call(driver, operation, path, **arguments)
+
+    monkeypatch.setattr(s3.S3Driver, "_call", with_checksums)
+    s3_place.options["s3_additional_kwargs"] = {"ChecksumAlgorithm": algorithm} if algorithm else {}
+    assert put(s3_place.location / "file", DATA).read_bytes(len(DATA)) == DATA
+    names = {"PartNumber", "ETag"} | ({f"Checksum{algorithm}"} if algorithm else set())
+    assert [part.keys() for part in listed] == [names] * 3
+
+
+@pytest.mark.parametrize("status", [400, 403, 501])
+def test_a_refused_copy_is_no_error_and_is_soon_not_asked_for_again(root, network, monkeypatch, status):
+    source = put(root / "source")
+    network.faults.append(refusal := Fault("(PUT|POST) .*target", status, times=100))
+    assert not any(root.store.duplicate(source.path, f"{root.path}/target{number}") for number in range(9))
+    assert refusal.times == 100 - store.REFUSALS
+    network.faults.clear()
+    monkeypatch.setattr(store, "COPY_PAUSE", 0)
+    assert root.store.duplicate(source.path, f"{root.path}/target")
+
+
+@pytest.mark.parametrize("size", [7, 17 * MIB])
+def test_an_upload_that_gcs_calls_gone_starts_again(gcs_place, size):
+    with proxy(gcs_place.options["endpoint_url"]) as network:
+        network.faults.append(Fault("POST .*(upload_id|uploadType=multipart)", 410))
+        put(gcs_place.through(network.endpoint).location / "file", DATA[:size])
+    assert network.faults[0].times == 0
+    assert (gcs_place.location / "file").read_bytes(size) == DATA[:size]
 
 
 def test_a_large_upload_works_while_the_program_exits(cloud):

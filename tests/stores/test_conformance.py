@@ -9,14 +9,19 @@ import pytest
 
 from stores import Entry
 from tests.servers import Place
+from tests.stores.places import azure_place, like_hdfs
 
 MIB = 1 << 20
 
 
-@pytest.fixture(params=["local", "memory", "gcs", "s3", "directory"])
+@pytest.fixture(params=["local", "memory", "gcs", "s3", "directory", "arrow", "azure"])
 def root(request, tmp_path):
     if request.param == "directory":  # an fsspec file system with real folders
         return Place("dir://top/exp", {"path": str(tmp_path), "target_protocol": "file"}).location
+    if request.param == "arrow":
+        return like_hdfs(tmp_path).location
+    if request.param == "azure":
+        return azure_place().location
     return request.getfixturevalue(f"{request.param}_place").location
 
 
@@ -169,6 +174,13 @@ def test_delete_tree_spares_files_and_names_that_start_alike(root):
     for name in ["save", "save", "saved"]:
         root.store.delete_tree((root / name).path)
     assert [entry.name for entry in root.walk()] == ["save-2", "save-2/a", "saved"]
+
+
+def test_cancelling_uploads_leaves_finished_files(root):
+    file = put(root / "folder/file")
+    for folder in [root, root / "missing"]:
+        root.store.cancel_uploads(folder.path, lambda path: True)
+    assert get(file) == b"content"
 
 
 def test_the_holder_of_a_lock_can_move(root):
