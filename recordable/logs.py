@@ -6,20 +6,36 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_held: ContextVar[list[str] | None] = ContextVar("held warnings", default=None)
 
 
 def warn(message: str) -> None:
     """Warn, blaming the nearest line of the user's code."""
+    if (held := _held.get()) is not None:
+        held.append(message)
+        return
     frame, level = sys._getframe(), 1
     while frame.f_back and (
         frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_globals.get("__name__") == "contextlib"
     ):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+@contextmanager
+def held_warnings(messages: list[str] | None) -> Iterator[None]:
+    """Collect them instead, so that one that the program turns into an error cuts no work short. None undoes it."""
+    token = _held.set(messages)
+    try:
+        yield
+    finally:
+        _held.reset(token)
 
 
 def listed(items: Sequence[str], separator: str = ", ") -> str:

@@ -6,10 +6,30 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from recordable.settings import resolve
 
+T = TypeVar("T")
+
 SMALLEST_SHOWN = 256 << 20
+
+_stand_in = threading.local()
+
+
+def as_if_here(work: Callable[[], T]) -> Callable[[], T]:
+    """Let a call on a thread of its own show the bars that it would on this one, which waits for it."""
+    is_watched = _is_watched()
+
+    def call() -> T:
+        _stand_in.is_watched = is_watched
+        return work()
+
+    return call
+
+
+def _is_watched() -> bool:
+    return threading.current_thread() is threading.main_thread() or getattr(_stand_in, "is_watched", False)
 
 
 @contextmanager
@@ -18,7 +38,7 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     if not (
         total >= SMALLEST_SHOWN
         and resolve().progress
-        and threading.current_thread() is threading.main_thread()
+        and _is_watched()
         and sys.stderr is not None
         and sys.stderr.isatty()
     ):

@@ -151,11 +151,10 @@ def find(location: Location) -> Commit:
 def _latest_step(location: Location, listing: Sequence[Entry]) -> Commit | None:
     if not layout.step_numbers(listing):
         return None
-    history = History(location)
-    history.refresh()
-    if not (history.save_ids or history.orphaned):
+    history = History(location).refreshed()
+    if not (history.steps or history.lost):
         return None
-    step = history.location(history.latest())
+    step = history.timeline().latest().folder
     return Commit.among(step, step.list())
 
 

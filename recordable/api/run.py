@@ -7,18 +7,16 @@ import functools
 import operator
 import signal
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, Self, TypeAlias
+from datetime import timedelta
+from typing import Any, Literal, Self
 
 from recordable.api.as_built import AsBuilt
 from recordable.api.forewarning import Forewarnings
-from recordable.api.load import load
 from recordable.api.notice import notice
-from recordable.api.open import find
-from recordable.api.restore import RestoreRequest, restore_from
-from recordable.api.save import PendingSave
+from recordable.api.restore import RestoreRequest
+from recordable.api.run_reader import load_step, restore_step
+from recordable.api.run_writer import RunWriter
 from recordable.check import hooks
-from recordable.checkpoint.snapshot import Snapshots
-from recordable.checkpoint.writer import Reuse
 from recordable.data.rng import RngState
 from recordable.distributed import collective_for
 from recordable.distributed.collective import Collective, world_size
@@ -26,23 +24,21 @@ from recordable.engine.builder import Fields, replace_node
 from recordable.engine.codec import Codec, Encoder
 from recordable.engine.encoder import Content
 from recordable.engine.registry import codec
-from recordable.engine.report import Outcome, RestoreReport
-from recordable.errors import CorruptError, MismatchError, NotFoundError, StorageError, problem_of
-from recordable.format import strict_json
-from recordable.format.manifest import FileInfo, StepInfo
+from recordable.engine.report import RestoreReport
+from recordable.format import layout, strict_json
 from recordable.logs import warn
 from recordable.paths import PathSpec, Rule
-from recordable.runs.background import Task
+from recordable.runs.catalog import Catalog, Which
+from recordable.runs.history import History
 from recordable.runs.ledger import Ledger
+from recordable.runs.mirror import Mirror
 from recordable.runs.preemption import Preemption
 from recordable.runs.retention import Retention
+from recordable.runs.schedule import Schedule
+from recordable.runs.unattended import Failures
 from recordable.selection import Selection
 from recordable.settings import Options, Where, check_switches, resolve
 from stores import locate
-
-Which: TypeAlias = int | Literal["latest", "best"]
-
-_MOST_RESTARTS = 10
 
 
 class Run:
@@ -57,10 +53,12 @@ class Run:
         keep_every: Keep the steps whose number is a multiple of this. With no `keep_*`, all are kept.
         metric: The key of `metrics` that decides which step is best.
         mode: Whether its "min" or its "max" is best.
+        mirror: A second location, usually a bucket. A thread copies the steps there, and `resume` finds them.
+        interval: The time between saves that `due` goes by, in seconds or as a `timedelta`.
         background: Save asynchronously: return once the state is copied, and write it on another thread.
         reuse: Link, or copy inside the bucket, the files that are the same as in the previous step.
-        distributed: Whether all `torch.distributed` ranks call `save`, `resume` and `preempted` together.
-            A job of several ranks has to say.
+        distributed: Whether all `torch.distributed` ranks call `save`, `resume`, `due` and `preempted`
+            together. A job of several ranks has to say.
         storage_options: Passed to the fsspec file system of a URL.
 
     Raises:
@@ -84,6 +82,8 @@ class Run:
         keep_every: int | None = None,
         metric: str | None = None,
         mode: Literal["min", "max"] | None = None,
+        mirror: Where | None = None,
+        interval: float | timedelta | None = None,
         background: bool = False,
         reuse: bool = True,
         distributed: bool | None = None,
@@ -91,23 +91,29 @@ class Run:
     ) -> None:
         check_switches(background=background, reuse=reuse, distributed=distributed)
         retention = Retention(keep_last, keep_best, keep_every, metric, mode)
-        location = locate(where, resolve(storage_options=storage_options).storage_options)
-        self._ledger = Ledger(hooks.run_folder(location), retention)
-        self._history = self._ledger.history
-        self._distributed, self._reuses = distributed, reuse
+        self._schedule = Schedule(interval, counts=hooks.IS_CHECKED)
+        storage_options = resolve(storage_options=storage_options).storage_options
+        folder = self._folder = hooks.run_folder(locate(where, storage_options))
+        second = None if mirror is None else hooks.run_folder(locate(mirror, storage_options))
+        if second and str(second) == str(folder):
+            raise ValueError(f"`mirror` is a second location, but the run itself is in {where}.")
+        failures = Failures()
+        self._mirror = Mirror(folder, second, retention, reuse, failures) if second else None
+        self._catalog, self._ledger = (
+            Catalog(folder, second, retention),
+            Ledger(folder, retention, self._mirror),
+        )
+        self._writer = RunWriter(folder, self._ledger, self._mirror, failures, background, reuse)
+        self._distributed, self._has_saved = distributed, False
         self._check_told()
-        self._snapshots = Snapshots() if background else None
-        self._background_collective: Collective | None = None
-        self._in_flight: Task | None = None
         self._preemption: Preemption | None = None
-        self._sound_files: set[tuple[FileInfo, str]] = set()
         self._forewarnings = Forewarnings()
         self._as_built: AsBuilt | None = None
         self._resume_options = Options()
         self._report: RestoreReport | None = None
 
     def __repr__(self) -> str:
-        return f"Run({str(self._history.folder)!r})"
+        return f"Run({str(self._folder)!r})"
 
     def __enter__(self) -> Self:
         return self
@@ -122,7 +128,8 @@ class Run:
             step: The step's number, or "latest" or "best".
 
         Returns:
-            Its folder or URL, which `load`, `restore` and `inspect` take.
+            Its folder or URL, which `load`, `restore` and `inspect` take. The latest or best step may be only in
+            the mirror.
 
         Raises:
             ValueError: The number is negative.
@@ -133,10 +140,10 @@ class Run:
             'memory://run/step-000100'
         """
         if not isinstance(step, str):
-            return str(self._history.location(_step_number(step)))
+            return str(self._folder / layout.step_name(_step_number(step)))
         self.wait()
-        ledger = self._ledger.at(hooks.source(self._history.folder))
-        return str(ledger.history.location(_find(ledger, step)))
+        catalog = self._catalog_to_read()
+        return str(catalog.find(_which(step), catalog.timeline(self._known_mirror()))[0].folder)
 
     def steps(self) -> list[int]:
         """List the finished steps, once any background save is done.
@@ -154,7 +161,7 @@ class Run:
             [100]
         """
         self.wait()
-        return self._ledger.steps()
+        return self._catalog.numbers(self._known_mirror())
 
     def load(self, which: Which = "latest", **keywords: Any) -> Any:
         """Rebuild a step's state, without setting its global RNG state.
@@ -178,20 +185,7 @@ class Run:
             {'epoch': 1}
         """
         self.wait()
-        ledger = self._ledger.at(hooks.source(self._history.folder))
-        step = _find(ledger, which)
-        for _ in range(_MOST_RESTARTS):  # A running job may prune the step while it is being read.
-            try:
-                return load(ledger.history.location(step), **keywords)  # type: ignore[arg-type]
-            except (NotFoundError, CorruptError):
-                tried, step = step, _find(ledger, which)
-                if step == tried:
-                    raise
-        raise StorageError(
-            f"The steps in {self._history.folder} are pruned faster than they load.",
-            file=self._history.folder,
-            remedy="Keep more.",
-        )
+        return load_step(self._catalog_to_read(), self._known_mirror, _which(which), keywords)
 
     def resume(
         self,
@@ -206,8 +200,9 @@ class Run:
     ) -> int:
         """Restore `state` in place from the newest uncorrupted checkpoint, including global RNG state.
 
-        It warns once if it passes over a damaged step, if anything that could change results is not as it was
-        saved, or if it overwrites a setting that the script has changed. `report` has the details.
+        It warns once if it passes over a damaged step, if the step has diverged, if anything that could change
+        results is not as it was saved, or if it overwrites a setting that the script has changed. `report` has
+        the details.
 
         Args:
             state: The objects that `save` was given, built anew.
@@ -224,10 +219,10 @@ class Run:
             The number of the step that was restored, or 0 on a new run, which leaves the state as it is.
 
         Raises:
-            MismatchError: The step does not fit the state.
+            MismatchError: The step does not fit the state, or the mirror holds another run.
             NotFoundError: The step that was named does not exist.
             CorruptError: The step that was named is damaged, or all steps are.
-            StorageError: The disk or the service failed. An earlier step is never taken instead.
+            StorageError: The disk, the service or the mirror failed. An earlier step is never taken instead.
 
         Example:
             >>> recordable.Run("run").save(100, {"weight": torch.ones(2)})
@@ -244,24 +239,22 @@ class Run:
         request = RestoreRequest(
             state, self._resume_options, selection, rules, strict, attributes, generators=RngState()
         )
-        self.wait()
-        is_going_back = self._as_built is not None and self._as_built.is_of(state)
-        as_built = None if is_going_back else AsBuilt(state, attributes=attributes)
-        collective, sentences = self._collective(), list[str]()
-        resumed, outcome, faults = self._restore(None if step == "latest" else step, request, collective)
-        self._history.went_back = collective.on_rank0(self._ledger.note_resumed, resumed)
-        self._as_built = as_built or self._as_built
+        which, collective = _which("latest" if step is None else step), self._collective()
+        with self._writer.turns.lock:
+            self.wait()
+            is_going_back = self._as_built is not None and self._as_built.is_of(state)
+            as_built = None if is_going_back else AsBuilt(state, attributes=attributes)
+            resumed = restore_step(self._catalog, self._ledger, which, request, collective)
+        self._as_built, self._has_saved, outcome = as_built or self._as_built, False, resumed.outcome
         if outcome and as_built:
             outcome = dataclasses.replace(outcome, overwritten=as_built.note_overwritten(state, outcome))
         self._report = outcome.report() if outcome else RestoreReport()
-        if faults:
-            sentences.append(f"Resumed from step {resumed}, passing over damage in {' '.join(faults)}")
-        if outcome and (message := notice(outcome, state, attributes=attributes, is_resume=True)):
-            sentences += [message] if faults else [f"Resumed from step {resumed}.", message]
-        if sentences:
-            warn(" ".join(sentences))
-        hooks.resumed(self._history.folder, resumed, state)
-        return resumed or 0
+        self._schedule.restart()
+        about_state = notice(outcome, state, attributes=attributes, is_resume=True) if outcome else None
+        if message := resumed.warning(about_state):
+            warn(message)
+        hooks.resumed(self._folder, resumed.step, state)
+        return resumed.step or 0
 
     @property
     def report(self) -> RestoreReport | None:
@@ -285,7 +278,8 @@ class Run:
             metadata: JSON values that `inspect` returns without loading anything.
 
         Raises:
-            MismatchError: The step is out of order, as when the script has not called `resume`.
+            MismatchError: The step is out of order, as when the script has not called `resume`. Or another job
+                has written to the run or its mirror meanwhile.
             UnsupportedError: A value cannot be stored.
             StorageError: The disk or the service failed, now or in the previous background save.
 
@@ -295,31 +289,23 @@ class Run:
             >>> recordable.inspect(run.path(100)).metrics
             {'loss': 0.25}
         """
-        self.wait()
-        collective = self._collective()
-        given = collective.gather(collective.on_all(_checked, step, metrics or {}))
-        info, sequence = collective.on_rank0(self._begin, given)
+        collective, request = self._collective(), functools.partial(_checked, step, metrics or {})
         note = self._as_built.note(state) if self._as_built else {}
-        content = Content(state, generators=RngState(), run=info, settings=note)
-        folder, options = self._history.location(info.step), resolve(replace=True, metadata=metadata)
-        saving = PendingSave(
-            content, folder, options, collective, lowest_number=sequence, snapshots=self._snapshots
-        )
-        if self._snapshots:
-            background = self._background_collective or collective.for_background()
-            self._background_collective = background
-            self._in_flight = Task(lambda: self._finish(saving, info, background))
-        else:
-            self._finish(saving, info, collective)
-        self._forewarnings.after_encoding(saving.context)
+        content = Content(state, generators=RngState(), settings=note)
+        context = self._writer.save(request, content, resolve(replace=True, metadata=metadata), collective)
+        self._has_saved = True
+        self._schedule.restart()
+        self._forewarnings.after_encoding(context)
         if self._as_built:
-            self._forewarnings.of_trust(saving.context, self._as_built.names, self._resume_options)
+            self._forewarnings.of_trust(context, self._as_built.names, self._resume_options)
         if hooks.IS_CHECKED:
             self.wait()
-            collective.on_rank0(hooks.saved, self._history.folder, info.step, state)
+            if self._mirror:
+                self._mirror.finish()
+            collective.on_rank0(hooks.saved, self._folder, operator.index(step), state)
 
     def wait(self) -> None:
-        """Wait until the background save, if there is one, is durable.
+        """Wait until the background save, if there is one, is durable. It does not wait for the mirror.
 
         Raises:
             StorageError: That save failed.
@@ -330,16 +316,14 @@ class Run:
             >>> run.wait()
             >>> recordable.verify(run.path(100))
         """
-        if task := self._in_flight:
-            task.join()
-            self._in_flight = None
-            task.raise_error()
+        self._writer.wait()
 
     def close(self) -> None:
-        """Wait for the background save, free its buffer, and put back the signal handlers.
+        """Wait for the background save and the mirror, free the save's buffer, and put back the signal handlers.
 
         Raises:
-            StorageError: The background save failed.
+            StorageError: The background save failed, or the latest step could not be copied to the mirror.
+            MismatchError: The mirror holds another run, or another job has written to it.
 
         Example:
             >>> run = recordable.Run("run", background=True)
@@ -347,12 +331,8 @@ class Run:
             >>> run.close()
         """
         try:
-            self.wait()
+            self._writer.close()
         finally:
-            self._snapshots = self._snapshots and Snapshots()
-            if self._background_collective and not self._in_flight:
-                self._background_collective.close()
-                self._background_collective = None
             if self._preemption:
                 self._preemption.close()
 
@@ -381,7 +361,23 @@ class Run:
     @property
     def preempted(self) -> bool:
         """Whether a watched signal has arrived, on any rank, so that the loop should save and exit."""
-        return self._collective().any(self._preemption is not None and self._preemption.requested)
+        return self._collective().any(self._is_signalled())
+
+    @property
+    def due(self) -> bool:
+        """Whether `interval` has passed since the last save or the start, on any rank, or `preempted` is true."""
+        return self._collective().any(self._schedule.is_due() or self._is_signalled())
+
+    def _is_signalled(self) -> bool:
+        return self._preemption is not None and self._preemption.requested
+
+    def _catalog_to_read(self) -> Catalog:
+        mirror = self._catalog.mirror
+        return self._catalog.at(hooks.source(self._folder), mirror and hooks.source(mirror))
+
+    def _known_mirror(self) -> History | None:
+        """A job that is saving knows what its mirror holds, and so need not wait for it."""
+        return self._mirror.known if self._mirror and self._has_saved else None
 
     def _check_told(self) -> None:
         if self._distributed is None and world_size() > 1:
@@ -393,47 +389,6 @@ class Run:
     def _collective(self) -> Collective:
         self._check_told()
         return collective_for(bool(self._distributed))
-
-    def _restore(
-        self, which: Which | None, request: RestoreRequest, collective: Collective
-    ) -> tuple[int | None, Outcome | None, list[str]]:
-        """Return the step that was restored, the outcome, and the damage in later steps that was passed over."""
-        step = None if which is None else collective.on_rank0(_find, self._ledger, which)
-        faults: list[str] = []
-        for number in collective.on_rank0(self._ledger.resumable, step):
-            try:
-                return number, restore_from(self._history.location(number), request, collective), faults
-            except CorruptError as error:
-                if step is not None:
-                    raise
-                faults.append(f"step {number}: {problem_of(error)}")
-        if faults:
-            listed = "".join(f"  {fault}\n" for fault in faults)
-            raise CorruptError(
-                f"No step in {self._history.folder} is sound.\n{listed}",
-                file=self._history.folder,
-                remedy="Copy the run again from its source. The state may be partly filled.",
-            )
-        return None, None, faults
-
-    def _finish(self, saving: PendingSave, info: StepInfo, collective: Collective) -> None:
-        """Everything that may happen in the background."""
-        if saving.finish(collective, functools.partial(self._reuse, info.parent)):
-            collective.on_rank0(self._ledger.add_and_prune, saving.transaction.save_id, info)
-
-    def _begin(self, given: list[tuple[int, dict[str, float]]]) -> tuple[StepInfo, int]:
-        """Rank 0's metrics are the ones that are stored."""
-        if len(steps := {step for step, _ in given}) > 1:
-            raise MismatchError(f"The ranks are saving different steps: {sorted(steps)}.")
-        return self._ledger.begin(*given[0])
-
-    def _reuse(self, parent: int | None) -> Reuse | None:
-        if not self._reuses or parent is None:
-            return None
-        try:
-            return Reuse(find(self._history.location(parent)).open().files, self._sound_files)
-        except (CorruptError, NotFoundError):
-            return None
 
 
 @codec
@@ -448,10 +403,8 @@ class _RunCodec(Codec):
         replace_node(node, encoder.gap("it is a Run"))
 
 
-def _find(ledger: Ledger, which: int | str) -> int:
-    if which == "latest":
-        return ledger.latest()
-    return ledger.best() if which == "best" else ledger.existing(_step_number(which))
+def _which(which: Any) -> Which:
+    return which if isinstance(which, str) and which in ("latest", "best") else _step_number(which)  # type: ignore[return-value]
 
 
 def _step_number(step: Any) -> int:

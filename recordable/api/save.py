@@ -6,11 +6,12 @@ A save goes straight through its stages: encode, partition (among ranks), pack, 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import io
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,9 +20,10 @@ from recordable.api.forewarning import Forewarnings, warn_of_dropped_records
 from recordable.check import hooks
 from recordable.checkpoint.commit import Transaction
 from recordable.checkpoint.files import Files
-from recordable.checkpoint.plan import CHUNK, WritePlan
+from recordable.checkpoint.plan import CHUNK, File, WritePlan
 from recordable.checkpoint.snapshot import Snapshots
 from recordable.checkpoint.stream import write_stream
+from recordable.checkpoint.task import shielded
 from recordable.checkpoint.writer import Reuse
 from recordable.distributed import collective_for
 from recordable.distributed.collective import Collective
@@ -55,6 +57,23 @@ class Scratch:
             shutil.rmtree(self._made.pop(), ignore_errors=True)
 
 
+class Extras:
+    """What a `Run` adds to the second half of a save. These are the defaults, which add nothing."""
+
+    def reuse(self) -> Reuse | None:
+        return None
+
+    def look_at(self, file: File, offset: int, block: memoryview) -> None:
+        """On each rank, for each block that it writes."""
+
+    def findings(self) -> Any:
+        """What this rank has to tell `complete` of those."""
+
+    def complete(self, manifest: Manifest, save_id: SaveId, findings: Sequence[Any]) -> Manifest:
+        """On rank 0, just before the commit, which it may still refuse."""
+        return manifest
+
+
 class PendingSave:
     """One save in two halves. `finish` touches none of the user's objects, so another thread may call it."""
 
@@ -73,44 +92,68 @@ class PendingSave:
         self._reported = storage_errors(f"save {folder}")
         """Decorates a stage, so that another rank hears of its failure as a `StorageError` too."""
         root_class = None if options.replace else content.class_name
-        save_id, is_new, earlier = collective.on_rank0(
-            self._reported(_begin), folder, root_class, lowest_number
-        )
+        begin = functools.partial(_begin, folder, root_class, lowest_number)
+        save_id, is_new, earlier = collective.on_rank0(self._reported(shielded), begin)
         self.transaction = Transaction(folder, save_id, is_new)
         self._scratch = Scratch(self.transaction.staging.local_path)
         self.context = SaveContext(options, self._scratch.make, collective.is_collective)
         self._plan: WritePlan | None = None  # It stays so if a later save overtakes this one meanwhile.
+        self.snapshot: memoryview | None = None
+        self._is_cancelled = False
         with self._guarded():
             encoded = collective.on_all(encode, content, self.context)
             if earlier:  # Before anything is lost, so that a program may turn the warning into an error.
                 warn_of_dropped_records(folder, earlier, encoded.records())
             plan = partition(encoded, collective) if collective.is_collective else pack(encoded)
-            self._plan = collective.on_all(snapshots.take, plan) if snapshots else plan
+            if snapshots:
+                plan, self.snapshot = collective.on_all(snapshots.take, plan)
+            self._plan = plan
 
-    def finish(self, collective: Collective, find_reuse: Callable[[], Reuse | None] | None = None) -> bool:
+    def cancel(self) -> None:
+        """Call it before the state may change under a save with no snapshot. Nothing read later is committed."""
+        self._is_cancelled = True
+
+    def discard(self) -> None:
+        """In place of `finish`."""
+        self._scratch.clear()
+        self.transaction.discard()
+
+    def finish(self, collective: Collective, extras: Extras | None = None) -> bool:
         """Every rank writes its files, and then rank 0 commits. False if a later save overtook this one."""
-        plan, self._plan = self._plan, None
+        plan, self._plan, extras = self._plan, None, extras or Extras()
         with self._guarded():
             if plan:
-                files = collective.on_all(self._reported(self._write), plan, find_reuse)
-                written = collective.gather(files)
-                return collective.on_rank0(self._reported(self._commit), plan.manifest, written)
+                files = collective.on_all(self._reported(self._write), plan, extras)
+                written = collective.gather((files, extras.findings()))
+                return collective.on_rank0(self._reported(self._commit), plan.manifest, written, extras)
         return False
 
-    def _write(self, plan: WritePlan, find_reuse: Callable[[], Reuse | None] | None) -> dict[str, FileInfo]:
-        files = self.transaction.write(plan, find_reuse() if find_reuse else None)
+    def _write(self, plan: WritePlan, extras: Extras) -> dict[str, FileInfo]:
+        def watch(file: File, offset: int, block: memoryview) -> None:
+            self._check_wanted()
+            extras.look_at(file, offset, block)
+
+        files = self.transaction.write(plan, extras.reuse(), watch)
+        self._check_wanted()
         self._scratch.clear()
         return files
 
-    def _commit(self, manifest: Manifest, written: list[dict[str, FileInfo]]) -> bool:
+    def _check_wanted(self) -> None:
+        if self._is_cancelled:
+            raise StorageError(f"The save of {self._folder} was interrupted.", file=self._folder)
+
+    def _commit(
+        self, manifest: Manifest, written: list[tuple[dict[str, FileInfo], Any]], extras: Extras
+    ) -> bool:
         staging = self.transaction.staging
-        if of_others := {path: info for files in written[1:] for path, info in files.items()}:
+        if of_others := {path: info for files, _ in written[1:] for path, info in files.items()}:
             try:
                 Files(staging.store, [staging.path], of_others).find_all(of_others)
             except CorruptError:
                 problem = f"Rank 0 cannot see what the other ranks wrote to {self._folder}."
                 raise StorageError(problem, file=self._folder, remedy="Use a place that all share.") from None
-        manifest = self.transaction.commit(manifest, written[0] | of_others)
+        manifest = extras.complete(manifest, self.transaction.save_id, [findings for _, findings in written])
+        manifest = self.transaction.commit(manifest, written[0][0] | of_others)
         if self.transaction.may_be_committed:
             seconds = time.perf_counter() - self._started
             log(f"Saved {self._folder}: {human_size(manifest.size)} in {seconds:.2f} s")
@@ -147,7 +190,7 @@ def save_content(content: Content, where: Where, *, distributed: bool = False, *
         return
     collective = collective_for(distributed)
     pending = PendingSave(content, hooks.destination(folder), options, collective)
-    pending.finish(collective)
+    shielded(lambda: pending.finish(collective), pending.cancel)
     Forewarnings().after_encoding(pending.context)
 
 

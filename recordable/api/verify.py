@@ -12,6 +12,7 @@ from recordable.check import hooks
 from recordable.checkpoint.handle import Checkpoint
 from recordable.errors import CorruptError, NotFoundError, problem_of, storage_errors
 from recordable.runs.history import History, is_run
+from recordable.runs.timeline import loss
 from recordable.settings import Where, resolve
 from stores import Location, locate
 
@@ -55,12 +56,16 @@ def verdicts(location: Location) -> Iterator[Verdict]:
         if not is_run(location):
             yield _verdict(location, None)
             return
-        history = History(location)
-        history.refresh()
+        history = History(location).refreshed()
     is_checked = False
-    for number in sorted({*history.save_ids, *history.orphaned}):
+    for number in sorted({*history.steps, *history.lost}):
+        folder = history.location(number)
         with suppress(NotFoundError):  # The job has pruned it meanwhile.
-            yield _verdict(history.location(number), number)
+            yield (
+                Verdict(folder, number, faults=[loss(folder)])
+                if number in history.lost
+                else _verdict(folder, number)
+            )
             is_checked = True
     if not is_checked:
         yield _verdict(location, None)

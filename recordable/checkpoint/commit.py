@@ -19,14 +19,17 @@ next save can tell what is left to clear.
 from __future__ import annotations
 
 import dataclasses
+import errno
+import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from recordable.checkpoint.cleanup import delete_below, move_up
 from recordable.checkpoint.parallel import in_parallel
-from recordable.checkpoint.plan import WritePlan
+from recordable.checkpoint.plan import Watcher, WritePlan
+from recordable.checkpoint.task import shielded
 from recordable.checkpoint.writer import Reuse, sync_folders, write_files
 from recordable.errors import CorruptError, MismatchError
 from recordable.format import layout
@@ -70,9 +73,16 @@ class Transaction:
     def staging(self) -> Location:
         return self.folder / self.save_id.staging
 
-    def write(self, plan: WritePlan, reuse: Reuse | None = None) -> dict[str, FileInfo]:
+    def write(
+        self, plan: WritePlan, reuse: Reuse | None = None, watch: Watcher = lambda *_: None
+    ) -> dict[str, FileInfo]:
         """Step 2: write everything, durably, where no reader looks."""
-        files = write_files(plan.files, self.staging, reuse)
+        try:
+            files = write_files(plan.files, self.staging, reuse, watch)
+        except OSError as error:
+            if not self._make_room(error):
+                raise
+            files = write_files(plan.files, self.staging, reuse, watch)
         for name in plan.manifest.empty_folders:
             self.folder.store.make_folder((self.staging / name).path)
         sync_folders(self.staging, files)
@@ -93,6 +103,14 @@ class Transaction:
             except (OSError, EOFError) as error:
                 warn(f"Saved {self.folder}, but older files remain until the next save: {error}")
         return manifest
+
+    def _make_room(self, error: BaseException) -> bool:
+        """On a full disk, delete the earlier saves that never published anything. Return whether there were any."""
+        if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+            return False
+        with suppress(OSError):
+            return bool(clear_attempts(self.folder, lambda save_id: save_id.number < self.save_id.number))
+        return False
 
     def _check_still_staged(self, files: Mapping[str, FileInfo]) -> None:
         """Someone who makes room by deleting `save-*` during a long save must not lose the old checkpoint."""
@@ -142,14 +160,18 @@ class Transaction:
     def cleared_on_failure(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:
-            # A publish that reported failure may have taken effect, or may yet. Then the files must stay.
-            if not self.may_be_committed:
-                with suppress(OSError):
-                    self.folder.store.delete_tree(self.staging.path)
-                    if self.folder_is_new:
-                        self.folder.store.delete(self.folder.path)
+        except BaseException as error:
+            shielded(functools.partial(self._make_room, error))
+            shielded(self.discard)
             raise
+
+    def discard(self) -> None:
+        # A publish that reported failure may have taken effect, or may yet. Then the files must stay.
+        if not self.may_be_committed:
+            with suppress(OSError):
+                self.folder.store.delete_tree(self.staging.path)
+                if self.folder_is_new:
+                    self.folder.store.delete(self.folder.path)
 
     @contextmanager
     def unless_superseded(self) -> Iterator[None]:
@@ -176,6 +198,27 @@ def remove(folder: Location, up_to: int | None = None) -> None:
         with suppress(FileNotFoundError), folder.store.lock(folder.path) as locked:
             delete_below(folder, SaveId((save_ids[-1].number if up_to is None else up_to) + 1, ""), locked)
     folder.store.delete(folder.path)
+
+
+def attempts(entries: Sequence[Entry]) -> list[SaveId]:
+    """The saves in a listing that never published anything."""
+    names = {entry.name for entry in entries}
+    return [
+        each
+        for each in layout.all_saves(entries)
+        if names & {each.staging, each.manifest, each.retired} == {each.staging}
+    ]
+
+
+def clear_attempts(folder: Location, is_dead: Callable[[SaveId], bool]) -> list[SaveId]:
+    """Delete the `attempts` in a folder that `is_dead` accepts, and return them."""
+    with suppress(FileNotFoundError), folder.store.lock(folder.path):
+        dead = list(filter(is_dead, attempts(folder.list())))
+        for save_id in dead:
+            folder.store.delete((folder / f"{save_id.manifest}.tmp").path)
+            folder.store.delete_tree((folder / save_id.staging).path)
+        return dead
+    return []
 
 
 def _check_same_class(file: Location, root_class: str) -> Manifest | None:

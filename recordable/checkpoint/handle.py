@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from recordable.checkpoint.files import Files, check_is_inside
+from recordable.checkpoint.task import shielded
 from recordable.errors import NotFoundError, damaged
 from recordable.format import layout
 from recordable.format.arrays import Box, ReadBatch, StoredArray
@@ -56,9 +57,13 @@ class Commit:
     def is_current(self) -> bool:
         """Whether no writer has replaced, removed or moved its files."""
         if self.is_staged:
-            with suppress(OSError), self.folder.store.lock(self.folder.path):
-                pass  # Its writer may be halfway through moving them up.
+            shielded(self._wait_for_writer)
         return Commit.among(self.folder, self.folder.list(), self.within) == self
+
+    def _wait_for_writer(self) -> None:
+        """It may be halfway through moving the files up."""
+        with suppress(OSError), self.folder.store.lock(self.folder.path):
+            pass
 
 
 ReadRequest: TypeAlias = tuple[StoredArray, memoryview, Box | None]

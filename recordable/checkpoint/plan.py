@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from recordable.format.manifest import BLOCK, FileInfo, Manifest, checksum
 
@@ -38,6 +38,34 @@ class LocalFile:
                 raise OSError(f"{self.path} shrank while it was being saved")
 
 
+class Span(NamedTuple):
+    """Bytes of a file that hold elements of one dtype, as safetensors calls it."""
+
+    start: int
+    end: int
+    dtype: str
+
+
+class PlacedTensor(NamedTuple):
+    start: int
+    end: int
+    dtype: str
+    file: str
+    name: str
+    """In the file's header."""
+    place: str
+    """In the saved state."""
+
+
+class Tensors(Protocol):
+    """What lies where in a tensor file. It is worked out on request, since most saves never ask."""
+
+    def spans(self) -> Sequence[Span]:
+        """As few as will cover the tensors."""
+
+    def each(self) -> Sequence[PlacedTensor]: ...
+
+
 @dataclass(frozen=True)
 class File:
     path: str
@@ -45,6 +73,7 @@ class File:
     size: int
     is_live: bool = False
     """Whether the parts are the user's own memory, which can change once the save has returned."""
+    tensors: Tensors | None = None
 
     @classmethod
     def of(cls, path: str, data: bytes | bytearray | memoryview) -> File:
@@ -95,6 +124,10 @@ class WritePlan:
     """Complete but for its `files`, whose checksums come from writing them."""
 
 
+Watcher: TypeAlias = Callable[[File, int, memoryview], None]
+"""Is shown each block of a file, with its offset. It may raise to stop the writing."""
+
+
 def copy_part(part: Part, start: int, target: memoryview) -> None:
     if not isinstance(part, memoryview):
         part.copy_to(target, start)
@@ -112,16 +145,17 @@ class HashedChunks:
     What is hashed and written is one private copy, so the two agree even if the source changes meanwhile.
     """
 
-    def __init__(self, file: File, buffer: memoryview, advance: Callable[[int], None]) -> None:
-        self._file, self._buffer, self._advance = file, buffer, advance
+    def __init__(self, file: File, buffer: memoryview, watch: Watcher) -> None:
+        self._file, self._buffer, self._watch = file, buffer, watch
         self._checksums: list[str] = []
 
     def __iter__(self) -> Iterator[memoryview]:
         self._checksums = []
         for chunk in self._file.chunks(self._buffer):
-            self._checksums += [checksum([chunk[at : at + BLOCK]]) for at in range(0, len(chunk), BLOCK)]
+            for block in (chunk[at : at + BLOCK] for at in range(0, len(chunk), BLOCK)):
+                self._checksums.append(checksum([block]))
+                self._watch(self._file, BLOCK * (len(self._checksums) - 1), block)
             yield chunk
-            self._advance(len(chunk))
 
     @property
     def info(self) -> FileInfo:

@@ -43,7 +43,7 @@ def write_stream(plan: WritePlan, stream: BinaryIO) -> None:
     put(_SIGNATURE + sum(file.size for file in plan.files).to_bytes(8, "little"))
     buffer, infos = aligned_buffer(CHUNK), {}
     for file in plan.files:
-        chunks = HashedChunks(file, buffer, lambda _: None)
+        chunks = HashedChunks(file, buffer, lambda *_: None)
         for chunk in chunks:
             put(bytes(chunk))
         infos[file.path] = chunks.info

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.parallel import in_parallel
-from recordable.checkpoint.plan import CHUNK, File, HashedChunks
+from recordable.checkpoint.plan import CHUNK, File, HashedChunks, Watcher
 from recordable.errors import CorruptError
 from recordable.format import layout
 from recordable.format.manifest import FileInfo
@@ -26,6 +27,10 @@ class Reuse:
     previous: Files
     sound: set[tuple[FileInfo, str]] = field(default_factory=set)
     """Contents and store versions that were read back and found intact, so need not be again."""
+    needs_watching: bool = False
+    """Whether a watcher has to be shown the files that are taken over, too."""
+    taken: set[str] = field(default_factory=set)
+    """The paths of the files that were taken over."""
 
     def __post_init__(self) -> None:
         self._by_size: dict[int, dict[str, FileInfo]] = {}
@@ -49,6 +54,7 @@ class Reuse:
                 self.sound.add((info, version))
         except (CorruptError, FileNotFoundError):
             return None
+        self.taken.add(file.path)
         return info
 
     def _twin(self, file: File, buffer: memoryview) -> str | None:
@@ -61,18 +67,26 @@ class Reuse:
         return next(iter(candidates), None)
 
 
-def write_files(files: Sequence[File], folder: Location, reuse: Reuse | None = None) -> dict[str, FileInfo]:
+def write_files(
+    files: Sequence[File], folder: Location, reuse: Reuse | None = None, watch: Watcher = lambda *_: None
+) -> dict[str, FileInfo]:
     """Write in parallel. The files' content is durable on return; their names need `sync_folders`."""
     per_thread = threading.local()
+
+    def show(file: File, offset: int, block: memoryview) -> None:
+        watch(file, offset, block)
+        advance(len(block))
 
     def write(file: File) -> FileInfo:
         if not hasattr(per_thread, "buffer"):
             per_thread.buffer = aligned_buffer(CHUNK)
-        target = folder / file.path
+        target, chunks = folder / file.path, HashedChunks(file, per_thread.buffer, show)
         if reuse and (info := reuse.take_over(file, target, per_thread.buffer)):
-            advance(file.size)
+            if reuse.needs_watching:
+                deque(chunks, maxlen=0)
+            else:
+                advance(file.size)
             return info
-        chunks = HashedChunks(file, per_thread.buffer, advance)
         target.store.write(target.path, file.size, chunks)
         return chunks.info
 

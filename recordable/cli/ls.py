@@ -80,6 +80,7 @@ def _heading(name: str) -> str:
 def _marks(step: Listed, listing: Listing) -> str:
     marks = {
         step.state: step.state != "saved",
+        "has NaN": not step.healthy,
         "latest": step.step == listing.latest,
         "best": step.step == listing.best,
     }

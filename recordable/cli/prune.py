@@ -37,7 +37,7 @@ def prune(
     (folder,) = map(hooks.destination, located(storage_options, run))
     with storage_errors(f"read {folder}"):
         history = history_of(folder)
-        rated_by = rating(history, metric, mode) if keep_best else (None, None)
+        rated_by = rating(history, metric, mode)
     if keep_best and None in rated_by:
         raise typer.BadParameter("--keep-best needs --metric and --mode, where they are not the run's own.")
     plan = pruning.plan_pruning(history, Retention(keep_last, keep_best, keep_every, *rated_by))

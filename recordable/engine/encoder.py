@@ -75,7 +75,9 @@ def encode(content: Content, context: SaveContext, *, nested_at: TreePath | None
         codec = codec_by_type(type(content.obj)) if content.ignores_custom_save else None
         root = encoder.add_root(content.obj, codec=codec)
     generators = (
-        None if content.generators is None else encoder.add_root(content.generators, folder="generators").file
+        None
+        if content.generators is None
+        else encoder.add_root(content.generators, folder=layout.GENERATORS).file
     )
     encoder.walk()
     run = content.run and replace(content.run, settings=_stored_settings(content, context))

@@ -10,11 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, itemgetter
 
-from recordable.checkpoint.plan import File, Part, WritePlan
+from recordable.checkpoint.plan import File, Part, PlacedTensor, Span, WritePlan
 from recordable.engine.builder import Array, RecordBuilder
 from recordable.engine.encoder import TreeEncoder
 from recordable.engine.memory import memory_at, uncollected
 from recordable.format.arrays import is_modest, place
+from recordable.format.dtypes import BY_NAME
 from recordable.format.safetensors import from_stored, header_for
 from recordable.names import package_of
 from recordable.trust.origins import installed
@@ -26,6 +27,7 @@ FILE_BYTES = 32 << 20
 _FILE_ENTRIES = 50_000  # Keeps a header far below the 100 MB that safetensors accepts.
 _LONGEST_NAME = 1000
 _MOST_COMPARED = 512
+_COMPLEX_PARTS = {"complex32": "F16", "complex64": "F32", "complex128": "F64", "<c8": "F32", "<c16": "F64"}
 
 
 @dataclass(slots=True)
@@ -40,6 +42,33 @@ class _Slot:
     nbytes: int
     views: Sequence[Array] = ()
     address: int = 0
+    elements: str | None = None
+    """The dtype of what it holds, where the file has to call that bytes."""
+
+
+class _Tensors:
+    """It holds no array, so that a background save keeps none of the user's tensors alive."""
+
+    def __init__(self, path: str, slots: Sequence[_Slot], start: int) -> None:
+        self._path, self._start = path, start
+        self._rows = [
+            *map(attrgetter("dtype", "elements", "nbytes", "lead.name", "lead.home", "lead.builder"), slots)
+        ]
+
+    def spans(self) -> list[Span]:
+        spans, end = [], self._start
+        for (dtype, elements), rows in itertools.groupby(self._rows, itemgetter(0, 1)):
+            start, end = end, end + sum(map(itemgetter(2), rows))
+            spans.append(Span(start, end, elements or dtype))
+        return spans
+
+    def each(self) -> list[PlacedTensor]:
+        placed, end = [], self._start
+        for dtype, elements, nbytes, name, home, builder in self._rows:
+            start, end = end, end + nbytes
+            place = "/".join([*map(str, (home or builder).place), name])
+            placed.append(PlacedTensor(start, end, elements or dtype, self._path, name, place))
+        return placed
 
 
 def pack(encoded: TreeEncoder, tensor_files: Iterable[File] | None = None) -> WritePlan:
@@ -130,7 +159,9 @@ def _alone(array: Array) -> _Slot:
     nbytes = array.data.nbytes
     if typed := from_stored(array.node.get("dtype", "uint8"), array.shape):
         return _Slot(array, *typed, array.itemsize, array.data, nbytes)
-    return _Slot(array, "U8", [nbytes], math.gcd(array.itemsize, 16), array.data, nbytes)
+    return _Slot(
+        array, "U8", [nbytes], math.gcd(array.itemsize, 16), array.data, nbytes, elements=_elements([array])
+    )
 
 
 def _strides_on_loading(array: Array, strides: Sequence[int]) -> list[int]:
@@ -153,7 +184,14 @@ def _together(group: list[Array]) -> _Slot:
         return _Slot(lead, *typed, alignment, lead.data, end - start, group, start)
     data = lead.memory(start, end - start) if lead.memory else memory_at(start, end - start, group)
     lead.name += ":storage"
-    return _Slot(lead, "U8", [end - start], alignment, data, end - start, group, start)
+    return _Slot(lead, "U8", [end - start], alignment, data, end - start, group, start, _elements(group))
+
+
+def _elements(group: Sequence[Array]) -> str | None:
+    """The one dtype, as safetensors calls it, of the numbers in these arrays, if there is one."""
+    names = (str(array.node.get("dtype")) for array in group)
+    codes = {_COMPLEX_PARTS.get(name) or (name in BY_NAME and BY_NAME[name].code) for name in names}
+    return (codes.pop() or None) if len(codes) == 1 else None
 
 
 def _name_uniquely(slots: list[_Slot]) -> None:
@@ -212,4 +250,5 @@ def _file(path: str, slots: list[_Slot]) -> File:
             offset = start + view.address - slot.address
             place(view.node, view.builder.tensor_file(path), offset, view.strides, (start, slot.nbytes))
         start += slot.nbytes
-    return File(path, [memoryview(header), *map(attrgetter("data"), slots)], start, is_live=True)
+    parts = [memoryview(header), *map(attrgetter("data"), slots)]
+    return File(path, parts, start, is_live=True, tensors=_Tensors(path, slots, len(header)))

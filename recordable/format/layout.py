@@ -19,6 +19,9 @@ RECORD = "record.json"
 RECORD_SUFFIX = "." + RECORD
 """The description of a record that wrote its own files lies beside its class folder, under this ending."""
 
+GENERATORS = "generators"
+"""The folder of the global RNG state, in a run's step."""
+
 MAX_PATH = 4096
 """The most characters in a path inside a checkpoint."""
 

@@ -48,6 +48,16 @@ _FIELDS: dict[str, Form] = {
     "empty_folders": [str],
     "files": {str: {"size": int, "xxh3": str}},
 }
+_LATER_STEP_FIELDS: dict[str, Form] = {
+    "settings": {str: str},
+    "id": str,
+    "writers": [[int, int, str]],
+    "forked": bool,
+    "lost": [int],
+    "healthy": bool,
+    "nan": [str],
+}
+"""Each is left out where it has its default."""
 _ENVELOPE = re.compile(rb'\{"checksum": "([0-9a-f]{16})",')
 
 
@@ -79,6 +89,14 @@ class Package(NamedTuple):
     version: str
 
 
+class Shift(NamedTuple):
+    """The saves of one writer in a row: the first and last sequence number, and the writer's id."""
+
+    first: int
+    last: int
+    writer: str
+
+
 @dataclass(frozen=True)
 class StepInfo:
     """What a `Run` adds to the manifest of a step."""
@@ -92,6 +110,17 @@ class StepInfo:
     mode: str | None = None
     settings: Mapping[str, str] = field(default_factory=dict)
     """Digests of settings as the script built them, by digests of their paths. Release 1.0 stored none."""
+    id: str | None = None
+    """Of the run. Release 1.0 stored none, nor any of the fields below."""
+    writers: Sequence[Shift] = ()
+    """The latest shifts that led to this step, which is the last save of the last."""
+    forked: bool = False
+    """Whether the run has ever gone on in two ways, so that its folder may hold steps of other `writers`."""
+    lost: Sequence[int] = ()
+    """The steps that had lost their manifest by then."""
+    healthy: bool = True
+    nan: Sequence[str] | None = None
+    """The tensors that hold a NaN. Of an unhealthy step, some of those that make it so."""
 
 
 @dataclass(frozen=True)
@@ -230,7 +259,12 @@ def _parse(document: dict[str, Any]) -> Manifest:
 
 
 def _step_fields(step: StepInfo) -> dict[str, Any]:
-    return {name: value for name, value in vars(step).items() if name != "settings" or value}
+    blank = vars(StepInfo(0, None, (), {}))
+    return {
+        name: value
+        for name, value in vars(step).items()
+        if name not in _LATER_STEP_FIELDS or value != blank[name]
+    }
 
 
 def _parse_step(run: dict[str, Any]) -> StepInfo:
@@ -240,6 +274,9 @@ def _parse_step(run: dict[str, Any]) -> StepInfo:
     ):
         raise ValueError("a metric is no number that steps can be compared by")
     abandoned = [(first, last) for first, last in run["abandoned"]]
-    if not strict_json.conforms(settings := run.get("settings", {}), {str: str}):
-        raise ValueError("its note of settings has another form")
-    return StepInfo(run["step"], run["parent"], abandoned, metrics, run["metric"], run["mode"], settings)
+    later = {name: run[name] for name in _LATER_STEP_FIELDS if name in run}
+    for name, value in later.items():
+        if not strict_json.conforms(value, _LATER_STEP_FIELDS[name]):
+            raise ValueError(f"the {name!r} of its step has another form")
+    later["writers"] = tuple(Shift(*each) for each in later.get("writers", ()))
+    return StepInfo(run["step"], run["parent"], abandoned, metrics, run["metric"], run["mode"], **later)

@@ -1,122 +1,204 @@
-"""A run's bookkeeping: which step to resume or load, whether a step may be saved, and what to prune."""
+"""The books of a run's writer: whether a step may be saved, what its manifest says, and what to prune."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import dataclasses
+import functools
+import os
+import secrets
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 
-from recordable.errors import MismatchError, NotFoundError, storage_errors
+from recordable.checkpoint.plan import PlacedTensor
+from recordable.errors import MismatchError, StorageError, storage_errors
 from recordable.format.layout import SaveId
-from recordable.format.manifest import StepInfo
+from recordable.format.manifest import Shift, StepInfo
 from recordable.logs import warn
-from recordable.runs.history import History, best
-from recordable.runs.prune import dead_saves, remove_steps
+from recordable.runs.health import diagnose
+from recordable.runs.history import History
+from recordable.runs.mirror import Mirror
+from recordable.runs.pairing import another_writer, merged
+from recordable.runs.prune import Housekeeper, clear_leftovers
 from recordable.runs.retention import Retention
+from recordable.runs.step import Step
+from recordable.runs.timeline import Stretches, Timeline
 from stores import Location
+
+_MOST_SHIFTS = 100
+
+
+@functools.cache
+def _process_id(pid: int) -> str:
+    """How the id of each writer in this process begins. Jobs in containers all have the same pid."""
+    return secrets.token_hex(4)
+
+
+@dataclass(frozen=True)
+class _Resumed:
+    step: int
+    mirror: History | None
+    went_back: Stretches
 
 
 class Ledger:
-    """Of several ranks, only rank 0 decides with it."""
+    """Its methods are called in `Turns`, and of several ranks only on rank 0. None of them waits for the mirror."""
 
-    def __init__(self, folder: Location, retention: Retention) -> None:
-        self.history, self._retention = History(folder), retention
-        self._resumed_at: int | None = None
+    def __init__(self, folder: Location, rules: Retention, mirror: Mirror | None) -> None:
+        self._rules, self._mirror, self._housekeeper = rules, mirror, Housekeeper(rules)
+        self._local = History(folder)
+        """As of the last `save` or `resume`."""
+        self._head: Step | None = None
+        """The last step that this job saved, or found when it took over."""
+        self._has_taken_over = False
+        self._resumed: _Resumed | None = None
+        self._leftovers: History | None = None
+        self._is_prune_due = False
+        self._shift_id = secrets.token_hex(4)
         self._written: set[int] = set()
-        self._has_warned = False
+        self._warnings: list[str] = []
+        self._has_warned_of_metric = False
 
-    def at(self, folder: Location) -> Ledger:
-        """The ledger of a folder under the same rules, which is this one for its own folder."""
-        return self if folder == self.history.folder else Ledger(folder, self._retention)
-
-    def steps(self) -> list[int]:
-        with self._current() as history:
-            return [step.number for step in history.steps() if not step.is_abandoned]
-
-    def latest(self) -> int:
-        with self._current() as history:
-            return history.latest()
-
-    def best(self) -> int:
-        with self._current() as history:
-            rules = self._retention if self._retention.metric else history.info(history.latest())
-            if rules is None or rules.metric is None or rules.mode is None:
-                raise ValueError("To find the best step, give the Run a `metric` and a `mode`.")
-            ranked = best(history.steps(with_metrics=True), rules.metric, rules.mode)
-        if not ranked:
-            raise NotFoundError(
-                f"No step in {history.folder} has a value for {rules.metric!r} in its `metrics`.",
-                file=history.folder,
-            )
-        return ranked[0].number
-
-    def existing(self, step: int) -> int:
-        with self._current() as history:
-            if step in history.save_ids or step in history.orphaned:
-                return step
-        nearest = sorted(sorted(history.save_ids, key=lambda other: abs(other - step))[:10])
-        raise NotFoundError(
-            f"{history.folder} has no step {step}.", file=history.folder, remedy=f"The nearest are {nearest}."
+    def resumed(
+        self, step: Step | None, local: History, mirror: History | None, went_back: Stretches
+    ) -> None:
+        """Take over the run as it was when `step` was chosen."""
+        self._resumed, self._shift_id = (
+            _Resumed(step.number if step else 0, mirror, went_back),
+            secrets.token_hex(4),
         )
-
-    def resumable(self, step: int | None) -> list[int]:
-        """The steps to try, newest first. One that lost its manifest is among them, so that it is reported."""
-        if step is not None:
-            return [self.existing(step)]
-        steps = self.steps()
-        lost = [number for number in sorted(self.history.orphaned) if not steps or number > steps[-1]]
-        return [*steps, *lost][::-1]
-
-    def note_resumed(self, step: int | None) -> list[tuple[int, int]]:
-        self._resumed_at = step or 0
-        if step is not None:
-            with storage_errors(f"read {self.history.folder}"):
-                self.history.go_back(step)
-        return self.history.went_back
+        self._take_over(local, merged(local, mirror).head)
+        self._is_prune_due = (
+            step is not None and not went_back
+        )  # The last job may have been killed before it could.
+        if self._mirror and mirror:
+            self._mirror.resumed(local, mirror)
+            if step and step.run == local.folder and not went_back and step.sequence >= mirror.last_sequence:
+                self._mirror.send(step)
 
     def begin(self, step: int, metrics: Mapping[str, float]) -> tuple[StepInfo, int]:
-        """What a new step's manifest says, and the lowest sequence number that it can have."""
-        with self._current(thoroughly=False) as history:
-            self._check_order(step)
-            rules, parent = self._retention, history.tip()
-            if step == parent and (earlier := history.info(step)):
-                # Saving the latest step again keeps its metrics, so keep_best still ranks it.
-                metrics = {**earlier.metrics, **metrics}
-            info = StepInfo(step, parent, history.abandoned(), metrics, rules.metric, rules.mode)
+        """Make room for a new step. Return what its manifest says so far, and its lowest sequence number."""
+        if self._mirror:
+            self._mirror.check()
+        with storage_errors(f"read {self._local.folder}"):
+            self.check_is_only_writer()
+            timeline = self._timeline()
+            self._check_order(step, timeline)
+            info = self._describe(step, metrics, timeline)
+        mirror = self._resumed and self._resumed.mirror
+        sequence = max(
+            timeline.last_sequence + 1, *(each.next_sequence for each in (self._local, mirror) if each)
+        )
         self._written.add(step)
-        return info, history.last_sequence + 1
+        if self._leftovers and clear_leftovers(self._leftovers):
+            self._leftovers = None
+        if self._is_prune_due:
+            self.prune()
+        return info, sequence
 
-    def add_and_prune(self, save_id: SaveId, info: StepInfo) -> None:
-        history, rules = self.history, self._retention
-        history.add(save_id, info)
-        with storage_errors(f"prune {history.folder}, although step {info.step} is saved"):
-            steps = history.steps(with_metrics=bool(rules.keep_best))
-            expired = rules.expired(steps)
-            is_blind = rules.keep_best and not any(rules.metric in step.metrics for step in steps)
-            if expired and is_blind and not self._has_warned:
-                self._has_warned = True
-                warn(f"No step has {rules.metric!r} in its `metrics` so far, so `keep_best` keeps none.")
-            remove_steps(history, [*expired, *dead_saves(history)])
+    def check_is_only_writer(self) -> None:
+        local = self._local.refreshed(thoroughly=False)
+        if not self._has_taken_over:
+            self._take_over(local, local.timeline().head)
+        new = (step for number, step in local.steps.items() if step is not self._local.steps.get(number))
+        if foreign := [step.number for step in new if self._is_foreign(step)]:
+            raise another_writer(local.folder, max(foreign))
+        self._local = local
 
-    def _check_order(self, step: int) -> None:
-        history = self.history
-        if self._resumed_at is None:
-            others = {*history.save_ids, *history.orphaned} - self._written
-            if step <= max(others, default=-1):
-                raise MismatchError(
-                    f"{history.folder} already has step {max(others)}, so saving step {step} would spoil "
-                    "that run.",
-                    file=history.folder,
-                    remedy="Call `resume` first, or use another folder.",
-                )
-        elif step < self._resumed_at:
-            raise MismatchError(
-                f"This run resumed at step {self._resumed_at}, so it cannot save step {step}.",
-                file=history.folder,
-                remedy="Count on from what `resume` returns, or go back with `resume(state, step=...)`.",
+    def complete(self, info: StepInfo, save_id: SaveId, with_nan: Collection[PlacedTensor]) -> StepInfo:
+        """Just before the commit."""
+        self.check_is_only_writer()
+        health = diagnose(info.step, with_nan, self._timeline())
+        self._warnings = [health.warning] * bool(health.warning)
+        writer, shifts = _process_id(os.getpid()) + self._shift_id, list(info.writers)
+        first = shifts.pop().first if shifts and shifts[-1].writer == writer else save_id.number
+        writers = (*shifts, Shift(first, save_id.number, writer))[-_MOST_SHIFTS:]
+        return dataclasses.replace(info, writers=writers, healthy=health.is_healthy, nan=health.nan)
+
+    def committed(self, info: StepInfo, save_id: SaveId) -> None:
+        step = self._head = Step(self._local.folder, info.step, save_id, info)
+        self._local = self._local.with_step(step)
+        before = self._local
+        if self._mirror:
+            self._mirror.send(step)
+        self.prune()
+        for message in self._warnings:
+            warn(message)
+        self._warn_if_blind(before)
+
+    def prune(self) -> None:
+        held = self._mirror.held if self._mirror else None
+        self._local = self._housekeeper.prune(self._local, spared=[held])
+        self._is_prune_due = held is not None or self._housekeeper.is_failing
+
+    def close(self) -> None:
+        """Remove a step that was held back for the mirror."""
+        if self._is_prune_due and self._mirror and self._head and self._head.number in self._written:
+            with suppress(MismatchError, StorageError):
+                self.check_is_only_writer()
+                self.prune()
+
+    def _take_over(self, local: History, head: Step | None) -> None:
+        self._local, self._leftovers, self._head, self._has_taken_over = local, local, head, True
+
+    def _is_foreign(self, step: Step) -> bool:
+        """Not so for one from `recordable.save`, nor for an earlier one that `recordable copy` has put back."""
+        if step.info is None:
+            return step.is_damaged
+        return not (
+            step.writer.startswith(_process_id(os.getpid())) or (self._head and self._head.follows(step))
+        )
+
+    def _timeline(self) -> Timeline:
+        local, head = self._local, self._head
+        if self._mirror and head and head.run == local.folder and head.sequence > local.last_sequence:
+            local = local.with_step(
+                head
+            )  # The disk was emptied under this job, and the mirror may have that step.
+        return (
+            merged(local, self._resumed.mirror, self._resumed.went_back)
+            if self._resumed
+            else local.timeline()
+        )
+
+    def _describe(self, step: int, metrics: Mapping[str, float], timeline: Timeline) -> StepInfo:
+        tip, earlier = timeline.tip, timeline.head.info if timeline.head else None
+        if tip and tip.number == step:
+            # Saving the latest step again keeps its metrics, so keep_best still ranks it.
+            metrics = {**tip.metrics, **metrics}
+        return StepInfo(
+            step,
+            tip.number if tip else None,
+            timeline.abandoned,
+            metrics,
+            self._rules.metric,
+            self._rules.mode,
+            id=(earlier.id if earlier else None) or secrets.token_hex(8),
+            writers=earlier.writers if earlier else (),
+            forked=timeline.has_forked,
+            lost=tuple(number for number in sorted(timeline.lost) if number != step),
+        )
+
+    def _check_order(self, step: int, timeline: Timeline) -> None:
+        folder, remedy = self._local.folder, "To go back, call `resume(state, step=...)`."
+        others = {*self._local.steps, *self._local.lost} - self._written
+        if self._resumed is None and step <= max(others, default=-1):
+            problem = f"{folder} already has step {max(others)}, so saving step {step} would spoil that run."
+            remedy = "Call `resume` first, or use another folder."
+        elif self._resumed and step < self._resumed.step:
+            problem = f"This run resumed at step {self._resumed.step}, so it cannot save step {step}."
+            remedy = f"Count on from what `resume` returns. {remedy}"
+        elif timeline.tip and step < timeline.tip.number:
+            problem = f"This run has saved step {timeline.tip.number}, so it cannot save step {step}."
+        else:
+            return
+        raise MismatchError(problem, file=folder, remedy=remedy)
+
+    def _warn_if_blind(self, before: History) -> None:
+        metric, has_pruned = self._rules.metric, len(self._local.steps) < len(before.steps)
+        if self._rules.keep_best and has_pruned and not self._has_warned_of_metric:
+            self._has_warned_of_metric = not any(
+                metric in step.metrics for step in before.timeline().distinct()
             )
-
-    @contextmanager
-    def _current(self, *, thoroughly: bool = True) -> Iterator[History]:
-        with storage_errors(f"read {self.history.folder}"):
-            self.history.refresh(thoroughly=thoroughly)
-            yield self.history
+            if self._has_warned_of_metric:
+                warn(f"No step has {metric!r} in its `metrics` so far, so `keep_best` keeps none.")

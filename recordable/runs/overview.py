@@ -10,8 +10,8 @@ from typing import Literal
 from recordable.checkpoint.parallel import in_parallel
 from recordable.errors import CorruptError, MismatchError, NotFoundError, storage_errors
 from recordable.format import layout
-from recordable.format.manifest import Manifest
-from recordable.runs.history import History, best
+from recordable.runs.history import History
+from recordable.runs.step import Step
 from stores import Location
 
 
@@ -22,6 +22,7 @@ class Listed:
     created: datetime | None = None
     size: int | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
+    healthy: bool = True
 
 
 @dataclass(frozen=True)
@@ -47,16 +48,13 @@ def history_of(folder: Location) -> History:
         raise NotFoundError(
             f"There is no run at {folder}: it has no step-* folders.", file=folder, remedy="Check the path."
         )
-    history = History(folder)
-    history.refresh()
-    return history
+    return History(folder).refreshed()
 
 
 def rating(history: History, metric: str | None, mode: str | None) -> tuple[str | None, str | None]:
     """The given metric and mode, or else those that the run's newest steps were saved with."""
-    steps = history.steps()
-    infos = (history.info(step.number) for step in reversed(steps))
-    if (stored := next(filter(None, infos), None)) and metric in (None, stored.metric):
+    head = history.timeline().head
+    if head and (stored := head.info) and metric in (None, stored.metric):
         return stored.metric, mode or stored.mode
     return metric, mode
 
@@ -65,43 +63,36 @@ def list_run(folder: Location, metric: str | None = None, mode: str | None = Non
     """Reads only the manifests, so it sees no damage in other files."""
     with storage_errors(f"read {folder}"):
         history = history_of(folder)
-        steps = history.steps()
-        found = in_parallel(lambda step: _listed(history, step.number), steps, folder.store.threads)
+        steps = sorted(history.steps.values(), key=lambda step: step.key)
+        found = dict(zip(steps, in_parallel(_listed, steps, folder.store.threads), strict=True))
+        timeline = history.timeline()
         chosen, mode = rating(history, metric, mode)
-        latest = None if _has_lost_its_latest(history) else history.tip()
-    present = [(step, each) for step, each in zip(steps, found, strict=True) if each]
-    if metric is not None and not any(metric in each.metrics for _, each in present):
-        names = ", ".join(sorted({name for _, each in present for name in each.metrics})) or "none"
+        ranked = timeline.ranked(chosen, mode) if chosen and mode else []
+    if metric is not None and not any(metric in step.metrics for step in steps):
+        names = ", ".join(sorted({name for step in steps for name in step.metrics})) or "none"
         raise NotFoundError(
             f"No step in {folder} has the metric {metric!r}.",
             file=folder,
             remedy=f"The run's metrics are: {names}.",
         )
-    rated = [replace(step, metrics=each.metrics) for step, each in present]
-    ranked = best(rated, chosen, mode) if chosen and mode else []
+    counting = {*timeline.counting}
     listed = [
-        replace(each, state="abandoned") if step.is_abandoned and each.state == "saved" else each
-        for step, each in present
+        replace(each, state="abandoned") if step not in counting and each.state == "saved" else each
+        for step, each in found.items()
+        if each
     ]
-    listed += [Listed(number, "damaged") for number in sorted(history.orphaned)]
+    listed += [Listed(number, "damaged") for number in sorted(history.lost)]
     listed += [Listed(number, "unfinished") for number in sorted(history.unfinished)]
+    tip = timeline.tip
+    latest = tip.number if tip and all(number < tip.number for number in timeline.newly_lost()) else None
     return Listing(listed, latest, ranked[0].number if ranked else None, chosen, mode)
 
 
-def _has_lost_its_latest(history: History) -> bool:
+def _listed(step: Step) -> Listed | None:
     try:
-        history.latest()
-    except (CorruptError, NotFoundError):
-        return True
-    return False
-
-
-def _listed(history: History, number: int) -> Listed | None:
-    try:
-        manifest = Manifest.read(history.location(number) / history.save_ids[number].manifest)
+        manifest = step.read_manifest()
     except FileNotFoundError:  # The job has pruned it meanwhile.
         return None
     except (CorruptError, EOFError):
-        return Listed(number, "damaged")
-    metrics = manifest.run.metrics if manifest.run else {}
-    return Listed(number, "saved", manifest.created, manifest.size, metrics)
+        return Listed(step.number, "damaged")
+    return Listed(step.number, "saved", manifest.created, manifest.size, step.metrics, step.is_healthy)

@@ -6,35 +6,99 @@ so it is safe beside a running job.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from recordable.checkpoint import commit
-from recordable.checkpoint.handle import Commit
 from recordable.checkpoint.parallel import in_parallel
 from recordable.errors import CorruptError, NotFoundError, problem_of, storage_errors
 from recordable.format import layout
 from recordable.format.layout import SaveId
+from recordable.logs import warn
 from recordable.runs.history import History
 from recordable.runs.retention import Retention
+from recordable.runs.step import Step
+from stores import Entry
+
+_MOST_FAILURES = 3
 
 
 def dead_saves(history: History) -> list[int]:
     """Steps that never finished, or were being removed, and that a later save has passed."""
-    save_ids = {
-        number: layout.all_saves(history.location(number).list()) for number in sorted(history.unfinished)
-    }
-    return [
-        number for number, found in save_ids.items() if all(r.number <= history.last_sequence for r in found)
-    ]
+    last = history.last_sequence
+    return sorted(
+        number for number, saves in history.unfinished.items() if all(s.number <= last for s in saves)
+    )
 
 
-def remove_steps(history: History, numbers: Iterable[int]) -> None:
-    last_sequence = history.last_sequence
-    for number in numbers:
-        commit.remove(history.location(number), up_to=last_sequence)
-        history.save_ids.pop(number, None)
-        history.unfinished.discard(number)
+def remove_step(history: History, number: int) -> None:
+    """What has been saved there since the history was read is spared."""
+    step, last = history.steps.get(number), history.last_sequence
+    commit.remove(history.location(number), up_to=max(step.sequence, last - 1) if step else last)
+
+
+class Housekeeper:
+    """Prunes for a job, which a failure here must not end. What stays is tried again the next time."""
+
+    def __init__(self, rules: Retention) -> None:
+        self._rules, self.is_failing, self._has_cancelled_uploads = rules, False, False
+
+    def prune(self, history: History, spared: Container[int | None] = ()) -> History:
+        """Return what is left. The newest steps are tried first, so that stuck ones hold up no others."""
+        removed, failures = list[int](), list[Exception]()
+        with _noted_in(failures):
+            unwanted = [
+                *dead_saves(history),
+                *(step.number for step in self._rules.expired(history.timeline())),
+            ]
+            for number in reversed(unwanted):
+                if number not in spared and len(failures) < _MOST_FAILURES:
+                    with _noted_in(failures):
+                        remove_step(history, number)
+                        removed.append(number)
+        if failures and not self.is_failing:
+            warn(
+                f"Could not prune {history.folder}, so older steps stay until a later save can: {failures[0]}"
+            )
+        self.is_failing = bool(failures)
+        if history.steps and not self._has_cancelled_uploads:
+            self._has_cancelled_uploads = True
+            _cancel_dead_uploads(history)
+        return history.without(removed)
+
+
+@contextmanager
+def _noted_in(failures: list[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError) as error:
+        failures.append(error)
+
+
+def clear_leftovers(history: History) -> bool:
+    """Delete the saves that were unfinished then, and still are. Return whether that worked.
+
+    It is for the one writer, before it needs the room. If it fails, pruning tries again, and tells.
+    """
+    failures: list[Exception] = []
+    for number, saves in history.attempts.items():
+        with _noted_in(failures):
+            commit.clear_attempts(history.location(number), saves.__contains__)
+            history.folder.store.delete(history.location(number).path)
+    return not failures
+
+
+def _cancel_dead_uploads(history: History) -> None:
+    """A save that was killed before its first file was whole leaves nothing else, not even its step's folder."""
+
+    def is_dead(path: str) -> bool:
+        step, save, *_ = (Entry(name, True) for name in (*path.split("/"), ""))
+        saves = layout.all_saves([save]) if layout.step_numbers([step]) else []
+        return any(each.number <= history.last_sequence for each in saves)
+
+    with suppress(OSError):
+        history.folder.store.cancel_uploads(history.folder.path, is_dead)
 
 
 @dataclass(frozen=True)
@@ -54,47 +118,44 @@ class Pruning:
 def plan_pruning(history: History, rules: Retention) -> Pruning:
     """Refuses where following the rules could cost the run its only good, or its best, step."""
     with storage_errors(f"read {history.folder}"):
-        steps = history.steps(with_metrics=bool(rules.keep_best))
-        if rules.keep_best and not any(rules.metric in step.metrics for step in steps):
+        timeline = history.timeline()
+        expired = [step.number for step in rules.expired(timeline)]
+        if rules.keep_best and not any(rules.metric in step.metrics for step in timeline.steps):
             raise NotFoundError(
                 f"No step in {history.folder} has the metric {rules.metric!r}.",
                 file=history.folder,
                 remedy="Check its name.",
             )
-        if expired := rules.expired(steps):
-            _check_latest(history)
-        kept = [step.number for step in steps if step.number not in expired]
-        litter = in_parallel(lambda number: _litter(history, number), kept, history.folder.store.threads)
-        # An empty folder takes no room, and may be the very start of a save.
-        dead = [number for number in dead_saves(history) if history.location(number).list()]
-    littered = [number for number, found in zip(kept, litter, strict=True) if found]
-    return Pruning(kept, expired, dead, littered, sorted(history.unfinished - {*dead}))
+        if expired:
+            _check_sound(timeline.latest())
+        kept = [step for step in timeline.steps if step.number not in expired]
+        litter = in_parallel(_litter, kept, history.folder.store.threads)
+    # An empty folder takes no room, and may be the very start of a save.
+    dead = [number for number in dead_saves(history) if history.unfinished[number]]
+    littered = [step.number for step, found in zip(kept, litter, strict=True) if found]
+    return Pruning(
+        [step.number for step in kept], expired, dead, littered, sorted({*history.unfinished} - {*dead})
+    )
 
 
 def prune(history: History, pruning: Pruning) -> None:
     with storage_errors(f"prune {history.folder}"):
-        remove_steps(history, [*pruning.expired, *pruning.dead])
-        for number in pruning.littered:
-            folder = history.location(number)
-            for save_id in _litter(history, number):
-                folder.store.delete_tree((folder / save_id.staging).path)
+        for number in (*pruning.expired, *pruning.dead):
+            remove_step(history, number)
+        for step in map(history.steps.__getitem__, pruning.littered):
+            commit.clear_attempts(step.folder, step.save_id.__gt__)
 
 
-def _check_latest(history: History) -> None:
-    folder = history.location(history.latest())
-    latest = Commit.among(folder, folder.list())
+def _check_sound(latest: Step) -> None:
     try:
-        faults = latest.open().files.faults() if latest else []
+        faults = latest.open().files.faults()
     except CorruptError as error:
         faults = [error]
-    if latest and faults and latest.is_current():  # Otherwise the job has saved a later one meanwhile.
+    if faults and not latest.is_gone():  # Otherwise the job has saved a later one meanwhile.
         problem = f"Nothing was removed, because the latest step is damaged: {problem_of(faults[0])}"
         raise CorruptError(problem, file=faults[0].file, remedy=faults[0].remedy)
 
 
-def _litter(history: History, number: int) -> list[SaveId]:
-    """The attempts at a step that came before its checkpoint, and never published anything."""
-    entries = history.location(number).list()
-    names = {entry.name for entry in entries}
-    lower = (save_id for save_id in layout.all_saves(entries) if save_id < history.save_ids[number])
-    return [each for each in lower if names & {each.staging, each.manifest, each.retired} == {each.staging}]
+def _litter(step: Step) -> list[SaveId]:
+    """The attempts at a step that came before its checkpoint."""
+    return [each for each in commit.attempts(step.folder.list()) if each < step.save_id]

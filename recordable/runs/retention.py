@@ -1,26 +1,16 @@
-"""Which steps of a run to keep: pure functions of the steps, in the order of saving."""
+"""Which steps of a run to keep."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from recordable.runs.history import Step, best
-
-
-def last(steps: Sequence[Step], count: int) -> set[int]:
-    """Abandoned steps take no place from the others, but go only as newer ones are written."""
-    counting = [step for step in steps if not step.is_abandoned]
-    return {step.number for step in (*counting[-count:], *steps[-count:])}
-
-
-def every(steps: Sequence[Step], period: int) -> set[int]:
-    return {step.number for step in steps if step.number % period == 0}
+from recordable.runs.step import Step, read_manifests
+from recordable.runs.timeline import Timeline
 
 
 @dataclass(frozen=True)
 class Retention:
-    """The union of its rules, and always the latest step. With no rule, everything."""
+    """The union of its rules, and always the latest step and the last good ones. With no rule, everything."""
 
     keep_last: int | None = None
     keep_best: int | None = None
@@ -38,12 +28,24 @@ class Retention:
         if self.metric is not None and self.mode not in ("min", "max"):
             raise ValueError(f"`metric` needs mode='min' or mode='max', not {self.mode!r}.")
 
-    def expired(self, steps: Sequence[Step]) -> list[int]:
+    def landmarks(self, timeline: Timeline) -> list[Step]:
+        """The steps that are kept for another reason than being recent, the hardest to do without first."""
+        kept = [timeline.newest_healthy()]
+        if self.keep_best and self.metric and self.mode:
+            kept += timeline.ranked(self.metric, self.mode)[: self.keep_best]
+        if self.metric:
+            kept.append(timeline.newest_rated(self.metric))
+        if self.keep_every:
+            kept += [step for step in timeline.steps if step.number % self.keep_every == 0]
+        return list(dict.fromkeys(filter(None, kept)))
+
+    def expired(self, timeline: Timeline) -> list[Step]:
+        """Never one with a damaged manifest, which may have been the best."""
         if not (self.keep_last or self.keep_best or self.keep_every):
             return []
-        kept = last(steps, self.keep_last or 1)
-        if self.keep_every:
-            kept |= every(steps, self.keep_every)
-        if self.keep_best and self.metric and self.mode:
-            kept |= {step.number for step in best(steps, self.metric, self.mode)[: self.keep_best]}
-        return [step.number for step in steps if step.number not in kept]
+        kept = {step.key for step in self.landmarks(timeline)}
+        # Abandoned steps take no place from the others, but go only as newer ones are written.
+        for steps in (timeline.distinct(), timeline.steps):
+            kept.update([*dict.fromkeys(step.key for step in steps)][-(self.keep_last or 1) :])
+        read_manifests(expired := [step for step in timeline.steps if step.key not in kept])
+        return [step for step in expired if not step.is_damaged]

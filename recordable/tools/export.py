@@ -126,7 +126,11 @@ def _write_atomically(file: File, target: Location) -> None:
     draft = f"{target.path}.{secrets.token_hex(4)}.tmp" if target.local_path else target.path
     try:
         with progress("Exporting", file.size) as advance:
-            store.write(draft, file.size, HashedChunks(file, aligned_buffer(CHUNK), advance))
+            store.write(
+                draft,
+                file.size,
+                HashedChunks(file, aligned_buffer(CHUNK), lambda _file, _offset, block: advance(len(block))),
+            )
         if draft != target.path:
             os.replace(draft, target.path)
             store.sync(os.path.dirname(target.path))
