@@ -79,7 +79,7 @@ class Patience:
             self._brief_until = time.monotonic() + BRIEF_ATTEMPTS * self._brief
         if isinstance(error, StalledError):
             return LastingError(
-                f"the server took and sent no data for {silence:.3g} s in all. Check the network, "
+                f"the server took and sent no data for {silence:.3g} s. Check the network, "
                 f"or set {VARIABLE} (now {self._total:g} s) to wait longer"
             )
         return LastingError(f"still failing after several attempts: {faults.summary(error)}")

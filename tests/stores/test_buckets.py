@@ -218,10 +218,9 @@ def test_the_class_that_gcsfs_gives_its_users_works_and_knows_the_kinds_of_bucke
     from gcsfs.extended_gcsfs import ExtendedGcsFileSystem
 
     # With a plain HTTP endpoint, it takes every bucket for a flat one without asking Google.
-    fs = ExtendedGcsFileSystem(**gcs_place.options, use_listings_cache=False, finalize_on_close=True)
-    monkeypatch.setattr(gcs.GcsDriver, "connect", lambda self, address: fs)
+    monkeypatch.setattr(fsspec, "filesystem", lambda scheme, **options: ExtendedGcsFileSystem(**options))
     monkeypatch.setattr(gcs, "COMPOSE_FROM", 9 * MIB)
-    assert callable(fs._is_zonal_bucket) and callable(fs._is_bucket_hns_enabled)
+    assert {"_is_zonal_bucket", "_is_bucket_hns_enabled"} <= {*dir(ExtendedGcsFileSystem)}
     root = gcs_place.location
     for call in CALLS.values():
         call(put(root / "file"))
