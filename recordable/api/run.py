@@ -240,7 +240,7 @@ class Run:
             state, self._resume_options, selection, rules, strict, attributes, generators=RngState()
         )
         which, collective = _which("latest" if step is None else step), self._collective()
-        with self._writer.turns.lock:
+        with self._writer.queue.lock:
             self.wait()
             is_going_back = self._as_built is not None and self._as_built.is_of(state)
             as_built = None if is_going_back else AsBuilt(state, attributes=attributes)

@@ -1,7 +1,7 @@
 """How a `Run` saves a step, so that no thread, Ctrl-C or signal handler can lose or mix one.
 
-A save takes two `Turn`s: one to begin, and one to write, commit and prune. Between them the caller encodes the
-state, which changes nothing in the run. If a signal handler saves in that gap, the second turn is refused and the
+A save takes two queued tasks: one to begin, and one to write, commit and prune. Between them the caller encodes the
+state, which changes nothing in the run. If a signal handler saves in that gap, the second task is refused and the
 save starts again, just as if the signal had come a moment before it.
 """
 
@@ -26,16 +26,15 @@ from recordable.engine.context import SaveContext
 from recordable.engine.encoder import Content
 from recordable.errors import CorruptError, MismatchError, NotFoundError, StorageError, UnsupportedError
 from recordable.format import layout
-from recordable.format.layout import SaveId
 from recordable.format.manifest import FileInfo, Manifest, StepInfo
 from recordable.runs.ledger import Ledger
 from recordable.runs.mirror import Mirror
-from recordable.runs.turns import Turn, Turns
 from recordable.runs.unattended import Failures
+from recordable.runs.write_queue import QueuedTask, WriteQueue
 from recordable.settings import Options
 from stores import Location
 
-Request = tuple[int, dict[str, float]]
+StepRequest = tuple[int, dict[str, float]]
 """A step's number and its metrics."""
 
 
@@ -54,24 +53,24 @@ class RunWriter:
         self._snapshots = Snapshots() if background else None
         self._background_collective: Collective | None = None
         self._sound_files: set[tuple[FileInfo, str]] = set()
-        self._turns = Turns.of(folder)
+        self._queue = WriteQueue.of(folder)
         self._is_talking = False
         """Whether the caller's thread is in the middle of a series of calls that all ranks make together."""
 
     @property
-    def turns(self) -> Turns:
-        self._turns = Turns.of(self._folder)
-        return self._turns
+    def queue(self) -> WriteQueue:
+        self._queue = WriteQueue.of(self._folder)
+        return self._queue
 
     def wait(self) -> None:
-        self.turns.wait()
+        self.queue.wait()
         self._failures.raise_first()
 
     def save(
-        self, request: Callable[[], Request], content: Content, options: Options, collective: Collective
+        self, request: Callable[[], StepRequest], content: Content, options: Options, collective: Collective
     ) -> SaveContext:
         """Return what encoding found. `request` checks this rank's arguments."""
-        with self.turns.lock:
+        with self.queue.lock:
             self.wait()
             if self._is_talking:
                 raise UnsupportedError(
@@ -88,7 +87,7 @@ class RunWriter:
         return context
 
     def close(self) -> None:
-        self.turns.wait()
+        self.queue.wait()
         self._snapshots = self._snapshots and Snapshots()
         if self._background_collective:
             self._background_collective.close()
@@ -96,99 +95,75 @@ class RunWriter:
         try:
             if self._mirror:
                 self._mirror.finish()
-                self.turns.take(pruning := Turn(self._ledger.close))
-                pruning.result()
+                with self.queue.lock:
+                    self.queue.append(pruning := QueuedTask(self._ledger.close))
+                    pruning.result()
         finally:
             self._failures.raise_first()
 
     def _try_to_save(
-        self, given: list[Request], content: Content, options: Options, collective: Collective
+        self, given: list[StepRequest], content: Content, options: Options, collective: Collective
     ) -> SaveContext | None:
-        turns, beginning = self.turns, Turn(functools.partial(self._begin, given))
-        turns.take(beginning)
+        """None if a signal handler's save came between."""
+        self.queue.append(beginning := QueuedTask(functools.partial(self._begin, given)))
         try:
-            info, sequence = collective.on_rank0(beginning.result)
             beginning.join()
-            saving = PendingSave(
+            info, sequence = collective.on_rank0(beginning.result)
+            content, folder = (
                 dataclasses.replace(content, run=info),
                 self._folder / layout.step_name(info.step),
-                options,
-                collective,
-                lowest_number=sequence,
-                snapshots=self._snapshots,
+            )
+            saving = PendingSave(
+                content, folder, options, collective, lowest_number=sequence, snapshots=self._snapshots
             )
         except Exception:
-            if beginning.next:  # The handler's save may have cleared this one's files.
+            if beginning.next:  # That save may have cleared this one's files.
                 return None
             raise
-        extras = _StepExtras(self._ledger, functools.partial(self._reuse, info.parent))
-        run_second_turn = self._leave_to_background if self._snapshots else self._see_through
-        if run_second_turn(functools.partial(turns.follow, beginning), saving, extras, collective):
+        step = StepSave(saving, self._ledger, functools.partial(self._reuse, info.parent))
+        go_on = self._leave_to_background if self._snapshots else self._see_through
+        if go_on(beginning, step, collective):
             return saving.context
         shielded(saving.discard)
         return None
 
-    def _begin(self, given: list[Request]) -> Any:
+    def _begin(self, given: list[StepRequest]) -> Any:
         """Rank 0's metrics are the ones that are stored. The other ranks are given nothing."""
         if len(steps := {step for step, _ in given}) > 1:
             raise MismatchError(f"The ranks are saving different steps: {sorted(steps)}.")
         return self._ledger.begin(*given[0]) if given else None
 
-    def _see_through(
-        self,
-        start: Callable[[Turn[None]], bool],
-        saving: PendingSave,
-        extras: _StepExtras,
-        collective: Collective,
-    ) -> bool:
-        turn = Turn(progress.as_if_here(lambda: self._finish(saving, extras, collective)))
+    def _see_through(self, beginning: QueuedTask[Any], step: StepSave, collective: Collective) -> bool:
+        task = QueuedTask(progress.as_if_here(lambda: self._finish(step, collective)))
         try:
-            if not start(turn):
+            if not self.queue.follow(beginning, task):
                 return False
-            turn.join()
+            task.join()
         except BaseException:
-            saving.cancel()
-            self.turns.wait()
+            step.saving.cancel()
+            self.queue.wait()
             raise
-        turn.result()
+        task.result()
         return True
 
     def _leave_to_background(
-        self,
-        start: Callable[[Turn[None]], bool],
-        saving: PendingSave,
-        extras: _StepExtras,
-        collective: Collective,
+        self, beginning: QueuedTask[Any], step: StepSave, collective: Collective
     ) -> bool:
         background = self._background_collective = self._background_collective or collective.for_background()
-        snapshots = self._snapshots
 
         def finish() -> None:
             with self._failures.kept():
-                try:
-                    self._finish(saving, extras, background)
-                finally:
-                    if snapshots and saving.snapshot is not None:
-                        snapshots.give_back(saving.snapshot)
+                self._finish(step, background)
 
-        return start(Turn(finish))
+        return self.queue.follow(beginning, QueuedTask(finish))
 
-    def _finish(self, saving: PendingSave, extras: _StepExtras, collective: Collective) -> None:
+    def _finish(self, step: StepSave, collective: Collective) -> None:
         self._is_talking = False
         try:
-            is_committed = saving.finish(collective, extras)
-        except StorageError:
-            if collective.size == 1:
-                with suppress(StorageError):
-                    self._ledger.check_is_only_writer()  # Another job clears the files of a save that it passes.
-            raise
-        collective.on_rank0(self._account_for, saving.transaction.save_id, extras, is_committed)
-
-    def _account_for(self, save_id: SaveId, extras: _StepExtras, is_committed: bool) -> None:
-        if is_committed and extras.info:
-            self._ledger.committed(extras.info, save_id)
-        else:
-            self._ledger.check_is_only_writer()
+            step.finish(collective)
+        finally:
+            if self._snapshots and step.saving.snapshot is not None:
+                self._snapshots.give_back(step.saving.snapshot)
 
     def _reuse(self, parent: int | None) -> Reuse | None:
         if self._reuses and parent is not None:
@@ -199,11 +174,22 @@ class RunWriter:
         return None
 
 
-class _StepExtras(Extras):
-    def __init__(self, ledger: Ledger, reuse: Callable[[], Reuse | None]) -> None:
-        self._ledger, self._reuse, self._search = ledger, reuse, NanSearch()
-        self.info: StepInfo | None = None
-        """What was put in the manifest."""
+class StepSave(Extras):
+    """The second half of a step's save: write it while looking for NaNs, commit it, and enter it in the ledger."""
+
+    def __init__(self, saving: PendingSave, ledger: Ledger, reuse: Callable[[], Reuse | None]) -> None:
+        self.saving, self._ledger, self._reuse, self._search = saving, ledger, reuse, NanSearch()
+        self._info: StepInfo | None = None
+
+    def finish(self, collective: Collective) -> None:
+        try:
+            is_committed = self.saving.finish(collective, self)
+        except StorageError:
+            if collective.size == 1:
+                with suppress(StorageError):
+                    self._ledger.check_is_only_writer()  # Another job clears the files of a save that it passes.
+            raise
+        collective.on_rank0(self._enter if is_committed else self._ledger.check_is_only_writer)
 
     def reuse(self) -> Reuse | None:
         return self._reuse()
@@ -214,6 +200,11 @@ class _StepExtras(Extras):
     def findings(self) -> set[PlacedTensor]:
         return self._search.found
 
-    def complete(self, manifest: Manifest, save_id: SaveId, findings: Sequence[Any]) -> Manifest:
-        self.info = manifest.run and self._ledger.complete(manifest.run, save_id, set().union(*findings))
-        return dataclasses.replace(manifest, run=self.info)
+    def complete(self, manifest: Manifest, findings: Sequence[Any]) -> Manifest:
+        save_id = self.saving.transaction.save_id
+        self._info = manifest.run and self._ledger.complete(manifest.run, save_id, set().union(*findings))
+        return dataclasses.replace(manifest, run=self._info)
+
+    def _enter(self) -> None:
+        if self._info:
+            self._ledger.committed(self._info, self.saving.transaction.save_id)

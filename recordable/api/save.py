@@ -39,13 +39,18 @@ from recordable.format.manifest import FileInfo, Manifest
 from recordable.logs import human_size, log
 from recordable.settings import Options, Where, check_switches, resolve
 from stores import Location, locate
+from stores.system import native
+
+_ROOM_FOR_NAMES = 120
 
 
 class Scratch:
     """Local folders for the `save` methods that users write. Nothing is created until one asks."""
 
     def __init__(self, inside: Path | None = None) -> None:
-        self._inside = inside
+        # A user's code gets a plain path, which Windows limits. If that leaves it too little, TMPDIR will do.
+        deep = f"{inside}/{'x' * _ROOM_FOR_NAMES}"
+        self._inside = inside if native(deep) == deep else None
         self._made: list[Path] = []
 
     def make(self) -> Path:
@@ -69,7 +74,7 @@ class Extras:
     def findings(self) -> Any:
         """What this rank has to tell `complete` of those."""
 
-    def complete(self, manifest: Manifest, save_id: SaveId, findings: Sequence[Any]) -> Manifest:
+    def complete(self, manifest: Manifest, findings: Sequence[Any]) -> Manifest:
         """On rank 0, just before the commit, which it may still refuse."""
         return manifest
 
@@ -152,7 +157,7 @@ class PendingSave:
             except CorruptError:
                 problem = f"Rank 0 cannot see what the other ranks wrote to {self._folder}."
                 raise StorageError(problem, file=self._folder, remedy="Use a place that all share.") from None
-        manifest = extras.complete(manifest, self.transaction.save_id, [findings for _, findings in written])
+        manifest = extras.complete(manifest, [findings for _, findings in written])
         manifest = self.transaction.commit(manifest, written[0][0] | of_others)
         if self.transaction.may_be_committed:
             seconds = time.perf_counter() - self._started

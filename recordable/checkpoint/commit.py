@@ -105,11 +105,16 @@ class Transaction:
         return manifest
 
     def _make_room(self, error: BaseException) -> bool:
-        """On a full disk, delete the earlier saves that never published anything. Return whether there were any."""
+        """On a full disk, delete what killed saves have left. Return whether there was anything."""
         if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
             return False
         with suppress(OSError):
-            return bool(clear_attempts(self.folder, lambda save_id: save_id.number < self.save_id.number))
+            before = self.folder.list()
+            clear_attempts(self.folder, lambda save_id: save_id.number < self.save_id.number)
+            with self.folder.store.lock(self.folder.path) as locked:
+                if (committed := layout.committed_save(self.folder.list())) and committed < self.save_id:
+                    delete_below(self.folder, committed, locked)
+            return self.folder.list() != before
         return False
 
     def _check_still_staged(self, files: Mapping[str, FileInfo]) -> None:
@@ -178,7 +183,7 @@ class Transaction:
         """A later save deletes this one's files under it. That is no failure: this one came first."""
         try:
             yield
-        except OSError:
+        except Exception:
             with suppress(OSError):
                 if self._is_superseded():
                     self._give_way()
@@ -210,15 +215,12 @@ def attempts(entries: Sequence[Entry]) -> list[SaveId]:
     ]
 
 
-def clear_attempts(folder: Location, is_dead: Callable[[SaveId], bool]) -> list[SaveId]:
-    """Delete the `attempts` in a folder that `is_dead` accepts, and return them."""
+def clear_attempts(folder: Location, is_dead: Callable[[SaveId], bool]) -> None:
+    """Delete the `attempts` in a folder that `is_dead` accepts."""
     with suppress(FileNotFoundError), folder.store.lock(folder.path):
-        dead = list(filter(is_dead, attempts(folder.list())))
-        for save_id in dead:
+        for save_id in filter(is_dead, attempts(folder.list())):
             folder.store.delete((folder / f"{save_id.manifest}.tmp").path)
             folder.store.delete_tree((folder / save_id.staging).path)
-        return dead
-    return []
 
 
 def _check_same_class(file: Location, root_class: str) -> Manifest | None:

@@ -18,6 +18,7 @@ from recordable.format.arrays import Target
 from recordable.format.manifest import BLOCK, FileInfo, block_count
 from stores import Stat
 from stores.pages import aligned_buffer
+from stores.system import native
 
 T = TypeVar("T")
 
@@ -257,7 +258,7 @@ def check_is_inside(store: ReadableStore, path: str, folder: str) -> None:
 
 
 def _map(path: str, size: int) -> memoryview:
-    with open(path, "rb") as file:
+    with open(native(path), "rb") as file:
         if os.fstat(file.fileno()).st_size < size:
             raise EOFError
         return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY))

@@ -6,6 +6,7 @@ accelerator, and has its own time-out.
 
 from __future__ import annotations
 
+import atexit
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -146,3 +147,12 @@ def world() -> Collective:
     if _world is None or not _world.is_usable:
         _world = ProcessGroup()
     return _world
+
+
+@atexit.register
+def _let_go() -> None:
+    """Until a group is freed its threads live on, and one that drops a tensor as Python ends aborts the process."""
+    global _world
+    if _world:
+        _world.close()
+    _world = None

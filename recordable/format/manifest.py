@@ -89,7 +89,7 @@ class Package(NamedTuple):
     version: str
 
 
-class Shift(NamedTuple):
+class WriterSpan(NamedTuple):
     """The saves of one writer in a row: the first and last sequence number, and the writer's id."""
 
     first: int
@@ -112,8 +112,8 @@ class StepInfo:
     """Digests of settings as the script built them, by digests of their paths. Release 1.0 stored none."""
     id: str | None = None
     """Of the run. Release 1.0 stored none, nor any of the fields below."""
-    writers: Sequence[Shift] = ()
-    """The latest shifts that led to this step, which is the last save of the last."""
+    writers: Sequence[WriterSpan] = ()
+    """Those of the latest jobs that led to this step, oldest first. The last ends with this step."""
     forked: bool = False
     """Whether the run has ever gone on in two ways, so that its folder may hold steps of other `writers`."""
     lost: Sequence[int] = ()
@@ -278,5 +278,5 @@ def _parse_step(run: dict[str, Any]) -> StepInfo:
     for name, value in later.items():
         if not strict_json.conforms(value, _LATER_STEP_FIELDS[name]):
             raise ValueError(f"the {name!r} of its step has another form")
-    later["writers"] = tuple(Shift(*each) for each in later.get("writers", ()))
+    later["writers"] = tuple(WriterSpan(*each) for each in later.get("writers", ()))
     return StepInfo(run["step"], run["parent"], abandoned, metrics, run["metric"], run["mode"], **later)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from recordable.checkpoint.plan import PlacedTensor
 from recordable.errors import MismatchError, StorageError, storage_errors
 from recordable.format.layout import SaveId
-from recordable.format.manifest import Shift, StepInfo
+from recordable.format.manifest import StepInfo, WriterSpan
 from recordable.logs import warn
 from recordable.runs.health import diagnose
 from recordable.runs.history import History
@@ -25,7 +25,7 @@ from recordable.runs.step import Step
 from recordable.runs.timeline import Stretches, Timeline
 from stores import Location
 
-_MOST_SHIFTS = 100
+_MOST_WRITERS = 100
 
 
 @functools.cache
@@ -42,7 +42,7 @@ class _Resumed:
 
 
 class Ledger:
-    """Its methods are called in `Turns`, and of several ranks only on rank 0. None of them waits for the mirror."""
+    """Only the tasks of its `WriteQueue` call it, and `resume`, both on rank 0. It never waits for the mirror."""
 
     def __init__(self, folder: Location, rules: Retention, mirror: Mirror | None) -> None:
         self._rules, self._mirror, self._housekeeper = rules, mirror, Housekeeper(rules)
@@ -54,7 +54,7 @@ class Ledger:
         self._resumed: _Resumed | None = None
         self._leftovers: History | None = None
         self._is_prune_due = False
-        self._shift_id = secrets.token_hex(4)
+        self._writer_id = secrets.token_hex(4)
         self._written: set[int] = set()
         self._warnings: list[str] = []
         self._has_warned_of_metric = False
@@ -63,7 +63,7 @@ class Ledger:
         self, step: Step | None, local: History, mirror: History | None, went_back: Stretches
     ) -> None:
         """Take over the run as it was when `step` was chosen."""
-        self._resumed, self._shift_id = (
+        self._resumed, self._writer_id = (
             _Resumed(step.number if step else 0, mirror, went_back),
             secrets.token_hex(4),
         )
@@ -110,9 +110,9 @@ class Ledger:
         self.check_is_only_writer()
         health = diagnose(info.step, with_nan, self._timeline())
         self._warnings = [health.warning] * bool(health.warning)
-        writer, shifts = _process_id(os.getpid()) + self._shift_id, list(info.writers)
-        first = shifts.pop().first if shifts and shifts[-1].writer == writer else save_id.number
-        writers = (*shifts, Shift(first, save_id.number, writer))[-_MOST_SHIFTS:]
+        writer, spans = _process_id(os.getpid()) + self._writer_id, list(info.writers)
+        first = spans.pop().first if spans and spans[-1].writer == writer else save_id.number
+        writers = (*spans, WriterSpan(first, save_id.number, writer))[-_MOST_WRITERS:]
         return dataclasses.replace(info, writers=writers, healthy=health.is_healthy, nan=health.nan)
 
     def committed(self, info: StepInfo, save_id: SaveId) -> None:

@@ -77,11 +77,11 @@ class Step:
         """Whether the other is this step, or an earlier save of its history as far as `writers` can tell."""
         if other.key > self.key:
             return False
-        shifts = self.info.writers if self.info else ()
-        if other is self or not shifts or other.sequence < shifts[0].first or other.is_damaged:
+        spans = self.info.writers if self.info else ()
+        if other is self or not spans or other.sequence < spans[0].first or other.is_damaged:
             return True
         return any(
-            first <= other.sequence <= last and writer == other.writer for first, last, writer in shifts
+            first <= other.sequence <= last and writer == other.writer for first, last, writer in spans
         )
 
     def read_manifest(self) -> Manifest:

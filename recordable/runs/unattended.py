@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from recordable.logs import held_warnings, warn
-from recordable.runs.turns import Turns
+from recordable.runs.write_queue import WriteQueue
 
 to_finish: set[Callable[[], None]] = set()
 """Each is called at exit, once all saves are over. It hands what goes wrong to its `Failures`."""
@@ -60,7 +60,7 @@ class Failures:
 
 
 def _finish_all() -> None:
-    Turns.wait_for_all()
+    WriteQueue.wait_for_all()
     while to_finish:
         to_finish.pop()()
 

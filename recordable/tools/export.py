@@ -31,6 +31,7 @@ from recordable.progress import progress
 from recordable.settings import resolve
 from stores import Location
 from stores.pages import aligned_buffer
+from stores.system import native
 
 
 class Exported(NamedTuple):
@@ -132,7 +133,7 @@ def _write_atomically(file: File, target: Location) -> None:
                 HashedChunks(file, aligned_buffer(CHUNK), lambda _file, _offset, block: advance(len(block))),
             )
         if draft != target.path:
-            os.replace(draft, target.path)
+            os.replace(native(draft), native(target.path))
             store.sync(os.path.dirname(target.path))
     finally:
         if draft != target.path:

@@ -16,6 +16,7 @@ from fsspec.asyn import get_loop
 from stores.chunks import MIB
 from stores.protocol import Entry, Stat
 from stores.remote.credentials import find_secrets
+from stores.remote.jitter import leave_global_generator_alone
 from stores.remote.parallel import Budget
 from stores.remote.patience import Patience
 from stores.remote.traffic import observe
@@ -58,6 +59,7 @@ class Driver(ABC):
 
     def __init__(self, address: Address, patience: Patience) -> None:
         self.fs = self.connect(address)
+        leave_global_generator_alone()
         self.persist = patience.persist
         self.uploads = Budget(CONNECTIONS * PART_SIZE)
 

@@ -14,6 +14,7 @@ from recordable.check.hooks import SCRATCH_VARIABLE, SOCKET_VARIABLE
 from stores import locate
 from tests import processes
 from tests.cli.commands import cli, contents, make_run
+from tests.servers import Place
 
 JOB = Path(__file__).with_name("job.py")
 
@@ -138,3 +139,23 @@ def test_a_script_that_is_not_checked_imports_only_the_hooks(tmp_path):
         print(*sorted(name for name in sys.modules if name.startswith("recordable.check.")))
     """
     assert processes.run_code(code, cwd=tmp_path).split() == ["recordable.check.hooks"]
+
+
+@pytest.mark.slow
+def test_a_mirror_is_never_written_and_saves_by_the_clock_follow_a_count(check):
+    with recordable.Run(check.folder / "gone", mirror=check.folder / "teacher") as teacher:
+        teacher.save(3, {"weight": torch.ones(1)})
+    make_run(Place(str(check.folder / "far")), [1.0])
+    command = check.script("""
+        state = {"weight": torch.zeros(1)}
+        rate = recordable.Run("empty", mirror="teacher").load()["weight"]
+        with recordable.Run("run", mirror="far", interval=3600, keep_last=1) as run:
+            for step in range(run.resume(state), 20):
+                state["weight"] += rate * torch.rand(1)
+                if run.due:
+                    run.save(step + 1, state)
+                    assert recordable.inspect("far").step == step + 1
+    """)
+    before = contents(locate(check.folder))
+    assert check.report(*command, code=0)["outcome"] == "exact"
+    assert contents(locate(check.folder)) == before

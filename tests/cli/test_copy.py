@@ -24,6 +24,7 @@ from tests.cli.commands import (
     save,
     small_state,
 )
+from tests.runs.parts import released_run
 from tests.servers import Place
 
 
@@ -194,14 +195,30 @@ def test_two_runs_are_never_mixed(source, local_place, is_fork):
     assert contents(local_place.location) == before
 
 
-def test_a_target_with_no_step_in_common_takes_the_users_word(source, local_place):
+def test_a_target_that_has_fallen_far_behind_is_known_by_the_runs_id(source, local_place):
     make_run(source, [1])
     cli("copy", source, local_place)
     make_run(source, [2])
     cli("prune", source, "--keep-last", 1)
-    assert "no step in common" in cli("copy", source, local_place, code=2).err
-    assert outcomes(source, local_place, "--replace") == {20: "copied"}
+    assert outcomes(source, local_place) == {20: "copied"}
     assert open_run(local_place).steps() == [10, 20]
+
+
+def test_a_fork_is_seen_although_the_source_has_pruned_its_start(source, local_place):
+    make_run(source, [1])
+    cli("copy", source, local_place)
+    make_run(local_place, [5])
+    make_run(source, [2, 3])
+    cli("prune", source, "--keep-last", 1)
+    assert "different histories" in cli("copy", source, local_place, "--replace", code=2).err
+
+
+def test_a_target_with_no_id_and_no_step_in_common_takes_the_users_word(source, local_place):
+    released_run(source.url)
+    cli("copy", source, local_place)
+    open_run(source, keep_last=1).save(5, small_state())
+    assert "no step in common" in cli("copy", source, local_place, code=2).err
+    assert outcomes(source, local_place, "--replace") == {5: "copied"}
 
 
 def test_runs_checkpoints_and_parts_are_not_confused(source, local_place, tmp_path):

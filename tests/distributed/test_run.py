@@ -170,3 +170,75 @@ def train_during_a_background_save(where):
 def test_a_background_save_has_a_group_of_its_own_while_training_goes_on(tmp_path):
     expected, _ = on_ranks(2, train_during_a_background_save, tmp_path)
     assert job.contents(recordable.load(tmp_path)) == expected
+
+
+def due_on_one_rank(where):
+    return Run(where, distributed=True, interval=1e9).due, Run(
+        where, distributed=True, interval=dist.get_rank() * 1e9
+    ).due
+
+
+def test_the_ranks_agree_on_when_a_save_is_due(tmp_path):
+    assert on_ranks(2, due_on_one_rank, tmp_path) == [(False, True)] * 2
+
+
+def train_mirrored(disk, mirror, steps, background):
+    state = job.build("fsdp", seed=0)
+    with Run(disk, mirror=mirror, distributed=True, background=background, keep_last=1) as run:
+        start = run.resume(state)
+        for step in range(start, start + steps):
+            job.train(state)
+            run.save(step + 1, state)
+        return start, run.steps(), job.contents(state)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_ranks_on_new_machines_go_on_from_the_mirror(tmp_path, background):
+    (*_, expected), _ = on_ranks(2, train_mirrored, tmp_path / "whole", None, 4, background)
+    on_ranks(2, train_mirrored, tmp_path / "first", tmp_path / "far", 2, background)
+    assert (
+        on_ranks(2, train_mirrored, tmp_path / "second", tmp_path / "far", 2, background)
+        == [(2, [4], expected)] * 2
+    )
+    assert job.contents(Run(tmp_path / "far").load(4)) == expected
+
+
+def diverge_on_the_last_rank(where):
+    state = job.build("fsdp", seed=0)
+    with warnings.catch_warnings(record=True) as caught, Run(where, distributed=True, keep_last=1) as run:
+        for step in (1, 2, 3):
+            run.save(step, state)
+            if dist.get_rank() == 1:
+                next(state["model"].parameters()).to_local().detach().fill_(torch.nan)
+    return sum("has a NaN" in str(each.message) for each in caught)
+
+
+def test_a_nan_in_one_ranks_shard_keeps_the_healthy_step(tmp_path):
+    assert on_ranks(2, diverge_on_the_last_rank, tmp_path) == [1, 0]
+    assert Run(tmp_path).steps() == [1, 3]
+
+
+class SavesMeanwhile(recordable.Recordable):
+    """It stands for a signal handler."""
+
+    def __init__(self, run):
+        self.run = run
+
+    def save(self, folder):
+        self.run.save(1, {})
+
+    @classmethod
+    def load(cls, folder):
+        raise NotImplementedError
+
+
+def save_inside_a_save(where):
+    run = Run(where, distributed=True)
+    with pytest.raises(recordable.UnsupportedError, match="watch_signals"):
+        run.save(1, [SavesMeanwhile(run)])
+    run.save(2, {})
+    return run.steps()
+
+
+def test_a_save_in_the_middle_of_the_ranks_preparing_another_is_refused(tmp_path):
+    assert on_ranks(2, save_inside_a_save, tmp_path) == [[2]] * 2

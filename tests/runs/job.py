@@ -20,6 +20,7 @@ class Noisy(torch.utils.data.Dataset):
 def train(where, until, *, total=10, report=lambda step: None, **keywords):
     torch.manual_seed(0)
     np.random.seed(0)
+    random.seed(0)
     model = nn.Sequential(nn.Linear(96, 96).requires_grad_(False), nn.Dropout(0.3), nn.Linear(96, 1))
     optimizer = torch.optim.AdamW(model[2].parameters())
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=total)
@@ -29,7 +30,9 @@ def train(where, until, *, total=10, report=lambda step: None, **keywords):
         step = run.resume(state)
         while step < until:
             for inputs, targets in loader:
-                loss = (model(inputs).squeeze(1) - targets).square().mean() * np.random.uniform(0.5, 1)
+                loss = (model(inputs).squeeze(1) - targets).square().mean() * np.random.uniform(
+                    random.random(), 1
+                )
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()

@@ -1,5 +1,6 @@
 """Real gcsfs and s3fs against local servers, with a bad network in between."""
 
+import json
 import random
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 
 from stores import Entry, locate
 from stores.remote import bucket, faults, gcs, s3, store
+from tests.processes import run_code
 from tests.servers import Fault, proxy
 
 MIB = 1 << 20
@@ -331,3 +333,19 @@ def test_a_large_upload_works_while_the_program_exits(cloud):
     """
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
     assert cloud.location.list() == [Entry("file", False)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("service", "mode"), [("gcs", ""), ("s3", "legacy"), ("s3", "standard")])
+def test_the_clients_own_retries_draw_nothing_from_the_global_generator(request, service, mode):
+    code = """
+        import json, random, sys, stores
+        before = random.getstate()
+        print(stores.locate(sys.argv[1], json.loads(sys.argv[2])).list(), random.getstate() == before)
+    """
+    place = request.getfixturevalue(f"{service}_place")
+    with proxy(place.options["endpoint_url"]) as network:
+        network.faults.append(Fault("", 503))
+        options = json.dumps(place.through(network.endpoint).options)
+        assert run_code(code, place.url, options, AWS_RETRY_MODE=mode) == "[] True\n"
+    assert len(network.requests) == 2

@@ -274,6 +274,17 @@ class WindowsLimit:
         return argument
 
 
+class Given(recordable.Recordable):
+    """Loads as the path that its `save` was given."""
+
+    def save(self, folder):
+        (folder / "path").write_text(str(folder))
+
+    @classmethod
+    def load(cls, folder):
+        return (folder / "path").read_text()
+
+
 def test_a_checkpoint_may_have_paths_longer_than_windows_allows(tmp_path, monkeypatch):
     pretend(monkeypatch, "win32")
     monkeypatch.setattr(system, "fcntl", None)
@@ -284,6 +295,9 @@ def test_a_checkpoint_may_have_paths_longer_than_windows_allows(tmp_path, monkey
     for number in (1, 2):
         recordable.save({"data": DATA[:50_000], "number": number}, folder)
     assert recordable.load(folder) == {"data": DATA[:50_000], "number": 2}
+    recordable.save(Given(), folder / "own")
+    assert len(recordable.load(folder / "own")) < 200
+    store.delete_tree((folder / "own").path)
     manifest = folder / folder.list()[0].name
     assert store.duplicate(manifest.path, f"{folder.path}/new/link")
     store.delete_tree(folder.path)

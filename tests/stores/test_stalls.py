@@ -5,6 +5,7 @@ import random
 import re
 import sys
 import time
+from types import SimpleNamespace
 
 import aiohttp
 import fsspec
@@ -93,7 +94,7 @@ def test_patience_returns_some_time_after_giving_up(network, allow, monkeypatch)
 def test_the_clients_own_retries_after_a_hangup_are_no_progress(s3_place, monkeypatch):
     """s3fs and botocore together try 25 times."""
     monkeypatch.setattr(faults, "PAUSES", ())
-    monkeypatch.setattr("botocore.retryhandler.random.random", lambda: 0)
+    monkeypatch.setattr("botocore.retryhandler.random", SimpleNamespace(random=lambda: 0))
     monkeypatch.setenv("RECORDABLE_STALL_TIMEOUT", "4")
     with proxy(s3_place.options["endpoint_url"]) as network:
         network.faults.append(Fault("", stall="answer", stall_seconds=0.3, times=100))
