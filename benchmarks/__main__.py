@@ -7,10 +7,12 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from benchmarks import growth, loader, races, ranks, report, simulation
+from benchmarks import growth, loader, races, ranks, report, runs, simulation
 
 RACES = {each.__name__: each for each in races.RACES}
-TABLES = {each.__name__.rpartition(".")[2]: each.measure for each in (growth, ranks, simulation, loader)}
+TABLES = {
+    each.__name__.rpartition(".")[2]: each.measure for each in (growth, runs, ranks, simulation, loader)
+}
 
 
 def run_races(
