@@ -72,3 +72,10 @@ def load_plugin(package: str) -> bool:
         return False
     importlib.import_module(module)
     return True
+
+
+def load_core_plugins() -> None:
+    """Those that nearly every save needs, for the packages that the program has imported."""
+    for package in ("python", "numpy", "torch"):
+        if package == "python" or package in sys.modules:
+            load_plugin(package)

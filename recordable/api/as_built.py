@@ -135,6 +135,10 @@ class AsBuilt:
         }
         """The classes and functions that it holds, which a resume needs no trust for."""
 
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A copy of a `Run` has none, since this is about the objects that the original resumed."""
+        return type(None), ()
+
     def is_of(self, state: object) -> bool:
         """Whether the state holds the same objects, which a job that goes back to a step has trained since."""
         now = list(map(id, _objects_in(state)))

@@ -28,6 +28,7 @@ from recordable.engine.report import RestoreReport
 from recordable.format import layout, strict_json
 from recordable.logs import warn
 from recordable.paths import PathSpec, Rule
+from recordable.plugins import load_core_plugins
 from recordable.runs.catalog import Catalog, Which
 from recordable.runs.history import History
 from recordable.runs.ledger import Ledger
@@ -97,12 +98,11 @@ class Run:
         second = None if mirror is None else hooks.run_folder(locate(mirror, storage_options))
         if second and str(second) == str(folder):
             raise ValueError(f"`mirror` is a second location, but the run itself is in {where}.")
+        load_core_plugins()  # Now, so that no signal handler finds them half imported.
         failures = Failures()
-        self._mirror = Mirror(folder, second, retention, reuse, failures) if second else None
-        self._catalog, self._ledger = (
-            Catalog(folder, second, retention),
-            Ledger(folder, retention, self._mirror),
-        )
+        self._mirror = Mirror(second, retention, reuse, failures) if second else None
+        self._catalog = Catalog(folder, second, retention)
+        self._ledger = Ledger(folder, retention, self._mirror)
         self._writer = RunWriter(folder, self._ledger, self._mirror, failures, background, reuse)
         self._distributed, self._has_saved = distributed, False
         self._check_told()
@@ -161,7 +161,7 @@ class Run:
             [100]
         """
         self.wait()
-        return self._catalog.numbers(self._known_mirror())
+        return self._catalog.numbers(self._known_mirror(), is_pruning=self._has_saved)
 
     def load(self, which: Which = "latest", **keywords: Any) -> Any:
         """Rebuild a step's state, without setting its global RNG state.
@@ -231,11 +231,8 @@ class Run:
             (100, {'weight': tensor([1., 1.])})
         """
         check_switches(strict=strict, attributes=attributes)
-        self._resume_options, selection, rules = (
-            resolve(),
-            Selection.parse(only, exclude),
-            Rule.parse_all(rename),
-        )
+        self._resume_options = resolve()
+        selection, rules = Selection.parse(only, exclude), Rule.parse_all(rename)
         request = RestoreRequest(
             state, self._resume_options, selection, rules, strict, attributes, generators=RngState()
         )
@@ -245,7 +242,9 @@ class Run:
             is_going_back = self._as_built is not None and self._as_built.is_of(state)
             as_built = None if is_going_back else AsBuilt(state, attributes=attributes)
             resumed = restore_step(self._catalog, self._ledger, which, request, collective)
-        self._as_built, self._has_saved, outcome = as_built or self._as_built, False, resumed.outcome
+        self._as_built = as_built or self._as_built
+        self._has_saved = False
+        outcome = resumed.outcome
         if outcome and as_built:
             outcome = dataclasses.replace(outcome, overwritten=as_built.note_overwritten(state, outcome))
         self._report = outcome.report() if outcome else RestoreReport()
@@ -376,7 +375,7 @@ class Run:
         return self._catalog.at(hooks.source(self._folder), mirror and hooks.source(mirror))
 
     def _known_mirror(self) -> History | None:
-        """A job that is saving knows what its mirror holds, and so need not wait for it."""
+        """The process that is copying knows what the mirror holds, and so need not wait for it."""
         return self._mirror.known if self._mirror and self._has_saved else None
 
     def _check_told(self) -> None:

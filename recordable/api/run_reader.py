@@ -10,7 +10,7 @@ from recordable.api.load import load
 from recordable.api.restore import RestoreRequest, restore_from
 from recordable.distributed.collective import Collective
 from recordable.engine.report import Outcome
-from recordable.errors import CorruptError, NotFoundError, StorageError, problem_of
+from recordable.errors import CorruptError, NotFoundError, StorageError, problem_of, storage_errors
 from recordable.format import layout
 from recordable.logs import warn
 from recordable.runs.catalog import Catalog, Which
@@ -34,11 +34,12 @@ def load_step(
             tried, copies = copies[0], catalog.find(which, catalog.timeline(known_mirror()))
             if copies[0].folder == tried.folder:
                 raise
-    raise StorageError(
-        f"The steps in {catalog.folder} are pruned faster than they load.",
-        file=catalog.folder,
-        remedy="Keep more.",
-    )
+    raise _too_fast(catalog)
+
+
+def _too_fast(catalog: Catalog) -> StorageError:
+    problem = f"The steps in {catalog.folder} are pruned faster than they load."
+    return StorageError(problem, file=catalog.folder, remedy="Keep more.")
 
 
 def _load_any(copies: Sequence[Step], keywords: Mapping[str, Any]) -> Any:
@@ -75,22 +76,33 @@ class Resumed:
 def restore_step(
     catalog: Catalog, ledger: Ledger, which: Which, request: RestoreRequest, collective: Collective
 ) -> Resumed:
-    choice, faults = _Choice(catalog, ledger), list[str]()
+    for _ in range(_MOST_RESTARTS):
+        if resumed := _try_to_restore(catalog, _Choice(catalog, ledger), which, request, collective):
+            return resumed
+    raise _too_fast(catalog)
+
+
+def _try_to_restore(
+    catalog: Catalog, choice: _Choice, which: Which, request: RestoreRequest, collective: Collective
+) -> Resumed | None:
+    """None if a running job has pruned a step while it was being read."""
     candidates = collective.on_rank0(choice.candidates, which)
-    taken, number, outcome = None, None, None
-    for index, (candidate, is_mirrored) in enumerate(candidates):
-        folder = (catalog.mirror if is_mirrored and catalog.mirror else catalog.folder) / layout.step_name(
-            candidate
-        )
+    faults: list[str] = []
+    for index, (number, is_mirrored) in enumerate(candidates):
+        run = catalog.mirror if is_mirrored and catalog.mirror else catalog.folder
         try:
-            taken, number, outcome = index, candidate, restore_from(folder, request, collective)
-            break
-        except CorruptError as error:
-            if which != "latest" and index == len(candidates) - 1:
+            outcome = restore_from(run / layout.step_name(number), request, collective)
+        except (CorruptError, NotFoundError) as error:
+            if collective.on_rank0(choice.is_gone, index):
+                return None
+            if not isinstance(error, CorruptError) or (which != "latest" and index == len(candidates) - 1):
                 raise
-            faults.append(f"step {candidate}: {problem_of(error)}")
-    faults, remarks, catalog.went_back = collective.on_rank0(choice.settle, taken, faults)
-    return Resumed(number, outcome, faults, remarks)
+            faults.append(f"step {number}: {problem_of(error)}")
+        else:
+            faults, remarks, catalog.went_back = collective.on_rank0(choice.settle, index, faults)
+            return Resumed(number, outcome, faults, remarks)
+    faults, remarks, catalog.went_back = collective.on_rank0(choice.settle, None, faults)
+    return Resumed(None, None, faults, remarks)
 
 
 class _Choice:
@@ -103,6 +115,10 @@ class _Choice:
         """The number of each, and whether it is in the mirror."""
         self._found = Resumption(self._catalog, which)
         return [(step.number, step.run != self._catalog.folder) for step in self._found.candidates]
+
+    def is_gone(self, index: int) -> bool:
+        with storage_errors(f"read {self._catalog.folder}"):
+            return self._found.candidates[index].is_gone()
 
     def settle(self, taken: int | None, faults: list[str]) -> tuple[list[str], list[str], Stretches]:
         found, folder = self._found, self._catalog.folder

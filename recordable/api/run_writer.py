@@ -53,9 +53,14 @@ class RunWriter:
         self._snapshots = Snapshots() if background else None
         self._background_collective: Collective | None = None
         self._sound_files: set[tuple[FileInfo, str]] = set()
-        self._queue = WriteQueue.of(folder)
-        self._is_talking = False
+        self._queue: WriteQueue | None = None
+        """Held, since a folder's queue lasts only as long as something does."""
+        self._is_amid_collectives = False
         """Whether the caller's thread is in the middle of a series of calls that all ranks make together."""
+
+    def __getstate__(self) -> dict[str, object]:
+        """A `Run` may be copied, or sent to another process."""
+        return vars(self) | {"_queue": None, "_snapshots": self._snapshots and Snapshots()}
 
     @property
     def queue(self) -> WriteQueue:
@@ -72,18 +77,18 @@ class RunWriter:
         """Return what encoding found. `request` checks this rank's arguments."""
         with self.queue.lock:
             self.wait()
-            if self._is_talking:
+            if self._is_amid_collectives:
                 raise UnsupportedError(
                     "A signal handler cannot save while the ranks are preparing another save.",
                     remedy="Use `watch_signals`, and save from the training loop.",
                 )
             try:
-                self._is_talking = collective.size > 1
+                self._is_amid_collectives = collective.size > 1
                 given = collective.gather(collective.on_all(request))
                 while (context := self._try_to_save(given, content, options, collective)) is None:
                     self.wait()
             finally:
-                self._is_talking = False
+                self._is_amid_collectives = False
         return context
 
     def close(self) -> None:
@@ -109,14 +114,12 @@ class RunWriter:
         try:
             beginning.join()
             info, sequence = collective.on_rank0(beginning.result)
-            content, folder = (
-                dataclasses.replace(content, run=info),
-                self._folder / layout.step_name(info.step),
-            )
+            content = dataclasses.replace(content, run=info)
+            folder = self._folder / layout.step_name(info.step)
             saving = PendingSave(
                 content, folder, options, collective, lowest_number=sequence, snapshots=self._snapshots
             )
-        except Exception:
+        except OSError:
             if beginning.next:  # That save may have cleared this one's files.
                 return None
             raise
@@ -144,6 +147,7 @@ class RunWriter:
             self.queue.wait()
             raise
         task.result()
+        step.saving.log()
         return True
 
     def _leave_to_background(
@@ -154,11 +158,12 @@ class RunWriter:
         def finish() -> None:
             with self._failures.kept():
                 self._finish(step, background)
+                step.saving.log()
 
         return self.queue.follow(beginning, QueuedTask(finish))
 
     def _finish(self, step: StepSave, collective: Collective) -> None:
-        self._is_talking = False
+        self._is_amid_collectives = False
         try:
             step.finish(collective)
         finally:

@@ -105,6 +105,7 @@ class PendingSave:
         self._plan: WritePlan | None = None  # It stays so if a later save overtakes this one meanwhile.
         self.snapshot: memoryview | None = None
         self._is_cancelled = False
+        self._summary = ""
         with self._guarded():
             encoded = collective.on_all(encode, content, self.context)
             if earlier:  # Before anything is lost, so that a program may turn the warning into an error.
@@ -132,6 +133,11 @@ class PendingSave:
                 written = collective.gather((files, extras.findings()))
                 return collective.on_rank0(self._reported(self._commit), plan.manifest, written, extras)
         return False
+
+    def log(self) -> None:
+        """After `finish`, on the thread that waited for it, which a signal may have caught with the log's lock."""
+        if self._summary:
+            log(self._summary)
 
     def _write(self, plan: WritePlan, extras: Extras) -> dict[str, FileInfo]:
         def watch(file: File, offset: int, block: memoryview) -> None:
@@ -161,7 +167,7 @@ class PendingSave:
         manifest = self.transaction.commit(manifest, written[0][0] | of_others)
         if self.transaction.may_be_committed:
             seconds = time.perf_counter() - self._started
-            log(f"Saved {self._folder}: {human_size(manifest.size)} in {seconds:.2f} s")
+            self._summary = f"Saved {self._folder}: {human_size(manifest.size)} in {seconds:.2f} s"
         return self.transaction.may_be_committed
 
     @contextmanager
@@ -196,6 +202,7 @@ def save_content(content: Content, where: Where, *, distributed: bool = False, *
     collective = collective_for(distributed)
     pending = PendingSave(content, hooks.destination(folder), options, collective)
     shielded(lambda: pending.finish(collective), pending.cancel)
+    pending.log()
     Forewarnings().after_encoding(pending.context)
 
 

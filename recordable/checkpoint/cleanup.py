@@ -68,7 +68,7 @@ def _delete_listed(folder: Location, keep: SaveId, locked: bool) -> None:
         if save_id.retired in names or (may_have_moved_up and save_id.manifest in names):
             _delete_moved_up(folder, save_id)
         store.delete_tree((folder / save_id.staging).path)
-        for name in {f"{save_id.manifest}.tmp", f"{save_id.retired}.tmp"} & names:
+        for name in {save_id.draft, f"{save_id.retired}.tmp"} & names:
             store.delete((folder / name).path)
     store.sync(folder.path)
 

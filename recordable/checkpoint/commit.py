@@ -39,6 +39,10 @@ from recordable.logs import log, warn
 from stores import Entry, Location
 
 
+class _WithdrawnError(OSError):
+    pass
+
+
 @dataclass
 class Transaction:
     """One save into a folder, from taking a save id to the commit."""
@@ -100,6 +104,8 @@ class Transaction:
             self._publish(data, locked)
             try:
                 self._clean_up(locked)
+            except _WithdrawnError:
+                raise
             except (OSError, EOFError) as error:
                 warn(f"Saved {self.folder}, but older files remain until the next save: {error}")
         return manifest
@@ -141,9 +147,16 @@ class Transaction:
 
     def _clean_up(self, locked: bool) -> None:
         """Step 4: delete the earlier saves. Step 5: move the files up, which only the lock makes safe."""
-        if not locked and self._is_superseded():
-            self._give_way()
-            return
+        if not locked:
+            entries = self.folder.list()
+            if (layout.committed_save(entries) or self.save_id) > self.save_id:
+                self._give_way()
+                return
+            if (
+                Entry(self.save_id.retired, False) in entries
+                or Entry(self.save_id.staging, True) not in entries
+            ):
+                self._withdraw()
         delete_below(self.folder, self.save_id, locked)
         if locked and (collisions := move_up(self.staging, self.folder)):
             warn(
@@ -152,10 +165,17 @@ class Transaction:
                 "not. Move what is in the way elsewhere."
             )
 
+    def _withdraw(self) -> None:
+        """Another writer took this save for a dead one while its manifest was on the way. See `clear_attempts`."""
+        with suppress(OSError):
+            self.folder.store.delete((self.folder / self.save_id.manifest).path)
+            self.may_be_committed = False
+        raise _WithdrawnError(f"{self.staging} was removed during the save")
+
     def _give_way(self) -> None:
         log(f"A later save to {self.folder} overtook this one.")
         self.folder.store.delete((self.folder / self.save_id.manifest).path)
-        self.folder.store.delete_tree(self.staging.path)
+        _delete_attempt(self.folder, self.save_id)
 
     def _is_superseded(self) -> bool:
         committed = layout.committed_save(self.folder.list())
@@ -174,7 +194,7 @@ class Transaction:
         # A publish that reported failure may have taken effect, or may yet. Then the files must stay.
         if not self.may_be_committed:
             with suppress(OSError):
-                self.folder.store.delete_tree(self.staging.path)
+                _delete_attempt(self.folder, self.save_id)
                 if self.folder_is_new:
                     self.folder.store.delete(self.folder.path)
 
@@ -183,7 +203,7 @@ class Transaction:
         """A later save deletes this one's files under it. That is no failure: this one came first."""
         try:
             yield
-        except Exception:
+        except OSError:
             with suppress(OSError):
                 if self._is_superseded():
                     self._give_way()
@@ -208,19 +228,31 @@ def remove(folder: Location, up_to: int | None = None) -> None:
 def attempts(entries: Sequence[Entry]) -> list[SaveId]:
     """The saves in a listing that never published anything."""
     names = {entry.name for entry in entries}
-    return [
-        each
-        for each in layout.all_saves(entries)
-        if names & {each.staging, each.manifest, each.retired} == {each.staging}
-    ]
+    return [each for each in layout.all_saves(entries) if names.isdisjoint([each.manifest, each.retired])]
 
 
 def clear_attempts(folder: Location, is_dead: Callable[[SaveId], bool]) -> None:
-    """Delete the `attempts` in a folder that `is_dead` accepts."""
-    with suppress(FileNotFoundError), folder.store.lock(folder.path):
+    """Delete the `attempts` in a folder that `is_dead` accepts, although one may be alive, and about to commit.
+
+    A lock keeps that apart from its commit. With none, each side writes before it looks: this one retires the save
+    and then looks for its manifest, and that one publishes and then looks whether it was retired. So one sees the
+    other, and no writer deletes an older checkpoint for the sake of one whose files are going.
+    """
+    store = folder.store
+    with suppress(FileNotFoundError), store.lock(folder.path) as locked:
         for save_id in filter(is_dead, attempts(folder.list())):
-            folder.store.delete((folder / f"{save_id.manifest}.tmp").path)
-            folder.store.delete_tree((folder / save_id.staging).path)
+            if locked:
+                _delete_attempt(folder, save_id)
+                continue
+            store.write((folder / save_id.retired).path, 0, [])
+            if Entry(save_id.manifest, False) not in folder.list():
+                _delete_attempt(folder, save_id)
+            store.delete((folder / save_id.retired).path)
+
+
+def _delete_attempt(folder: Location, save_id: SaveId) -> None:
+    folder.store.delete_tree((folder / save_id.staging).path)
+    folder.store.delete((folder / save_id.draft).path)
 
 
 def _check_same_class(file: Location, root_class: str) -> Manifest | None:

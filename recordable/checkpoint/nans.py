@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import posixpath
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -38,32 +37,43 @@ class NanSearch:
             self.found.update(_with_nan(file.tensors.each(), offset, data))
 
 
-class CleanTensors:
-    """Those of a stored checkpoint that hold no NaN. If `are_all_clean` is known, only headers are read."""
+class EarlierTensors:
+    """Those of a stored checkpoint. If `are_all_clean` is known, only headers are read."""
 
     def __init__(self, files: Files, *, are_all_clean: bool) -> None:
         self._files, self._are_all_clean = files, are_all_clean
-        self._by_folder: dict[str, dict[str, StoredBytes]] = {}
+        self._by_owner: dict[str, dict[str, StoredBytes]] = {}
 
-    def has(self, tensor: PlacedTensor) -> bool:
-        if (folder := posixpath.dirname(tensor.file)) not in self._by_folder:
-            self._by_folder[folder] = dict(self._tensors_in(folder))
-        if (stored := self._by_folder[folder].get(tensor.name)) is None:
-            return False
+    def was_clean(self, tensor: PlacedTensor) -> bool:
+        """A tensor that is not there is new, and may bring its NaNs along. A parameter may not: it was renamed."""
+        if (owner := _owner(tensor.file)) not in self._by_owner:
+            self._by_owner[owner] = dict(self._tensors_of(owner))
+        if (stored := self._by_owner[owner].get(_bare(tensor.name))) is None:
+            return tensor.is_parameter
         chunks = File("", [stored], stored.nbytes).chunks
         return self._are_all_clean or not any(
             has_nan(each, tensor.dtype) for each in chunks(aligned_buffer(CHUNK))
         )
 
-    def _tensors_in(self, folder: str) -> Iterator[tuple[str, StoredBytes]]:
+    def _tensors_of(self, owner: str) -> Iterator[tuple[str, StoredBytes]]:
         for path, (size, _) in self._files.listing.items():
-            if posixpath.dirname(path) == folder and path.endswith(".safetensors"):
+            if path.endswith(".safetensors") and _owner(path) == owner:
                 header = read_header(functools.partial(self._start_of, path), size)
                 for tensor, offset in header.tensors:
-                    yield tensor.name, StoredBytes(self._files, path, offset, tensor.nbytes)
+                    yield _bare(tensor.name), StoredBytes(self._files, path, offset, tensor.nbytes)
 
     def _start_of(self, path: str, count: int) -> bytearray:
         return StoredBytes(self._files, path, 0, count).read()
+
+
+def _owner(path: str) -> str:
+    """Where a file's record is in the state: its folder less the class names, which have dots, and may change."""
+    return "/".join(name for name in path.split("/") if "." not in name)
+
+
+def _bare(name: str) -> str:
+    """Whether or not the tensor shares its memory with others."""
+    return name.removesuffix(":storage")
 
 
 def _with_nan(spans: Sequence[S], offset: int, data: memoryview) -> Iterator[S]:

@@ -55,6 +55,7 @@ class PlacedTensor(NamedTuple):
     """In the file's header."""
     place: str
     """In the saved state."""
+    is_parameter: bool
 
 
 class Tensors(Protocol):

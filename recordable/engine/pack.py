@@ -51,9 +51,10 @@ class _Tensors:
 
     def __init__(self, path: str, slots: Sequence[_Slot], start: int) -> None:
         self._path, self._start = path, start
-        self._rows = [
-            *map(attrgetter("dtype", "elements", "nbytes", "lead.name", "lead.home", "lead.builder"), slots)
-        ]
+        fields = attrgetter(
+            "dtype", "elements", "nbytes", "lead.name", "lead.home", "lead.builder", "lead.is_frozen"
+        )
+        self._rows = [*map(fields, slots)]
 
     def spans(self) -> list[Span]:
         spans, end = [], self._start
@@ -64,10 +65,11 @@ class _Tensors:
 
     def each(self) -> list[PlacedTensor]:
         placed, end = [], self._start
-        for dtype, elements, nbytes, name, home, builder in self._rows:
+        for dtype, elements, nbytes, name, home, builder, is_frozen in self._rows:
             start, end = end, end + nbytes
-            place = "/".join([*map(str, (home or builder).place), name])
-            placed.append(PlacedTensor(start, end, elements or dtype, self._path, name, place))
+            place = "/".join([*map(str, (home or builder).place), name.removesuffix(":storage")])
+            is_parameter = is_frozen is not None
+            placed.append(PlacedTensor(start, end, elements or dtype, self._path, name, place, is_parameter))
         return placed
 
 

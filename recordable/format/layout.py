@@ -56,6 +56,11 @@ class SaveId(NamedTuple):
         return f"manifest-{self}.json"
 
     @property
+    def draft(self) -> str:
+        """The manifest before it is published. A copy has an empty one all along, to show that it is unfinished."""
+        return f"{self.manifest}.tmp"
+
+    @property
     def staging(self) -> str:
         return f"save-{self}"
 

@@ -54,6 +54,7 @@ _LATER_STEP_FIELDS: dict[str, Form] = {
     "writers": [[int, int, str]],
     "forked": bool,
     "lost": [int],
+    "best": [int],
     "healthy": bool,
     "nan": [str],
 }
@@ -118,6 +119,8 @@ class StepInfo:
     """Whether the run has ever gone on in two ways, so that its folder may hold steps of other `writers`."""
     lost: Sequence[int] = ()
     """The steps that had lost their manifest by then."""
+    best: Sequence[int] = ()
+    """The steps in its folder that were being kept as the best."""
     healthy: bool = True
     nan: Sequence[str] | None = None
     """The tensors that hold a NaN. Of an unhealthy step, some of those that make it so."""

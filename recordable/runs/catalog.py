@@ -1,4 +1,4 @@
-"""Find a run's steps, in its folder and its mirror. Any thread may, since this shares nothing with the writer."""
+"""Find a run's steps, in its folder and its mirror. Any thread may: it changes nothing of the writer's."""
 
 from __future__ import annotations
 
@@ -49,11 +49,13 @@ class Catalog:
         with storage_errors(f"read {self.folder}"):
             return merged(local, mirror, self.went_back)
 
-    def numbers(self, known_mirror: History | None = None) -> list[int]:
+    def numbers(self, known_mirror: History | None, *, is_pruning: bool) -> list[int]:
         timeline = self.timeline(known_mirror)
         with storage_errors(f"read {self.folder}"):
             # The mirror prunes a little later, and holds back the step that it is copying.
-            expired = {step.key for step in self._rules.expired(timeline)} if known_mirror else ()
+            expired = (
+                {step.key for step in self._rules.expired(timeline)} if is_pruning and self.mirror else ()
+            )
         return [step.number for step in timeline.distinct() if step.key not in expired]
 
     def find(self, which: Which, timeline: Timeline) -> list[Step]:

@@ -4,133 +4,145 @@ from __future__ import annotations
 
 import dataclasses
 from contextlib import suppress
+from dataclasses import dataclass, field
 
+from recordable.checkpoint.commit import Transaction
 from recordable.checkpoint.writer import Reuse
 from recordable.errors import CorruptError, StorageError, problem_of
 from recordable.format.layout import SaveId
 from recordable.format.manifest import FileInfo
 from recordable.logs import log, warn
-from recordable.runs.history import History
-from recordable.runs.pairing import another_writer, check_is_same_run, merged
+from recordable.runs.history import FEW, MANY, History
+from recordable.runs.pairing import check_is_same_run, merged
 from recordable.runs.prune import Housekeeper, clear_leftovers
 from recordable.runs.retention import Retention
 from recordable.runs.step import Step
 from recordable.runs.transfer import begin_copy, transfer
+from recordable.runs.writers import another_writer, is_from_this_process
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the job wants mirrored."""
+
+    local: History
+    newest: Step
+    may_delete: bool
+    """Not before the job has saved, since a program that only resumes may be running beside the real one."""
+    handled: set[SaveId] = field(default_factory=set)
+    """The steps that were copied for this order, or found gone."""
 
 
 class Copier:
-    """One thread calls `advance`. What others read and set is single references, to things that never change."""
+    """One thread calls `advance`. The job only reads and sets single references."""
 
-    def __init__(self, local: History, mirror: History, rules: Retention, reuses: bool) -> None:
-        self.local, self.mirror, self._rules, self._reuses = local, mirror, rules, reuses
-        self.newest: Step | None = None
-        """The step that the job wants there."""
+    def __init__(self, mirror: History, rules: Retention, reuses: bool) -> None:
+        self.mirror, self._rules, self._reuses = mirror, rules, reuses
+        self.order: Order | None = None
         self.held: int | None = None
         self._housekeeper = Housekeeper(rules)
-        self._taken_over: tuple[History, History] | None = None
+        self._has_taken_over = False
         self._leftovers: History | None = None
-        """Unfinished copies that are known to be nobody else's."""
-        self._lost: set[int] = set()
-        self._done: set[SaveId] = set()
-        """The local steps that were copied, or found damaged."""
+        """The copies that were unfinished when the job took over, and its own that have failed."""
+        self._damaged: set[SaveId] = set()
         self._sound_files: set[tuple[FileInfo, str]] = set()
-        self._was_newest = False
+        self._sent_newest_last = False
 
-    def take_over(self, local: History, mirror: History) -> None:
-        self._taken_over, self._leftovers, self.newest = (local, mirror), mirror, None
-        self.local, self.mirror = local, mirror
+    def take_over(self, mirror: History) -> None:
+        self.order = None
+        self.mirror = self._leftovers = mirror
+        self._has_taken_over = True
 
     def advance(self) -> bool:
-        """Copy one step, and return whether more are waiting."""
-        newest = self.newest
-        wanted = self._wanted() if self._look() else []
+        """Copy one step, and return whether there is more to do."""
+        if (order := self.order) is None:
+            return False
+        self._look(order, FEW)
+        wanted = self._wanted(order)
         if wanted:
-            # In turns, so that neither a fast job nor a long backlog starves the other.
-            step = wanted[1] if self._was_newest and wanted[1:] and self._is_tip(wanted[0]) else wanted[0]
-            self._was_newest = self._is_tip(step)
-            if not self._copy(step):
-                return True
+            self._copy(self._next(wanted, order), order)
+        if len(wanted) > 1 or order is not self.order:
+            return True
+        if order.newest.sequence > self.mirror.last_sequence:
+            raise StorageError(f"Step {order.newest.number} is damaged or gone in {order.local.folder}.")
+        return False
+
+    def _look(self, order: Order, relisted: int) -> None:
+        """Raise unless the mirror is still this job's."""
+        mirror = self.mirror.refreshed(relisted)
+        theirs, ours = mirror.timeline().head, order.newest
+        if theirs and (not self._has_taken_over or (theirs.run_id and ours.run_id)):
+            check_is_same_run(order.local, mirror)
         if (
-            len(wanted) < 2
-            and newest
-            and newest is self.newest
-            and newest.sequence > self.mirror.last_sequence
+            theirs
+            and not ours.follows(theirs)
+            and not (theirs.follows(ours) and is_from_this_process(theirs))
         ):
-            raise StorageError(f"Step {newest.number} is damaged or gone in {self.local.folder}.")
-        return len(wanted) > 1
-
-    def _look(self) -> bool:
-        """Raise if another job has written to the mirror. Return whether the local folder has anything to add."""
-        mirror = self.mirror.refreshed(thoroughly=False)
-        local = self.local = self.local.refreshed()
-        ours, theirs = local.timeline().head, mirror.timeline().head
-        if self._taken_over is None or (theirs and theirs.run_id and ours and ours.run_id):
-            check_is_same_run(local, mirror)
-        if ours and theirs and not ours.follows(theirs):
-            if self._taken_over and all(map(_has, self._taken_over, (ours, theirs))):
-                return False  # The job has resumed from the mirror, and not saved since.
             raise another_writer(mirror.folder, theirs.number)
-        if self._taken_over is None:
-            self._taken_over, self._leftovers = (local, mirror), mirror
+        if not self._has_taken_over:
+            self._leftovers, self._has_taken_over = mirror, True
         self.mirror = mirror
-        self._lost |= mirror.lost.keys()
-        return ours is not None
 
-    def _wanted(self) -> list[Step]:
-        """The latest step first, and then the landmarks, of those that the mirror lacks."""
-        timeline = merged(self.local, self.mirror)
-        there = {step.key for step in self.mirror.steps.values()}
-        if (tip := timeline.tip) and (twin := self.mirror.steps.get(tip.number)) and twin.is_damaged:
-            there.discard(twin.key)
-        counting = {step for step in timeline.distinct() if step.run == self.local.folder}
-        steps = dict.fromkeys([*filter(None, [tip]), *self._rules.landmarks(timeline)])
+    def _wanted(self, order: Order) -> list[Step]:
+        """The newest step first, and then the landmarks, of those that the mirror lacks."""
+        timeline = merged(order.local, self.mirror)
+        counting = {step.key for step in timeline.distinct()}
         return [
             step
-            for step in steps
-            if step in counting and step.key not in there and step.save_id not in self._done
+            for step in dict.fromkeys([order.newest, *self._rules.landmarks(timeline)])
+            if step.run == order.local.folder and step.key in counting and not self._is_there(step)
+            if step.save_id not in order.handled and step.save_id not in self._damaged
         ]
 
-    def _is_tip(self, step: Step) -> bool:
-        return step.sequence == self.local.last_sequence
+    def _is_there(self, step: Step) -> bool:
+        twin = self.mirror.steps.get(step.number)
+        return twin is not None and twin.key == step.key and not twin.is_damaged
 
-    def _copy(self, step: Step) -> bool:
-        """False if the job has removed the step meanwhile."""
+    def _next(self, wanted: list[Step], order: Order) -> Step:
+        """The newest step and the others take turns, so that neither a fast job nor a long backlog starves one."""
+        others = [step for step in wanted if step is not order.newest]
+        step = others[0] if others and self._sent_newest_last else wanted[0]
+        self._sent_newest_last = step is order.newest
+        return step
+
+    def _copy(self, step: Step, order: Order) -> None:
         self.held = step.number
         try:
-            self._transfer(step)
+            self._transfer(step, order)
         except CorruptError as error:
-            if step.is_gone():
-                return False
-            warn(f"Step {step.number} is not copied to {self.mirror.folder}: {problem_of(error)}")
+            if not step.is_gone():
+                self._damaged.add(step.save_id)
+                warn(f"Step {step.number} is not copied to {self.mirror.folder}: {problem_of(error)}")
         finally:
             self.held = None
-        self._done.add(step.save_id)
-        return True
+        order.handled.add(step.save_id)
 
-    def _transfer(self, step: Step) -> None:
-        if self._leftovers and clear_leftovers(self._leftovers):
+    def _transfer(self, step: Step, order: Order) -> None:
+        if order.may_delete and self._leftovers and clear_leftovers(self._leftovers):
             self._leftovers = None
-        checkpoint, reuse = step.open(), self._reuse()
+        checkpoint, reuse, lost = step.open(), self._reuse(), self.mirror.lost
         transaction = begin_copy(self.mirror.location(step.number), step.sequence)
         try:
-            transfer(checkpoint, transaction, reuse, before_commit=self._look)
+            transfer(
+                checkpoint, transaction, reuse, before_commit=lambda: self._look(self.order or order, MANY)
+            )
         except BaseException:
-            earlier = self._leftovers.attempts if self._leftovers else {}
-            attempts = {**earlier, step.number: [*earlier.get(step.number, ()), transaction.save_id]}
-            self._leftovers = dataclasses.replace(self.mirror, attempts=attempts)
+            self._note_leftover(step.number, transaction)
             raise
         log(f"Copied step {step.number} to {self.mirror.folder}")
         self.mirror = self.mirror.with_step(
             Step(self.mirror.folder, step.number, transaction.save_id, step.info)
         )
-        self.mirror = self._housekeeper.prune(self.mirror, spared=self._lost - self.mirror.steps.keys())
+        if order.may_delete:
+            self.mirror = self._housekeeper.prune(self.mirror, spared=lost)
+
+    def _note_leftover(self, number: int, transaction: Transaction) -> None:
+        attempts = dict(self._leftovers.attempts) if self._leftovers else {}
+        attempts[number] = [*attempts.get(number, ()), transaction.save_id]
+        self._leftovers = dataclasses.replace(self.mirror, attempts=attempts)
 
     def _reuse(self) -> Reuse | None:
         if self._reuses and (previous := self.mirror.timeline().head):
             with suppress(CorruptError):
                 return Reuse(previous.open().files, self._sound_files)
         return None
-
-
-def _has(history: History, step: Step) -> bool:
-    return step.number in history.steps and history.steps[step.number].save_id == step.save_id

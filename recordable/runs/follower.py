@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -24,7 +23,6 @@ class Follower:
     """
 
     def __init__(self, advance: Callable[[], bool], on_outage: Callable[[Exception], None]) -> None:
-        self.process = os.getpid()
         self._advance, self._on_outage = advance, on_outage
         self._changed = threading.Condition()
         self._is_wanted = self._is_running = False

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
-from recordable.checkpoint.nans import CleanTensors
+from recordable.checkpoint.nans import EarlierTensors
 from recordable.checkpoint.plan import PlacedTensor
 from recordable.errors import CorruptError, MismatchError
 from recordable.logs import listed
@@ -27,7 +27,7 @@ class Health(NamedTuple):
 def diagnose(number: int, with_nan: Collection[PlacedTensor], before: Timeline) -> Health:
     """Of a step that is about to be committed."""
     healthy = before.newest_healthy() if with_nan else None
-    if not (healthy and (spoiled := _spoiled(with_nan, healthy, is_near=healthy.run == before.folder))):
+    if not (healthy and (spoiled := _still_spoiled(with_nan, before.tip) or _spoiled(with_nan, healthy))):
         return Health(True, sorted({tensor.place for tensor in with_nan}))
     if healthy.number == number:
         others = (
@@ -63,13 +63,19 @@ def advice(resumed: Step, timeline: Timeline) -> str:
     return f"It has a NaN in {listed(resumed.info.nan or ())}, so the training may have diverged. {remedy}".strip()
 
 
-def _spoiled(with_nan: Collection[PlacedTensor], healthy: Step, *, is_near: bool) -> list[str]:
-    """The first few. A tensor that the healthy step does not have is not among them, if that can be seen."""
+def _still_spoiled(with_nan: Collection[PlacedTensor], tip: Step | None) -> list[str]:
+    """This needs no look at the healthy step, which may be in the mirror alone."""
+    earlier = tip.info.nan if tip and tip.info and not tip.info.healthy else None
+    return sorted({tensor.place for tensor in with_nan}.intersection(earlier or ()))
+
+
+def _spoiled(with_nan: Collection[PlacedTensor], healthy: Step) -> list[str]:
+    """The first few. If the healthy step cannot be read, every new NaN counts."""
     known = healthy.info.nan if healthy.info else None
     allowed = {*(known or ())}
     suspects = sorted((each for each in with_nan if each.place not in allowed), key=lambda each: each.place)
-    if suspects and is_near:  # Training never waits for the mirror.
-        with suppress(CorruptError, ValueError):
-            clean = CleanTensors(healthy.open().files, are_all_clean=known is not None)
-            suspects = [*itertools.islice(filter(clean.has, suspects), _MOST_NAMED)]
+    if suspects:
+        with suppress(CorruptError, OSError, ValueError):
+            earlier = EarlierTensors(healthy.open().files, are_all_clean=known is not None)
+            suspects = [*itertools.islice(filter(earlier.was_clean, suspects), _MOST_NAMED)]
     return [each.place for each in suspects[:_MOST_NAMED]]

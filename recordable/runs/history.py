@@ -9,18 +9,19 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from recordable.checkpoint.commit import attempts
-from recordable.checkpoint.legacy import has_records
 from recordable.checkpoint.parallel import in_parallel
 from recordable.errors import MismatchError, StorageError, storage_errors
 from recordable.format import layout
 from recordable.format.layout import SaveId
+from recordable.runs.losses import dangling_link, is_unfinished, lost_among
 from recordable.runs.step import Step
 from recordable.runs.timeline import Stretches, Timeline
-from stores import Entry, Location
+from stores import Location
 
 T = TypeVar("T")
 
-_NEWEST_LISTED = 3
+FEW, MANY = 3, 100
+"""How many steps a writer lists again: when a save begins, which holds up the training, and before it commits."""
 
 
 def is_run(location: Location) -> bool:
@@ -71,18 +72,18 @@ class History:
             self.folder, rest(self.steps), rest(self.unfinished), rest(self.lost), rest(self.attempts)
         )
 
-    def refreshed(self, *, thoroughly: bool = True) -> History:
-        """Look at the store again. Unless `thoroughly`, an older step that is still there counts as the same."""
+    def refreshed(self, relisted: int | None = None) -> History:
+        """Look at the store again. With `relisted`, only so many of the newest steps can have been saved anew."""
         with storage_errors(f"read {self.folder}"):
             numbers = self._step_numbers()
-            older = (
-                [] if thoroughly else sorted(self.steps.values(), key=lambda step: step.key)[:-_NEWEST_LISTED]
-            )
-            found = self._look(numbers, {step.number: step for step in older})
+            older = _in_order(self.steps)[:-relisted] if relisted else []
+            found = self._look(numbers, trusted={step.number: step for step in older})
             # A listing is no snapshot: a job may have committed a step that it missed, and pruned one that it has.
             while (found.unfinished or found.lost) and (again := self._step_numbers()) != numbers:
-                found, numbers = found._look(again, found.steps), again
-            return found._look(numbers, found.steps) if found.lost.keys() - self.lost.keys() else found
+                found, numbers = found._look(again, trusted=found.steps), again
+            return (
+                found._look(numbers, trusted=found.steps) if found.lost.keys() - self.lost.keys() else found
+            )
 
     def _step_numbers(self) -> list[int]:
         listing = self.folder.list()
@@ -99,74 +100,46 @@ class History:
     def _look(self, numbers: Sequence[int], trusted: Mapping[int, Step]) -> History:
         steps = {number: trusted[number] for number in numbers if number in trusted}
         unknown = [number for number in numbers if number not in steps]
-        listings = in_parallel(
-            lambda number: self.location(number).list(), unknown, self.folder.store.threads
-        )
-        unfinished, lost, tried = {}, {}, {}
-        for number, entries in zip(unknown, listings, strict=True):
+        found = in_parallel(lambda number: self.location(number).list(), unknown, self.folder.store.threads)
+        listings = dict(zip(unknown, found, strict=True))
+        for number, entries in listings.items():
             if save_id := layout.committed_save(entries):
-                known = self.steps.get(number)
-                steps[number] = (
-                    known if known and known.save_id == save_id else Step(self.folder, number, save_id)
-                )
-            elif _was_a_step(self.location(number), entries):
-                lost[number] = layout.all_saves(entries)
-            elif layout.all_saves(entries) or not entries:
-                unfinished[number] = layout.all_saves(entries)
-            if number not in lost and (saves := attempts(entries)):
-                tried[number] = saves
-        found = History(self.folder, steps, unfinished, lost, tried)
-        more = {number: unfinished[number] for number in found._not_merely_unfinished()} if unfinished else {}
-        return dataclasses.replace(found.without(more), lost=lost | more)
+                steps[number] = self._step(number, save_id)
+        bare = {number: entries for number, entries in listings.items() if number not in steps}
+        lost = lost_among(self.folder, bare, _in_order(steps))
+        unfinished = [number for number in bare.keys() - lost if is_unfinished(bare[number])]
+        attempted = {number: attempts(listings[number]) for number in listings.keys() - lost}
+        return History(
+            self.folder,
+            steps,
+            {number: layout.all_saves(bare[number]) for number in unfinished},
+            {number: layout.all_saves(bare[number]) for number in lost},
+            {number: saves for number, saves in attempted.items() if saves},
+        )
 
-    def _not_merely_unfinished(self) -> list[int]:
-        """Where files are not moved up, as in a bucket, a step with no manifest looks like a killed save."""
-        head = self.timeline().head
-        noted = [number for number in self.unfinished if head and head.info and number in head.info.lost]
-        firsts = {number: saves[0].number for number, saves in self.unfinished.items() if saves}
-        ahead = {
-            number: first
-            for number, first in firsts.items()
-            if first > self.last_sequence and number not in noted
-        }
-        # Killed saves all have the next sequence number. Different ones show that some had been committed.
-        if len({*ahead.values()}) > 1 or (not self.steps and len(self.unfinished) - len(firsts) > 1):
-            return [*noted, *(ahead if self.steps else self.unfinished)]
-        if not self.steps:
-            return [
-                number for number, first in ahead.items() if first > 1 and _is_purged(self.location(number))
-            ]
-        return noted
+    def _step(self, number: int, save_id: SaveId) -> Step:
+        """A damaged manifest is read again, since the user may have mended it."""
+        known = self.steps.get(number)
+        if known and known.save_id == save_id and not known.is_known_damaged:
+            return known
+        return Step(self.folder, number, save_id)
 
 
-def _was_a_step(folder: Location, entries: Sequence[Entry]) -> bool:
-    """Of a folder with no manifest. It may have lost its files too, or be a link to a disk that is not mounted."""
-    if not entries:
-        return bool((local := folder.local_path) and local.is_symlink() and not local.exists())
-    if layout.all_saves(entries):
-        return False
-    return Entry(layout.GENERATORS, True) in entries or has_records(folder, entries)
-
-
-def _is_purged(folder: Location) -> bool:
-    """A cluster's scratch disk deletes old files, and leaves their folders."""
-    below = list(folder.walk())
-    return all(each.is_folder for each in below) and any(
-        each.name.endswith(f"/{layout.GENERATORS}") for each in below
-    )
+def _in_order(steps: Mapping[int, Step]) -> list[Step]:
+    return sorted(steps.values(), key=lambda step: step.key)
 
 
 def _check_can_be_new(folder: Location) -> None:
     """An empty listing must not start a job from scratch if something else is there."""
-    if (local := folder.local_path) and local.is_symlink() and not local.exists():
+    if link := dangling_link(folder):
         raise StorageError(
-            f"{folder} is a link to {local.readlink()}, which does not exist.",
+            f"{link} is a link to {link.readlink()}, which does not exist.",
             file=folder,
             remedy="Mount its disk or, for a new run, create that folder.",
         )
     with suppress(OSError):
         size = folder.store.stat(folder.path).size
-        if size or local:  # In a bucket, an empty object may stand for a folder.
+        if size or folder.local_path:  # In a bucket, an empty object may stand for a folder.
             raise MismatchError(
                 f"{folder} is a file, and a run is a folder.",
                 file=folder,

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import os
 import secrets
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -13,25 +11,19 @@ from dataclasses import dataclass
 from recordable.checkpoint.plan import PlacedTensor
 from recordable.errors import MismatchError, StorageError, storage_errors
 from recordable.format.layout import SaveId
-from recordable.format.manifest import StepInfo, WriterSpan
+from recordable.format.manifest import StepInfo
 from recordable.logs import warn
+from recordable.runs.copier import Order
 from recordable.runs.health import diagnose
-from recordable.runs.history import History
+from recordable.runs.history import FEW, MANY, History
 from recordable.runs.mirror import Mirror
-from recordable.runs.pairing import another_writer, merged
+from recordable.runs.pairing import merged
 from recordable.runs.prune import Housekeeper, clear_leftovers
 from recordable.runs.retention import Retention
 from recordable.runs.step import Step
 from recordable.runs.timeline import Stretches, Timeline
+from recordable.runs.writers import Writer, another_writer, is_from_this_process
 from stores import Location
-
-_MOST_WRITERS = 100
-
-
-@functools.cache
-def _process_id(pid: int) -> str:
-    """How the id of each writer in this process begins. Jobs in containers all have the same pid."""
-    return secrets.token_hex(4)
 
 
 @dataclass(frozen=True)
@@ -54,41 +46,36 @@ class Ledger:
         self._resumed: _Resumed | None = None
         self._leftovers: History | None = None
         self._is_prune_due = False
-        self._writer_id = secrets.token_hex(4)
+        self._writer = Writer()
         self._written: set[int] = set()
-        self._warnings: list[str] = []
+        self._health_warning = ""
         self._has_warned_of_metric = False
 
     def resumed(
         self, step: Step | None, local: History, mirror: History | None, went_back: Stretches
     ) -> None:
         """Take over the run as it was when `step` was chosen."""
-        self._resumed, self._writer_id = (
-            _Resumed(step.number if step else 0, mirror, went_back),
-            secrets.token_hex(4),
-        )
+        self._resumed = _Resumed(step.number if step else 0, mirror, went_back)
+        self._writer = Writer()
         self._take_over(local, merged(local, mirror).head)
-        self._is_prune_due = (
-            step is not None and not went_back
-        )  # The last job may have been killed before it could.
+        # The last job may have been killed before it could prune, or send its step.
+        self._is_prune_due = step is not None and not went_back
         if self._mirror and mirror:
-            self._mirror.resumed(local, mirror)
+            self._mirror.resumed(mirror)
             if step and step.run == local.folder and not went_back and step.sequence >= mirror.last_sequence:
-                self._mirror.send(step)
+                self._mirror.send(Order(local, step, may_delete=False))
 
     def begin(self, step: int, metrics: Mapping[str, float]) -> tuple[StepInfo, int]:
         """Make room for a new step. Return what its manifest says so far, and its lowest sequence number."""
         if self._mirror:
             self._mirror.check()
         with storage_errors(f"read {self._local.folder}"):
-            self.check_is_only_writer()
+            self.check_is_only_writer(FEW)
             timeline = self._timeline()
             self._check_order(step, timeline)
             info = self._describe(step, metrics, timeline)
-        mirror = self._resumed and self._resumed.mirror
-        sequence = max(
-            timeline.last_sequence + 1, *(each.next_sequence for each in (self._local, mirror) if each)
-        )
+        places = filter(None, [self._local, self._resumed.mirror if self._resumed else None])
+        sequence = max(timeline.last_sequence + 1, *(place.next_sequence for place in places))
         self._written.add(step)
         if self._leftovers and clear_leftovers(self._leftovers):
             self._leftovers = None
@@ -96,11 +83,12 @@ class Ledger:
             self.prune()
         return info, sequence
 
-    def check_is_only_writer(self) -> None:
-        local = self._local.refreshed(thoroughly=False)
+    def check_is_only_writer(self, relisted: int = MANY) -> None:
+        local = self._local.refreshed(relisted)
         if not self._has_taken_over:
             self._take_over(local, local.timeline().head)
-        new = (step for number, step in local.steps.items() if step is not self._local.steps.get(number))
+        seen = {(step.number, step.save_id) for step in self._local.steps.values()}
+        new = (step for step in local.steps.values() if (step.number, step.save_id) not in seen)
         if foreign := [step.number for step in new if self._is_foreign(step)]:
             raise another_writer(local.folder, max(foreign))
         self._local = local
@@ -108,22 +96,21 @@ class Ledger:
     def complete(self, info: StepInfo, save_id: SaveId, with_nan: Collection[PlacedTensor]) -> StepInfo:
         """Just before the commit."""
         self.check_is_only_writer()
-        health = diagnose(info.step, with_nan, self._timeline())
-        self._warnings = [health.warning] * bool(health.warning)
-        writer, spans = _process_id(os.getpid()) + self._writer_id, list(info.writers)
-        first = spans.pop().first if spans and spans[-1].writer == writer else save_id.number
-        writers = (*spans, WriterSpan(first, save_id.number, writer))[-_MOST_WRITERS:]
-        return dataclasses.replace(info, writers=writers, healthy=health.is_healthy, nan=health.nan)
+        is_healthy, nan, self._health_warning = diagnose(info.step, with_nan, self._timeline())
+        writers = self._writer.sign(info.writers, save_id.number)
+        info = dataclasses.replace(info, writers=writers, healthy=is_healthy, nan=nan)
+        afterwards = self._local.with_step(Step(self._local.folder, info.step, save_id, info))
+        best = self._rules.best(afterwards.timeline())
+        return dataclasses.replace(info, best=tuple(step.number for step in best))
 
     def committed(self, info: StepInfo, save_id: SaveId) -> None:
         step = self._head = Step(self._local.folder, info.step, save_id, info)
-        self._local = self._local.with_step(step)
-        before = self._local
-        if self._mirror:
-            self._mirror.send(step)
+        before = self._local = self._local.with_step(step)
         self.prune()
-        for message in self._warnings:
-            warn(message)
+        if self._mirror:
+            self._mirror.send(Order(self._local, step, may_delete=True))
+        if self._health_warning:
+            warn(self._health_warning)
         self._warn_if_blind(before)
 
     def prune(self) -> None:
@@ -145,21 +132,16 @@ class Ledger:
         """Not so for one from `recordable.save`, nor for an earlier one that `recordable copy` has put back."""
         if step.info is None:
             return step.is_damaged
-        return not (
-            step.writer.startswith(_process_id(os.getpid())) or (self._head and self._head.follows(step))
-        )
+        return not (is_from_this_process(step) or (self._head and self._head.follows(step)))
 
     def _timeline(self) -> Timeline:
         local, head = self._local, self._head
         if self._mirror and head and head.run == local.folder and head.sequence > local.last_sequence:
-            local = local.with_step(
-                head
-            )  # The disk was emptied under this job, and the mirror may have that step.
-        return (
-            merged(local, self._resumed.mirror, self._resumed.went_back)
-            if self._resumed
-            else local.timeline()
-        )
+            # The disk was emptied under this job, and the mirror may have that step.
+            local = local.with_step(head)
+        if self._resumed:
+            return merged(local, self._resumed.mirror, self._resumed.went_back)
+        return local.timeline()
 
     def _describe(self, step: int, metrics: Mapping[str, float], timeline: Timeline) -> StepInfo:
         tip, earlier = timeline.tip, timeline.head.info if timeline.head else None
@@ -195,10 +177,13 @@ class Ledger:
         raise MismatchError(problem, file=folder, remedy=remedy)
 
     def _warn_if_blind(self, before: History) -> None:
-        metric, has_pruned = self._rules.metric, len(self._local.steps) < len(before.steps)
-        if self._rules.keep_best and has_pruned and not self._has_warned_of_metric:
-            self._has_warned_of_metric = not any(
-                metric in step.metrics for step in before.timeline().distinct()
-            )
-            if self._has_warned_of_metric:
-                warn(f"No step has {metric!r} in its `metrics` so far, so `keep_best` keeps none.")
+        if (
+            not self._rules.keep_best
+            or self._has_warned_of_metric
+            or len(self._local.steps) == len(before.steps)
+        ):
+            return
+        metric = self._rules.metric
+        if not any(metric in step.metrics for step in before.timeline().distinct()):
+            self._has_warned_of_metric = True
+            warn(f"No step has {metric!r} in its `metrics` so far, so `keep_best` keeps none.")

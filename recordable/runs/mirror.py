@@ -7,11 +7,10 @@ import os
 from recordable.errors import CorruptError, MismatchError, StorageError, problem_of, storage_errors
 from recordable.logs import held_warnings
 from recordable.runs import unattended
-from recordable.runs.copier import Copier
+from recordable.runs.copier import Copier, Order
 from recordable.runs.follower import Follower
 from recordable.runs.history import History
 from recordable.runs.retention import Retention
-from recordable.runs.step import Step
 from stores import Location
 
 
@@ -19,41 +18,38 @@ class Mirror:
     """What the job calls. The copying is a `Copier`'s, on a `Follower`'s thread."""
 
     def __init__(
-        self,
-        source: Location,
-        folder: Location,
-        rules: Retention,
-        reuses: bool,
-        failures: unattended.Failures,
+        self, folder: Location, rules: Retention, reuses: bool, failures: unattended.Failures
     ) -> None:
         self.folder, self._failures = folder, failures
-        self._copier = Copier(History(source), History(folder), rules, reuses)
-        self._follower = Follower(self._advance, self._warn_of)
+        self._copier = Copier(History(folder), rules, reuses)
+        self._followers: dict[int, Follower] = {}
+        """By process, since a thread does not survive a fork."""
         self._refusal: MismatchError | None = None
         self._is_refusal_known = False
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_followers": {}}
+
     @property
-    def known(self) -> History:
-        """What was there at the last look."""
-        return self._copier.mirror
+    def known(self) -> History | None:
+        """What was there at the last look, if this is the process that copies."""
+        return self._copier.mirror if self._copier.order else None
 
     @property
     def held(self) -> int | None:
         """The step that is being copied."""
         return self._copier.held
 
-    def resumed(self, local: History, mirror: History) -> None:
-        """The job has taken over both places as they are here."""
-        self._copier.take_over(local, mirror)
+    def resumed(self, mirror: History) -> None:
+        """The job has taken over the mirror as it is here."""
+        self._copier.take_over(mirror)
         self._refusal = None
 
-    def send(self, step: Step) -> None:
-        """Have the run's newest step copied, soon."""
-        if self._follower.process != os.getpid():
-            self._follower = Follower(self._advance, self._warn_of)
-        self._copier.newest = step
+    def send(self, order: Order) -> None:
+        """Have it carried out soon, in place of the last one."""
+        self._copier.order = order
         unattended.to_finish.add(self._finish_at_exit)
-        self._follower.wake()
+        self._followers.setdefault(os.getpid(), Follower(self._advance, self._warn_of)).wake()
 
     def check(self) -> None:
         """Raise if the mirror has turned out to be another job's."""
@@ -63,13 +59,14 @@ class Mirror:
 
     def finish(self) -> None:
         """Wait until the newest step is there."""
-        failure = self._follower.finish() if self._follower.process == os.getpid() else None
+        follower = self._followers.get(os.getpid())
+        failure = follower.finish() if follower else None
         unattended.to_finish.discard(self._finish_at_exit)
         if failure:
             raise StorageError(
                 f"The mirror {self.folder} is behind: {_problem(failure)}",
                 file=self.folder,
-                remedy=f"The steps are in {self._copier.local.folder}. Close again, or use `recordable copy`.",
+                remedy="The steps are still in the run's own folder. Close again, or use `recordable copy`.",
             ) from failure
         if not self._is_refusal_known:
             self.check()
@@ -79,11 +76,13 @@ class Mirror:
             self.finish()
 
     def _advance(self) -> bool:
-        messages: list[str] = []
+        messages, order = list[str](), self._copier.order
         try:
             with held_warnings(messages), storage_errors(f"copy to {self.folder}"):
                 return self._refusal is None and self._copier.advance()
         except MismatchError as error:
+            if order is not self._copier.order:  # The job may have resumed meanwhile, so look again.
+                return True
             self._refusal, self._is_refusal_known = error, False
             return False
         finally:

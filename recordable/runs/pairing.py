@@ -37,12 +37,3 @@ def check_is_same_run(local: History, mirror: History) -> None:
         file=mirror.folder,
         remedy=remedy,
     )
-
-
-def another_writer(folder: object, step: int) -> MismatchError:
-    return MismatchError(
-        f"Another job has saved step {step} to {folder} since this one last saved or resumed, so this one has "
-        "stopped writing there.",
-        file=folder,
-        remedy="If this job was requeued, let it end. To take over instead, stop the other and call `resume`.",
-    )

@@ -1,7 +1,7 @@
 """Remove the steps of a run that are no longer wanted: for its job, or from outside it.
 
-A job's save has a higher sequence number than every finished step. Nothing here deletes such a save,
-so it is safe beside a running job.
+A job's save has a higher sequence number than every finished step. Pruning deletes no such save,
+so it is safe beside a running job. Only `clear_leftovers` does.
 """
 
 from __future__ import annotations
@@ -85,7 +85,8 @@ def clear_leftovers(history: History) -> bool:
     for number, saves in history.attempts.items():
         with _noted_in(failures):
             commit.clear_attempts(history.location(number), saves.__contains__)
-            history.folder.store.delete(history.location(number).path)
+            if number not in history.steps:  # A step may be a link, which this would remove.
+                history.folder.store.delete(history.location(number).path)
     return not failures
 
 

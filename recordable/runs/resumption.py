@@ -46,7 +46,9 @@ class Resumption:
     def remarks(self, step: Step | None) -> list[str]:
         timeline = self._timeline
         if step is None:
-            return list(_of_runs_below(self.local.folder))
+            return [
+                each for place in (self.local, self.mirror) if place for each in _of_runs_below(place.folder)
+            ]
         with storage_errors(f"read {self.local.folder}"):
             remarks = [*self._remarks, timeline.doubt() if self._is_latest else "", advice(step, timeline)]
         if timeline.has_just_forked and self.mirror:

@@ -28,11 +28,15 @@ class Retention:
         if self.metric is not None and self.mode not in ("min", "max"):
             raise ValueError(f"`metric` needs mode='min' or mode='max', not {self.mode!r}.")
 
+    def best(self, timeline: Timeline) -> list[Step]:
+        """The best steps, if the rules keep them."""
+        if not (self.metric and self.mode) or (not self.keep_best and (self.keep_last or self.keep_every)):
+            return []
+        return timeline.ranked(self.metric, self.mode)[: self.keep_best or 1]
+
     def landmarks(self, timeline: Timeline) -> list[Step]:
         """The steps that are kept for another reason than being recent, the hardest to do without first."""
-        kept = [timeline.newest_healthy()]
-        if self.keep_best and self.metric and self.mode:
-            kept += timeline.ranked(self.metric, self.mode)[: self.keep_best]
+        kept = [timeline.newest_healthy(), *(self.best(timeline) if self.keep_best else ())]
         if self.metric:
             kept.append(timeline.newest_rated(self.metric))
         if self.keep_every:

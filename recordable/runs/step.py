@@ -55,6 +55,11 @@ class Step:
         return self._read().is_damaged
 
     @property
+    def is_known_damaged(self) -> bool:
+        """The same, as far as it has been read."""
+        return self._reading is not None and self._reading.is_damaged
+
+    @property
     def is_healthy(self) -> bool:
         return not self.is_damaged and (self.info is None or self.info.healthy)
 

@@ -23,7 +23,7 @@ class Timeline:
 
     Args:
         lost: The folders of the steps that have lost their manifest.
-        head: The step whose manifest tells which steps count, if not the newest that is readable.
+        fork_winner: The mirror's newest step, if the two places have gone different ways.
         went_back: The abandoned stretches, from going back until a new step's manifest holds them.
     """
 
@@ -32,21 +32,18 @@ class Timeline:
         folder: Location,
         steps: Iterable[Step],
         lost: Mapping[int, Location],
-        head: Step | None = None,
+        fork_winner: Step | None = None,
         went_back: Stretches = (),
     ) -> None:
-        self.folder, self.lost = folder, lost
+        self.folder, self.lost, self.has_just_forked = folder, lost, fork_winner is not None
         self.steps = sorted(steps, key=lambda step: (step.key, step.run == folder))
         """In the order of saving."""
         self.last_sequence = self.steps[-1].sequence if self.steps else 0
-        self.head = head or next((step for step in reversed(self.steps) if step.info), None)
-        self.has_just_forked = head is not None
-        info = self.head.info if self.head else None
-        self.has_forked = self.has_just_forked or bool(info and info.forked)
-        is_going_back = bool(went_back) and went_back[-1][1] == self.last_sequence
-        self.abandoned = (
-            went_back if is_going_back else [*(info.abandoned if info else ()), *self._passed_over()]
-        )
+        self.head = fork_winner or next((step for step in reversed(self.steps) if step.info), None)
+        """The step whose manifest tells which steps count."""
+        self._told = self.head.info if self.head else None
+        self.has_forked = self.has_just_forked or bool(self._told and self._told.forked)
+        self.abandoned = self._abandoned(went_back)
         if self.has_forked:
             read_manifests(self.steps)
         self.counting = list(filter(self._counts, self.steps))
@@ -56,9 +53,6 @@ class Timeline:
     def tip(self) -> Step | None:
         """The step that the run would go on from."""
         return self.counting[-1] if self.counting else None
-
-    def numbers(self) -> list[int]:
-        return [step.number for step in self.distinct()]
 
     def distinct(self) -> list[Step]:
         """The steps that count, with the newest save of each number alone."""
@@ -82,15 +76,13 @@ class Timeline:
     def ranked(self, metric: str, mode: str) -> list[Step]:
         """The steps that have a value for the metric, best first; of equal ones, the earliest."""
         read_manifests(steps := self.distinct())
-        sign, rated = (
-            1 if mode == "min" else -1,
-            [step for step in map(self._readable, steps) if step.is_rated(metric)],
-        )
+        rated = [step for step in map(self._readable, steps) if step.is_rated(metric)]
+        sign = 1 if mode == "min" else -1
         return sorted(rated, key=lambda step: (sign * step.metrics[metric], step.sequence))
 
     def newly_lost(self) -> list[int]:
         """Lost steps that may be newer than the tip: even a lower one is, if the run went back."""
-        noted = self.head.info.lost if self.head and self.head.info else ()
+        noted = [*self._told.lost, *self._told.best] if self._told else ()
         return sorted({*self.lost} - {*noted})
 
     def latest(self) -> Step:
@@ -155,6 +147,11 @@ class Timeline:
         elif (last_kept := base.sequence) == self.last_sequence:
             return ()
         return [*(base.info.abandoned if base.info else ()), (last_kept + 1, self.last_sequence)]
+
+    def _abandoned(self, went_back: Stretches) -> Stretches:
+        if went_back and went_back[-1][1] == self.last_sequence:
+            return went_back
+        return [*(self._told.abandoned if self._told else ()), *self._passed_over()]
 
     def _counts(self, step: Step) -> bool:
         if any(first <= step.sequence <= last for first, last in self.abandoned):

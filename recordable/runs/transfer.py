@@ -23,9 +23,7 @@ from stores import Location
 
 def begin_copy(folder: Location, sequence: int) -> Transaction:
     """For a step's copy, in the folder of that step."""
-    transaction = Transaction(folder, _save_id_for(folder, sequence), folder_is_new=not folder.list())
-    folder.store.make_folder(transaction.staging.path)
-    return transaction
+    return Transaction(folder, _save_id_for(folder, sequence), folder_is_new=not folder.list())
 
 
 def _save_id_for(folder: Location, sequence: int) -> SaveId:
@@ -53,11 +51,16 @@ def transfer(
 ) -> None:
     """Reading checks the source, and reading back checks the copy. Only then is it committed."""
     files, manifest, staging = checkpoint.files, checkpoint.manifest, transaction.staging
+    # Killed copies have any sequence numbers, and without this would pass for steps that lost their manifest.
+    draft = transaction.folder / transaction.save_id.draft
     planned = [
         File(path, [StoredBytes(files, path, 0, size)], size) for path, (size, _) in files.listing.items()
     ]
     with transaction.cleared_on_failure():
         files.find_all(files.listing)
+        staging.store.make_folder(transaction.folder.path)
+        staging.store.write(draft.path, 0, [])
+        staging.store.make_folder(staging.path)
         transaction.write(WritePlan(planned, manifest), reuse)
         try:
             written = manifest.files.keys() - (
@@ -71,6 +74,8 @@ def transfer(
             ) from None
         before_commit()
         transaction.commit(manifest, manifest.files)
+    with suppress(OSError):
+        draft.store.delete(draft.path)
     is_ours = layout.committed_save(transaction.folder.list()) == transaction.save_id
     if not (is_ours or twin_of(checkpoint, transaction.folder)):
         raise MismatchError(

@@ -1,4 +1,4 @@
-"""Work that nobody is waiting for. The process does at exit, and no failure of it is lost."""
+"""Work that nobody is waiting for. It is finished at exit, and no failure of it is lost."""
 
 from __future__ import annotations
 
@@ -47,9 +47,11 @@ class Failures:
             self._keep(error)
 
     def raise_first(self) -> None:
-        errors, self._errors = self._errors, []
         _unreported.discard(self)
-        for process, error in errors:
+        while self._errors:
+            process, error = self._errors.pop(0)
+            if self._errors:
+                _unreported.add(self)
             if process == os.getpid():  # Otherwise it is the business of this one's parent.
                 raise error
 
@@ -70,9 +72,9 @@ def _fail_if_a_save_was_lost() -> None:
     """Nobody is left to raise to, and a scheduler must not take this job for a success."""
     _finish_all()
     has_failed = False
-    for failures in list(_unreported):
+    while _unreported:
         try:
-            failures.raise_first()
+            _unreported.pop().raise_first()
         except BaseException:
             message = (
                 "recordable: a background save failed, or a copy to a mirror, and nothing was waiting for it."

@@ -75,7 +75,7 @@ class Patience:
         return not self._has_given_up() and silence + self._full <= 0.85 * self._total
 
     def _give_up(self, error: Exception, silence: float) -> LastingError:
-        if not self._has_given_up():
+        if silence and not self._has_given_up():
             self._brief_until = time.monotonic() + BRIEF_ATTEMPTS * self._brief
         if isinstance(error, StalledError):
             return LastingError(

@@ -142,8 +142,9 @@ class RemoteStore:
         client = self._client()
 
         def attempt() -> Result:
-            with client.lock:
-                driver = client.driver = client.driver or self._open()
+            if (driver := client.driver) is None:
+                with client.lock:
+                    driver = client.driver = client.driver or self._open()
             with lock_of(driver.fs) if self._serial else nullcontext():
                 try:
                     return action(driver)
@@ -192,7 +193,7 @@ def _read_range(driver: Driver, path: str, start: int, end: int) -> bytes:
         return data
     if driver.stat(path).size < end:
         raise EOFError(f"it ends before byte {end}")
-    raise OSError(f"{len(data)} bytes came in place of {end - start}")
+    raise OSError(f"{len(data)} bytes came in place of {end - start}, so the server may not serve ranges")
 
 
 def _from_caller(size: int, chunks: Iterable[memoryview]) -> Iterator[memoryview]:

@@ -242,3 +242,18 @@ def save_inside_a_save(where):
 
 def test_a_save_in_the_middle_of_the_ranks_preparing_another_is_refused(tmp_path):
     assert on_ranks(2, save_inside_a_save, tmp_path) == [[2]] * 2
+
+
+def best_on_a_new_machine(disk, mirror):
+    with Run(disk, mirror=mirror, distributed=True, keep_best=1, metric="loss", mode="min") as run:
+        start = run.resume({"n": 0})
+        for step in (start + 1, start + 2):
+            run.save(step, {"n": step}, metrics={"loss": step})
+        return run.steps(), run.load("best")
+
+
+def test_every_rank_finds_a_best_step_that_only_the_mirror_has(tmp_path):
+    on_ranks(2, best_on_a_new_machine, tmp_path / "first", tmp_path / "far")
+    assert (
+        on_ranks(2, best_on_a_new_machine, tmp_path / "second", tmp_path / "far") == [([1, 4], {"n": 1})] * 2
+    )

@@ -17,7 +17,7 @@ from recordable import hocon, integrations, plugins
 from tests.codecs.likeness import assert_same
 from tests.distributed.launch import on_ranks
 from tests.format import goldens, write
-from tests.format.cases import noted, run, sharded, stream
+from tests.format.cases import mirrored, noted, run, sharded, stream
 from tests.processes import ROOT, run_code
 
 DIGESTS = {
@@ -25,6 +25,7 @@ DIGESTS = {
     "experiment": "a7413ba40f4c274467b03c30d38db607",
     "keras": "c2a1496db2289786eec634f6478fae1f",
     "lightning": "632cdddd7aad571c8baa411f5cee408d",
+    "mirrored": "ff80048b40072d955f180c58661e2fab",
     "modules": "ec76cb3b067df7ec8452768e147b9dbd",
     "noted": "351007ed0184baf2e85327f0ae16e730",
     "numpy": "b8ee824cc88a04f09873d2b01a32f138",
@@ -105,7 +106,9 @@ def test_no_golden_checkpoint_is_ever_changed():
     assert {name: goldens.digest(path) for name, path in goldens.STORED.items()} == DIGESTS
 
 
-@pytest.mark.parametrize("name", sorted(goldens.STORED.keys() - {*goldens.IN_A_CHILD, "run", "stream"}))
+@pytest.mark.parametrize(
+    "name", sorted(goldens.STORED.keys() - {*goldens.IN_A_CHILD, "mirrored", "run", "stream"})
+)
 def test_load_and_restore_give_the_saved_values(name, tmp_path):
     require(name)
     goldens.check(name, tmp_path)
@@ -169,6 +172,18 @@ def test_a_run_resumes_to_the_known_draws_and_batches_and_goes_on(tmp_path):
     assert [batch.tolist() for batch in state["loader"]] == [[6, 9], [0, 2]]
     stored.save(5, state)
     assert stored.steps() == [1, 2, 4, 5]
+
+
+def test_a_run_knows_its_forked_lost_and_unhealthy_steps(tmp_path):
+    folder = goldens.folder_of("mirrored", tmp_path)
+    stored, state = recordable.Run(folder, keep_last=1), mirrored.build(1)
+    assert stored.steps() == [1, 4, 5, 6]
+    with pytest.warns(UserWarning, match="step 1 .* for the best.* in step 9"):
+        stored.load("best")
+    with pytest.warns(UserWarning, match=r"^Resumed from step 6. It has a NaN in weight,.*step=5"):
+        stored.resume(state)
+    stored.save(7, mirrored.build(0))  # The mask has always been NaN.
+    assert sorted(each.name for each in folder.iterdir()) == ["step-000007", "step-000009"]
 
 
 def test_a_steps_note_tells_a_changed_setting_from_a_counter(tmp_path):

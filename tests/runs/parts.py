@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from recordable import Run
-from recordable.runs import ledger
+from recordable.runs import writers
 from tests.checkpoint.injection import watched
 
 NAN = float("nan")
@@ -59,7 +59,7 @@ def files_of(folder):
 
 def as_process(name):
     """Inside, this process passes for another. Real ones are used where the time allows."""
-    return mock.patch.object(ledger, "_process_id", lambda _: f"{name:x>8}")
+    return mock.patch.object(writers, "_process_id", lambda _: f"{name:x>8}")
 
 
 def until(condition):
@@ -98,7 +98,7 @@ class Link:
         self.location = watched(location, self._around)
 
     def _around(self, name, call, arguments):
-        if name == "write" and not self.is_open.is_set():
+        if name == "write" and arguments[1] and not self.is_open.is_set():
             self.is_waited_at.set()
             assert self.is_open.wait(60)
         if self.is_down:

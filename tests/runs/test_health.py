@@ -173,3 +173,35 @@ def test_ls_marks_diverged_steps_and_prune_keeps_the_good_ones(tmp_path):
     ] * 2
     assert cli("ls", tmp_path).line("latest").endswith("has NaN, latest")
     assert cli("prune", tmp_path, "--keep-last", 1, "--json").json["kept"] == [2, 3, 5]
+
+
+class Renamed(nn.Sequential):
+    pass
+
+
+def test_a_nan_is_seen_in_the_save_that_renames_or_ties_things(tmp_path):
+    def spoiled(module):
+        next(module.parameters()).data[0] = NAN
+        return module
+
+    changes = [
+        ({"m": nn.Sequential(nn.Linear(1, 1))}, {"m": spoiled(Renamed(nn.Linear(1, 1)))}),
+        ({"m": nn.Linear(1, 1)}, {"model": spoiled(nn.Linear(1, 1))}),
+        ({"a": torch.ones(5), "b": torch.ones(5, 1)}, carved(torch.full((8,), NAN))),
+    ]
+    for index, (before, after) in enumerate(changes):
+        (run := Run(tmp_path / str(index), keep_last=1)).save(1, before)
+        with pytest.warns(UserWarning, match="has a NaN"):
+            run.save(2, after)
+        assert run.steps() == [1, 2]
+
+
+@pytest.mark.parametrize(("change", "kept"), [({"padded": torch.tensor(NAN)}, [3]), (state(NAN), [1, 3])])
+def test_health_goes_on_from_a_step_that_only_the_mirror_has(tmp_path, change, kept):
+    with Run(tmp_path / "first", mirror=tmp_path / "far") as run:
+        fill(run, [1])
+    with recorded(), Run(tmp_path / "second", mirror=tmp_path / "far", keep_last=1) as run:
+        run.resume(state())
+        for step in (2, 3):
+            run.save(step, state() | change)
+    assert Run(tmp_path / "far").steps() == kept

@@ -221,3 +221,42 @@ def test_a_job_that_saves_and_exits_in_its_handler_always_has_its_last_step(tmp_
             print(os.waitpid(child, 0)[1])
     """
     assert run_code(code, tmp_path).split() == ["0"] * 16
+
+
+class Stop(Exception):
+    pass
+
+
+@pytest.mark.parametrize("uses_run", [False, True])
+def test_a_handlers_exception_is_not_swallowed_by_the_save_that_it_interrupts(tmp_path, uses_run):
+    def save(state):
+        Run(tmp_path).save(1, state) if uses_run else recordable.save(state, tmp_path)
+
+    class Interrupted(Notes):
+        def save(self, folder):
+            save({"n": 1})
+            raise Stop
+
+    with pytest.raises(Stop):
+        save({"notes": Interrupted(1)})
+    assert recordable.load(tmp_path) == {"n": 1}
+
+
+@pytest.mark.slow
+def test_a_handler_finds_neither_the_codecs_half_imported_nor_the_log_locked(tmp_path):
+    code = """
+        import signal, sys, torch, recordable
+        from loguru import logger
+
+        run, state = recordable.Run(sys.argv[1]), {"model": torch.nn.Linear(1, 1)}
+        before = set(sys.modules)
+        run.save(1, state)
+        print([name for name in sys.modules.keys() - before if name.startswith("recordable")])
+
+        signal.alarm(60)
+        logger.enable("recordable")
+        logger.add(lambda line: "mine" in line and run.save(2, state))  # A sink runs with the log's lock.
+        logger.info("mine")
+        print(run.steps())
+    """
+    assert run_code(code, tmp_path).splitlines() == ["[]", "[1, 2]"]

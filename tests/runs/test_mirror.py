@@ -17,6 +17,7 @@ from recordable import CorruptError, MismatchError, Run, StorageError
 from recordable.format import layout
 from recordable.runs import follower
 from stores import locate
+from tests.checkpoint.injection import watched
 from tests.cli.commands import cli, contents, put
 from tests.format.cases import run as released
 from tests.processes import run as run_python
@@ -160,6 +161,36 @@ def test_a_job_with_nothing_left_to_train_still_sends_its_last_step(disk, far):
     fill(resumed(disk), [2])
     job(disk, far, [])
     assert folders(far) == [1, 2]
+
+
+def test_a_program_that_only_resumes_deletes_nothing_in_the_mirror(disk, far):
+    job(disk, far, [1, 2])
+    fill(resumed(disk), [3])
+    put(upload := locate(far / "step-000004/save-000004-abcd/part"), b"x")
+    job(disk, far, [], keep_last=1)
+    assert Run(far).steps() == [1, 2, 3] and upload.local_path.exists()
+
+
+def test_a_best_step_that_the_mirror_loses_is_sent_again(disk, far):
+    run = job(disk, far, [1, 2], {1: 1, 2: 2}, **BEST)
+    shutil.rmtree(far / "step-000001")
+    fill(run, [3], {3: 3})
+    run.close()
+    assert folders(far) == [1, 3]
+
+
+def test_any_number_of_killed_copies_are_not_taken_for_lost_steps(disk, memory_place):
+    def die_before_the_commit(name, call, arguments):
+        if name in ("publish", "delete", "delete_tree"):
+            raise ConnectionResetError
+        return call(*arguments)
+
+    for step in (1, 2, 3):
+        with recorded(), pytest.raises(StorageError):
+            job(disk, watched(memory_place.location, die_before_the_commit), [step])
+    assert len(folders(memory_place.location)) > 1 and Run(memory_place.location).resume(state()) == 0
+    job(disk, memory_place.location, [4], keep_last=1)
+    assert folders(memory_place.location) == [4]
 
 
 def test_unchanged_files_are_sent_once_and_a_recovery_reads_one_step(disk, gcs_place):

@@ -1,17 +1,24 @@
 """One job writes to a run. Its threads and its `Run`s may take turns."""
 
+import copy
+import functools
 import itertools
+import pickle
 import threading
+from contextlib import suppress
 
 import pytest
 import torch
 
 import recordable
-from recordable import MismatchError, Run
+from recordable import MismatchError, Run, StorageError
+from recordable.runs import follower
+from recordable.runs.write_queue import WriteQueue
 from stores import locate
+from tests.checkpoint.injection import watched
 from tests.cli.commands import cli, contents
 from tests.processes import run_code
-from tests.runs.parts import Link, as_process, fill, resumed, spoil_tensors, state
+from tests.runs.parts import Link, as_process, files_of, fill, recorded, resumed, spoil_tensors, state, until
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -119,3 +126,83 @@ def test_threads_that_share_a_run_lose_and_mix_no_step(tmp_path, background):
     assert (errors, run.steps()) == ([], sorted(returned))
     assert all((run.load(step)["weight"] == step).all() for step in returned)
     recordable.verify(tmp_path)
+
+
+def test_a_successor_that_goes_far_back_is_noticed_too(tmp_path):
+    fill(old := resumed(tmp_path, keep_last=8), range(1, 11))
+    with as_process("new"):
+        (new := Run(tmp_path)).resume(state(), step=4)
+        fill(new, [5], mark=100)
+    with pytest.raises(MismatchError, match="Another job has saved step 5"):
+        fill(old, [11])
+    assert recordable.load(tmp_path)["n"] == 105
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda run: pickle.loads(pickle.dumps(run))])
+@pytest.mark.parametrize("background", [False, True])
+def test_a_run_can_be_copied_and_pickled(tmp_path, duplicate, background):
+    with resumed(tmp_path / "run", mirror=tmp_path / "far", background=background) as run:
+        fill(run, [1])
+    with duplicate(run) as twin:
+        fill(twin, [2])
+    assert Run(tmp_path / "far").steps() == [1, 2]
+
+
+@pytest.mark.parametrize("stalled", ["publish", "delete_tree"])
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_commit_that_meets_the_clearing_of_leftovers_never_costs_the_last_step(
+    tmp_path, memory_place, monkeypatch, stalled, is_mirror
+):
+    """The predecessor is about to publish as its successor clears its files. Either of them is held up there."""
+    bucket, arrived, go = memory_place.location, {}, {}
+
+    def holding(operation):
+        arrived[operation], go[operation] = threading.Event(), threading.Event()
+
+        def around(name, call, arguments):
+            if name == operation and "step-000002" in arguments[0]:
+                arrived[operation].set()
+                assert go[operation].wait(60)
+            return call(*arguments)
+
+        return watched(bucket, around)
+
+    def job(name, location):
+        run = Run(tmp_path / name, mirror=location, keep_last=1) if is_mirror else Run(location, keep_last=1)
+        with suppress(MismatchError, StorageError), run:
+            fill(run, [run.resume(state()) + 1])
+
+    fill(Run(bucket), [1])
+    monkeypatch.setattr(follower, "PATIENCE", 0)
+    monkeypatch.setattr(
+        WriteQueue, "of", functools.cache(lambda folder: WriteQueue())
+    )  # As in two processes.
+    old, new = (
+        threading.Thread(target=job, args=(name, holding(name))) for name in ("publish", "delete_tree")
+    )
+    with recorded():
+        for thread, name in ((old, "publish"), (new, "delete_tree")):
+            thread.start()
+            assert arrived[name].wait(60)
+        if stalled == "publish":
+            victim = max(files_of(bucket / "step-000002"))
+            go["delete_tree"].set()
+            until(lambda: victim not in files_of(bucket / "step-000002"))
+        go["publish"].set()
+        old.join()
+        go["delete_tree"].set()
+        new.join()
+    recordable.verify(bucket)
+    assert Run(bucket).load()["n"] in (1, 2)
+
+
+def test_a_resume_whose_step_is_pruned_under_it_looks_again(tmp_path):
+    fill(job := Run(tmp_path, keep_last=1), [1])
+
+    def save_first(name, call, arguments):
+        if name == "read" and "step-000001/builtins" in arguments[0] and job.steps() == [1]:
+            fill(job, [2])
+        return call(*arguments)
+
+    (tmp_path / "alias").symlink_to(tmp_path)
+    assert Run(watched(locate(tmp_path / "alias"), save_first)).resume(state()) == 2

@@ -90,8 +90,13 @@ def test_a_step_on_a_disk_that_is_not_mounted_is_named_and_stays_linked(tmp_path
 
 def test_a_run_on_a_disk_that_is_not_mounted_is_not_taken_for_a_new_one(tmp_path):
     (tmp_path / "run").symlink_to(tmp_path / "unmounted")
-    with pytest.raises(StorageError, match="unmounted"):
-        Run(tmp_path / "run").resume(state())
+    for run in (
+        Run(tmp_path / "run"),
+        Run(tmp_path / "run/exp"),
+        Run(tmp_path / "new", mirror=tmp_path / "run/exp"),
+    ):
+        with pytest.raises(StorageError, match="unmounted"):
+            run.resume(state())
 
 
 @pytest.fixture(params=["memory", "gcs", "s3"])
@@ -148,7 +153,8 @@ def test_the_parent_of_a_run_gets_a_warning_and_any_other_folder_none(tmp_path):
     torch.save({}, tmp_path / "other.pt")
     with recorded() as messages:
         assert Run(tmp_path / "runs").resume(state()) == Run(tmp_path).resume(state()) == 0
-    assert len(messages) == 1 and "runs inside it: exp" in messages[0]
+        assert Run(tmp_path / "new", mirror=tmp_path / "runs").resume(state()) == 0
+    assert ["runs inside it: exp" in each for each in messages] == [True, True]
 
 
 @pytest.mark.parametrize("resumes", [False, True])
@@ -161,3 +167,32 @@ def test_saving_below_a_saved_step_takes_going_back(tmp_path, resumes):
     run.resume(state(), step=1)
     fill(run, [2], mark=100)
     assert (run.steps(), run.load()["n"]) == ([1, 2], 102)
+
+
+def test_a_best_step_that_loses_its_manifest_in_a_bucket_is_named_and_kept(bucket):
+    fill(Run(bucket, **BEST), [10, 20, 30], LOSSES)
+    delete_manifest(step := bucket / "step-000020")
+    before = files_of(step)
+    for number in (40, 50):
+        fill(run := resumed(bucket, **BEST), [number], LOSSES)
+        with pytest.warns(UserWarning, match="for the best.* in step 20"):
+            run.load("best")
+    assert files_of(step) == before
+
+
+def test_a_mended_manifest_counts_again(tmp_path):
+    fill(run := Run(tmp_path, **BEST), [10, 20, 30], LOSSES)
+    spoil_manifest(run.path(20))
+    with pytest.warns(UserWarning, match="in step 20"):
+        run.load("best")
+    spoil_manifest(run.path(20))
+    assert run.load("best")["n"] == 20
+
+
+def test_a_linked_step_stays_when_a_killed_attempt_in_it_is_cleared(tmp_path):
+    fill(Run(folder := tmp_path / "run"), [10])
+    shutil.move(folder / "step-000010", tmp_path / "elsewhere")
+    (folder / "step-000010").symlink_to(tmp_path / "elsewhere")
+    put(locate(tmp_path / "elsewhere/save-000002-abcd/part"), b"x")
+    fill(run := resumed(folder), [20])
+    assert run.steps() == [10, 20] and not list(tmp_path.rglob("part"))

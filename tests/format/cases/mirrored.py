@@ -13,15 +13,11 @@ def build(shift):
     return {"weight": ramp(2, start=shift), "mask": torch.tensor([torch.nan])}
 
 
-def facts(state):
-    return [state["weight"].tolist()]
-
-
 def _job(folder, steps, state=None, **keywords):
-    with recordable.Run(folder, **keywords) as run:
+    with recordable.Run(folder, metric="loss", mode="min", **keywords) as run:
         run.resume(build(1))
         for step in steps:
-            run.save(step, state or build(0))
+            run.save(step, state or build(0), metrics={"loss": abs(step - 2.25)})
 
 
 def write(folder):
@@ -35,4 +31,3 @@ def write(folder):
             folder / "step-000004", folder / "step-000009", ignore=shutil.ignore_patterns("manifest-*")
         )
         _job(folder, [6], build(torch.nan))
-        _job(folder, [7])
