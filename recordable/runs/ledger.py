@@ -22,7 +22,7 @@ from recordable.runs.prune import Housekeeper, clear_leftovers
 from recordable.runs.retention import Retention
 from recordable.runs.step import Step
 from recordable.runs.timeline import Stretches, Timeline
-from recordable.runs.writers import Writer, another_writer, is_from_this_process
+from recordable.runs.writers import Writer, another_writer
 from stores import Location
 
 
@@ -132,7 +132,7 @@ class Ledger:
         """Not so for one from `recordable.save`, nor for an earlier one that `recordable copy` has put back."""
         if step.info is None:
             return step.is_damaged
-        return not (is_from_this_process(step) or (self._head and self._head.follows(step)))
+        return not (self._writer.has_saved(step) or (self._head and self._head.follows(step)))
 
     def _timeline(self) -> Timeline:
         local, head = self._local, self._head

@@ -28,7 +28,14 @@ class Writer:
     """A `Run`, from one `resume` to the next."""
 
     def __init__(self) -> None:
-        self._id = secrets.token_hex(4)
+        self._id, self._first_process = secrets.token_hex(4), _process_id(os.getpid())
+
+    def has_saved(self, step: Step) -> bool:
+        """So has any `Run` of this process. Children that a job forks, one for each save, count as one process."""
+        is_by_a_child = step.writer.endswith(self._id) and not step.writer.startswith(self._first_process)
+        return is_from_this_process(step) or (
+            is_by_a_child and _process_id(os.getpid()) != self._first_process
+        )
 
     def sign(self, earlier: Sequence[WriterSpan], sequence: int) -> Sequence[WriterSpan]:
         """Return the `writers` of its step of this sequence number."""

@@ -206,3 +206,20 @@ def test_a_resume_whose_step_is_pruned_under_it_looks_again(tmp_path):
 
     (tmp_path / "alias").symlink_to(tmp_path)
     assert Run(watched(locate(tmp_path / "alias"), save_first)).resume(state()) == 2
+
+
+@pytest.mark.slow
+def test_a_job_may_fork_a_child_for_each_save(tmp_path):
+    code = """
+        import multiprocessing, sys, recordable
+        run = recordable.Run(sys.argv[1])
+        run.resume({})
+        for step in (1, 2, 3):
+            (child := multiprocessing.get_context("fork").Process(target=run.save, args=(step, {}))).start()
+            child.join()
+        try:
+            run.save(4, {})
+        except recordable.MismatchError:
+            print(run.steps())
+    """
+    assert run_code(code, tmp_path) == "[1, 2, 3]\n"
