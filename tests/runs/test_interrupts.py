@@ -66,9 +66,13 @@ def traced(call, on_line):
             on_line((frame.f_code.co_filename, frame.f_lineno))
         return trace
 
+    def apart():
+        """A tracer that raises in an `except` leaves its exception being handled. A generator takes that along."""
+        yield call()
+
     sys.settrace(trace)
     try:
-        call()
+        list(apart())
     finally:
         sys.settrace(None)
         gc.enable()  # Unlike a signal, a tracer can strike between a `finally` and its first statement.
