@@ -30,8 +30,8 @@ def collect(folder: Path, prefix: str) -> tuple[list[File], list[str]]:
             empty_folders.append(here)
         for name in sorted(names):
             path = Path(parent, name)
-            path.lstat()  # If a later save has cleared it, that is no fault of the user's.
             if not path.is_file():
+                path.lstat()  # If a later save has cleared it, that is no fault of the user's.
                 raise UnsupportedError(
                     f"{here}/{name} is neither a file nor a link to one.",
                     file=f"{here}/{name}",

@@ -58,9 +58,11 @@ class Copier:
         if (order := self.order) is None:
             return False
         self._look(order, FEW)
-        wanted = self._wanted(order)
+        wanted, lost = self._wanted(order), self.mirror.lost
         if wanted:
             self._copy(self._next(wanted, order), order)
+        if order.may_delete:
+            self.mirror = self._housekeeper.prune(self.mirror, spared=lost)
         if len(wanted) > 1 or order is not self.order:
             return True
         if order.newest.sequence > self.mirror.last_sequence:
@@ -120,7 +122,7 @@ class Copier:
     def _transfer(self, step: Step, order: Order) -> None:
         if order.may_delete and self._leftovers and clear_leftovers(self._leftovers):
             self._leftovers = None
-        checkpoint, reuse, lost = step.open(), self._reuse(), self.mirror.lost
+        checkpoint, reuse = step.open(), self._reuse()
         transaction = begin_copy(self.mirror.location(step.number), step.sequence)
         try:
             transfer(
@@ -133,8 +135,6 @@ class Copier:
         self.mirror = self.mirror.with_step(
             Step(self.mirror.folder, step.number, transaction.save_id, step.info)
         )
-        if order.may_delete:
-            self.mirror = self._housekeeper.prune(self.mirror, spared=lost)
 
     def _note_leftover(self, number: int, transaction: Transaction) -> None:
         attempts = dict(self._leftovers.attempts) if self._leftovers else {}

@@ -26,6 +26,7 @@ class Mirror:
         """By process, since a thread does not survive a fork."""
         self._refusal: MismatchError | None = None
         self._is_refusal_known = False
+        self._resumes = 0
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_followers": {}}
@@ -43,6 +44,7 @@ class Mirror:
     def resumed(self, mirror: History) -> None:
         """The job has taken over the mirror as it is here."""
         self._copier.take_over(mirror)
+        self._resumes += 1
         self._refusal = None
 
     def send(self, order: Order) -> None:
@@ -76,12 +78,13 @@ class Mirror:
             self.finish()
 
     def _advance(self) -> bool:
-        messages, order = list[str](), self._copier.order
+        messages: list[str] = []
+        resumes = self._resumes
         try:
             with held_warnings(messages), storage_errors(f"copy to {self.folder}"):
                 return self._refusal is None and self._copier.advance()
         except MismatchError as error:
-            if order is not self._copier.order:  # The job may have resumed meanwhile, so look again.
+            if resumes != self._resumes:  # The job has taken the mirror over meanwhile.
                 return True
             self._refusal, self._is_refusal_known = error, False
             return False

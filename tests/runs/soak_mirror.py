@@ -30,7 +30,9 @@ def live(pipe):
         time.sleep(0.02)
 
     warnings.simplefilter("error", UserWarning)  # A kill must never leave damage, or a fork.
-    warnings.filterwarnings("ignore", "The mirror .* is behind|Could not prune gs:")
+    warnings.filterwarnings(
+        "ignore", "The mirror .* is behind|Could not prune gs:|Saved gs:.* older files remain"
+    )
     try:
         job.train(
             disk,
