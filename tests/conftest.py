@@ -78,6 +78,17 @@ def place(request):
     return request.getfixturevalue(f"{request.param}_place")
 
 
+@pytest.fixture(params=["gcs", "s3"])
+def cloud(request):
+    return request.getfixturevalue(f"{request.param}_place")
+
+
+@pytest.fixture
+def network(cloud):
+    with servers.proxy(cloud.options["endpoint_url"]) as running:
+        yield running
+
+
 def _emptied_afterwards(place):
     """These stores keep their bytes in memory, for the whole session."""
     around = place.location.parent

@@ -29,9 +29,8 @@ class Task(Generic[T]):
         self._errors: list[BaseException] = []
         self._warnings: list[str] = []
         self._is_done = work is None
-        self._running = (
-            threading.Lock()
-        )  # An `Event` has a lock inside, which a waiter could be caught holding.
+        # An `Event` has a lock inside, which a waiter could be caught holding.
+        self._running = threading.Lock()
         self._running.acquire()
 
     def start(self) -> None:

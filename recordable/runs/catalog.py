@@ -31,7 +31,7 @@ class Catalog:
     def look(self) -> tuple[History, History | None]:
         """At both places. The mirror comes first, so that it never seems ahead of a job that is running."""
         mirror = self._mirrored = self._mirrored and self._mirrored.refreshed()
-        local = self._local = self._local.refreshed()
+        local = self._look_locally()
         if mirror:
             with storage_errors(f"read {self.folder} and {self.mirror}"):
                 check_is_same_run(local, mirror)

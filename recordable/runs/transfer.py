@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from recordable.checkpoint.commit import Transaction
@@ -18,17 +18,18 @@ from recordable.format import layout
 from recordable.format.layout import SaveId
 from recordable.runs.history import History
 from recordable.runs.step import Step
-from stores import Location
+from stores import Entry, Location
 
 
 def begin_copy(folder: Location, sequence: int) -> Transaction:
     """For a step's copy, in the folder of that step."""
-    return Transaction(folder, _save_id_for(folder, sequence), folder_is_new=not folder.list())
+    entries = folder.list()
+    return Transaction(folder, _save_id_for(folder, entries, sequence), folder_is_new=not entries)
 
 
-def _save_id_for(folder: Location, sequence: int) -> SaveId:
+def _save_id_for(folder: Location, entries: Sequence[Entry], sequence: int) -> SaveId:
     """The number has to stay, since it is the step's place in the run. So a retry gets ahead by its id."""
-    highest = max(layout.all_saves(folder.list()), default=None)
+    highest = max(layout.all_saves(entries), default=None)
     if highest is None or highest.number < sequence:
         return SaveId.new(sequence)
     if highest.number > sequence:
@@ -62,10 +63,9 @@ def transfer(
         staging.store.write(draft.path, 0, [])
         staging.store.make_folder(staging.path)
         transaction.write(WritePlan(planned, manifest), reuse)
+        # The files that were taken over have been read back already.
+        written = manifest.files.keys() - (reuse.taken if reuse else ())
         try:
-            written = manifest.files.keys() - (
-                reuse.taken if reuse else ()
-            )  # The others have been read back.
             Files(staging.store, [staging.path], manifest.files).check(written)
         except CorruptError as error:
             raise StorageError(

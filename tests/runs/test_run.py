@@ -18,17 +18,12 @@ from recordable import CorruptError, MismatchError, NotFoundError, Run
 from recordable.format.manifest import Manifest
 from tests.processes import run_code
 from tests.runs import job
+from tests.runs.parts import flip_a_bit
 
 
 def fill(run, steps, losses=None):
     for step in steps:
         run.save(step, {"step": step}, metrics={"loss": losses[step]} if losses and step in losses else None)
-
-
-def flip_a_bit(file):
-    data = bytearray(file.read_bytes())
-    data[-2] ^= 1
-    file.write_bytes(data)
 
 
 def draws():

@@ -21,17 +21,6 @@ LAST_PART = r"partNumber=3|uploadType=multipart"
 JOINING = r"POST .*(uploadId=|/compose)"
 
 
-@pytest.fixture(params=["gcs", "s3"])
-def cloud(request):
-    return request.getfixturevalue(f"{request.param}_place")
-
-
-@pytest.fixture
-def network(cloud):
-    with proxy(cloud.options["endpoint_url"]) as running:
-        yield running
-
-
 @pytest.fixture
 def root(cloud, network, monkeypatch):
     """A folder whose client does not retry, so that each fault reaches the store."""

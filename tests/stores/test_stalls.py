@@ -23,17 +23,6 @@ UPLOAD = "partNumber|upload_id|uploadType=multipart|PUT [^?]*(file|safetensors)$
 SILENT = "took and sent no data .* RECORDABLE_STALL_TIMEOUT"
 
 
-@pytest.fixture(params=["gcs", "s3"])
-def cloud(request):
-    return request.getfixturevalue(f"{request.param}_place")
-
-
-@pytest.fixture
-def network(cloud):
-    with proxy(cloud.options["endpoint_url"]) as running:
-        yield running
-
-
 @pytest.fixture
 def allow(cloud, network, monkeypatch):
     """Gives a file behind the proxy, in a store that allows each attempt so many seconds of silence."""
