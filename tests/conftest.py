@@ -1,11 +1,15 @@
 """The quick tier, and fixtures that each give a fresh `Place` to save to."""
 
+import os
 import uuid
 from importlib.util import find_spec
 
 import pytest
 
 from tests import servers  # first of all: it keeps the cloud clients from contacting outside hosts
+
+# transformers 4 fails to import beside Keras 3, unless it is told to leave TensorFlow alone.
+os.environ.update(USE_TF="0", HF_HUB_DISABLE_TELEMETRY="1")
 
 SLOW_FOLDERS = ("distributed", "examples", "integrations")
 """Several ranks, whole training jobs and the heavy libraries."""
