@@ -21,6 +21,7 @@ from recordable.data.progress import Progress
 from recordable.data.samplers import epoch_set_on
 from recordable.data.source import NoSource, Source
 from recordable.data.streamed import StreamedSource
+from recordable.data.trainers import is_fabric_setting_up
 from recordable.data.views import BatchSamplerView, SamplerView, batch_sampler_view, sampler_view
 from recordable.errors import MismatchError
 from recordable.logs import warn
@@ -103,7 +104,7 @@ class ResumableLoader:
             seed += plain.generator.initial_seed()
         share, shuffle = Split(*split) if split else None, bool(arguments.get("shuffle"))
 
-        self._dataset = dataset
+        self._dataset = vars(self)["dataset"] = dataset  # Fabric's wrapper copies what is in `vars`.
         self._progress = Progress(operator.index(seed))
         self._order = order = None if is_stream else order_of(plain, shuffle=shuffle, split=share)
         self._source: Source = StreamedSource(plain, share) if order is None else IndexedSource(plain, order)
@@ -118,6 +119,11 @@ class ResumableLoader:
         holder.load_state_dict(state)
         return holder
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Fabric takes only a `DataLoader`. Other frameworks must not see one, or they would rebuild it."""
+        return DataLoader if is_fabric_setting_up() else type(self)
+
     @property
     def dataset(self) -> Any:
         """The dataset that it was given."""
@@ -127,7 +133,7 @@ class ResumableLoader:
 
     @dataset.setter
     def dataset(self, dataset: Any) -> None:
-        self._dataset = dataset
+        self._dataset = vars(self)["dataset"] = dataset
 
     @cached_property
     def sampler(self) -> SamplerView:

@@ -1,4 +1,4 @@
-"""What Lightning and accelerate do with a loader and don't tell it. All use of their private names is here.
+"""What Lightning, Fabric and accelerate do with a loader and don't tell it. All use of their private names is here.
 
 Lightning announces the same epoch numbers whether it goes on with an epoch or starts the next, and at times
 it reads a batch ahead of its checkpoints. Either would skip samples, and only its loop shows which is the
@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 _LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
+_FABRICS_QUESTIONS = ("Fabric._validate_setup_dataloaders", "Fabric._requires_distributed_sampler")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,14 @@ def is_accelerate_skipping() -> bool:
     for module, frame in _callers():
         skips = frame.f_code.co_qualname in ("skip_first_batches", "SkipBatchSampler.__iter__")
         return skips and module == "accelerate.data_loader"
+    return False
+
+
+def is_fabric_setting_up() -> bool:
+    """Whether the caller is `Fabric.setup_dataloaders`, which asks for the class of a loader and of its sampler."""
+    for module, frame in _callers():
+        asks = frame.f_code.co_qualname.startswith(_FABRICS_QUESTIONS)
+        return asks and module in ("lightning.fabric.fabric", "lightning_fabric.fabric")
     return False
 
 

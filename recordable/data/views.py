@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, cast
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from recordable.data.cautions import warn_if_skipped_unannounced
 from recordable.data.order import Order
 from recordable.data.position import Position
 from recordable.data.progress import Progress
+from recordable.data.trainers import is_fabric_setting_up
 
 
 class SamplerView:
@@ -49,7 +50,8 @@ class SamplerView:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._sampler)
+        # Fabric would build a new loader around any other sampler, but this loader splits itself.
+        return DistributedSampler if is_fabric_setting_up() else type(self._sampler)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # Such as `__setstate__`, which is looked up before there is a sampler.

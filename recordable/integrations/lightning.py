@@ -1,8 +1,10 @@
 """Lightning, imported as `lightning`: modules, trainers and a checkpoint plugin."""
 
 from lightning import pytorch as pl
+from lightning.fabric import wrappers
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
+from recordable.integrations._fabric import look_through
 from recordable.integrations._lightning import install
 from recordable.integrations._lightning.plugin import Plugin
 from recordable.integrations._lightning.resume import Resuming
@@ -30,3 +32,4 @@ class _Connector(Resuming, _CheckpointConnector):
 
 install(pl, _Connector, CheckpointIO)
 allow("lightning", r"fabric\.utilities\.data\.AttributeDict")
+look_through(wrappers)

@@ -27,6 +27,7 @@ IN_A_CHILD = ("keras", "tensorflow")
 """A process has one Keras back end, and TensorFlow is heavy."""
 
 NEEDS = {
+    "accelerate": ["accelerate"],
     "keras": ["keras"],
     "lightning": ["lightning"],
     "pandas": ["pandas", "pyarrow"],

@@ -21,6 +21,7 @@ from tests.format.cases import mirrored, noted, run, sharded, stream
 from tests.processes import ROOT, run_code
 
 DIGESTS = {
+    "accelerate": "3c2937a6a036385df3ce61bfd983712c",
     "cloud": "60193a604dfa94fc9e062b46ee45b8dd",
     "experiment": "a7413ba40f4c274467b03c30d38db607",
     "keras": "c2a1496db2289786eec634f6478fae1f",

@@ -35,9 +35,16 @@ def match_module(live: nn.Module, node: Node, path: TreePath, matcher: Matcher) 
     if saved is None:
         return matcher.wrong_kind(live, node, path)
     weights = Weights(module)
-    match_structure(module, weights, node, path, matcher)
+    match_structure(module, weights, _inside_stored_wrapper(node, matcher), path, matcher)
     _WeightMatch(module, weights, saved, path, matcher).run()
     return Keep(live)
+
+
+def _inside_stored_wrapper(node: Node, matcher: Matcher) -> Node:
+    """Release 1.0 stored Fabric's wrapper too."""
+    if has_field(node, "modules") and node.class_name in private.FABRIC_WRAPPERS:
+        matcher.redirect(node, node := follow(node["modules"][private.FABRIC_CHILD]))
+    return node
 
 
 class _WeightMatch:

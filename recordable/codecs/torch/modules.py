@@ -162,7 +162,8 @@ class ModuleCodec(StatefulCodec):
         return {key: value for key, value in state.items() if key not in private.MODULE_CHILDREN}
 
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
-        return private.is_hook_table(str(name)) or name == "_metadata"  # A bare `state_dict` has that.
+        is_of_bare_state = name == "_metadata"
+        return is_of_bare_state or private.is_hook_table(str(name)) or private.is_mark(str(name))
 
     def settings(self, live: Any) -> Mapping[Any, Any]:
         own = {name: value for name, value in super().settings(live).items() if name not in _BLANK}

@@ -27,7 +27,7 @@ from recordable.paths import TreePath
 @codec
 class OptimizerCodec(StatefulCodec):
     tag = "torch.optimizer"
-    types = (Optimizer,)
+    types: tuple[type, ...] = (Optimizer,)
     takes_subclasses = True
 
     def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:

@@ -47,10 +47,16 @@ _WRAPPING_MARKS = (
     "__composable_api_state_key",
     "_distribute_module_applied",
     "_compile_kwargs",  # Once Lightning is imported, `torch.compile` leaves this.
+    "_is_accelerate_prepared",
 )
+_UNCAST_FORWARD = "_original_forward"
+"""Where accelerate keeps a module's `forward`, once it has put one with autocast in its place."""
 _DISTRIBUTED = "torch.distributed."
 UNNAMED_CHILD = "_checkpoint_wrapped_module"
 """The child of an activation-checkpointing wrapper, whose hooks keep this name out of the `state_dict`."""
+FABRIC_WRAPPERS = ("lightning.fabric.wrappers._FabricModule", "lightning_fabric.wrappers._FabricModule")
+FABRIC_CHILD = "_original_module"
+"""Its other child is the same module, perhaps inside a DDP."""
 
 
 def _as_dict(table: Any) -> dict[str, Any]:
@@ -86,10 +92,17 @@ def wrapped_child(module: object) -> str | None:
         name = "_orig_mod"
     elif activations and isinstance(module, activations.ActivationWrapper):
         name = UNNAMED_CHILD
+    elif is_fabrics_wrapper(module):
+        return FABRIC_CHILD
     else:
         return None
     # A subclass with weights of its own is more than a wrapper.
     return name if [each for table in MODULE_CHILDREN for each in vars(module)[table]] == [name] else None
+
+
+def is_fabrics_wrapper(module: object) -> bool:
+    """Its `state_dict` is that of the module inside, with no name in between."""
+    return f"{type(module).__module__}.{type(module).__name__}" in FABRIC_WRAPPERS
 
 
 def is_extra_state(name: str) -> bool:
@@ -135,9 +148,31 @@ def _home_of(method: Any) -> str:
     return str(getattr(inner, "__module__", ""))
 
 
+def is_mark(name: str) -> bool:
+    """Whether an attribute of a module only tells how this process has wrapped it."""
+    return name.startswith(_WRAPPING_MARKS) or name == _UNCAST_FORWARD
+
+
+def _unpatched_forward(state: dict[str, Any]) -> Any:
+    """From before accelerate added autocast, and before TRL added a fused loss, which only its trainers ask for."""
+    forward = state.get(_UNCAST_FORWARD, state["forward"])
+    while inspect.ismethod(forward) and getattr(forward, "__globals__", {}).get("__name__", "").startswith(
+        "trl."
+    ):
+        if (inner := inspect.getclosurevars(forward).nonlocals.get("original_forward")) is None:
+            break
+        forward = inner
+    return forward
+
+
 def without_disposables(state: dict[str, Any]) -> dict[str, Any]:
     """A module's state, less the hooks that need not be stored and the marks that sharding and compiling leave."""
     state = {name: value for name, value in state.items() if not name.startswith(_WRAPPING_MARKS)}
+    if "forward" in state and (forward := _unpatched_forward(state)) is not state["forward"]:
+        state.pop(_UNCAST_FORWARD, None)
+        state["forward"] = forward
+        if inspect.ismethod(forward) and forward.__func__ is getattr(type(forward.__self__), "forward", None):
+            del state["forward"]
     if "extra_repr" in state and _home_of(state["extra_repr"]).startswith("torchao."):
         # It only describes a quantized weight, and as a gap would stand in the way of `load`.
         del state["extra_repr"]

@@ -1,4 +1,4 @@
-"""Look through `torch.compile`, `DistributedDataParallel` and `DataParallel`."""
+"""Look through `torch.compile`, `DistributedDataParallel`, `DataParallel` and Fabric's wrapper."""
 
 from __future__ import annotations
 
@@ -95,7 +95,8 @@ def _walk(
     module: Any, prefix: str, live: str, above: tuple[int, ...]
 ) -> Iterator[tuple[str, str, nn.Module]]:
     while name := private.wrapped_child(module):
-        module, live = private.children(module)[name], f"{live}{name}."
+        live += "" if private.is_fabrics_wrapper(module) else f"{name}."
+        module = private.children(module)[name]
     yield prefix, live, module
     for name, child in private.children(module).items():
         if child is not None and id(child) not in above:

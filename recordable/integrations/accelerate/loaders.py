@@ -1,0 +1,107 @@
+"""A prepared loader, as its position: the epoch, its own generators, and whatever torchdata keeps for it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, SeedableRandomSampler
+from torch.utils.data import SequentialSampler
+
+from recordable.codecs.python.stateful import match_state_dict
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher
+from recordable.engine.plan import AsStored, LoadState, Turn, Value
+from recordable.engine.registry import codec
+from recordable.format.records import Node, Tagged, has_field, has_tag
+from recordable.integrations._order import generators_of, samplers_of
+from recordable.logs import warn
+from recordable.paths import TreePath, show
+
+_REMEDY = (
+    "Save at the end of an epoch, use a recordable.ResumableLoader, or give the Accelerator a "
+    "DataLoaderConfiguration with use_stateful_dataloader=True and use_seedable_sampler=True."
+)
+
+
+@codec
+class PreparedLoaderCodec(Codec):
+    """`load` gives the position as a dict, since the dataset is not stored."""
+
+    tag = "accelerate.loader"
+    types = (DataLoaderShard, DataLoaderDispatcher)
+
+    def folder(self, obj: Any) -> Folder:
+        return Folder.AS_ENTRY
+
+    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
+        position = _position(obj)
+        if position["is_lost"]:
+            warn(
+                f"{_name(tuple(encoder.path))} is within an epoch, which a resume will begin again. {_REMEDY}"
+            )
+        with encoder.scope(allows_gaps=False, splits_records=False):
+            node["data"] = encoder.encode_here(position)
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        return decoder.decode(node["data"])
+
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        if live.use_stateful_dataloader and has_field(node, "state_dict"):  # As release 1.0 stored one.
+            return match_state_dict(live, node, path, matcher)
+        if not has_tag(node, self.tag):
+            return matcher.wrong_kind(live, node, path)
+        matcher.pair(live, node, path)
+        (position,) = matcher.load(node["data"])
+        if position["is_lost"] or (position["within"] and not live.use_stateful_dataloader):
+            matcher.different((*path, "place in the epoch"))
+        return matcher.add(LoadState(path, live, _go_to, (AsStored(node),), Turn.LOAD))
+
+
+def _name(path: TreePath) -> str:
+    return f"The prepared loader at {show(path)}" if path else "The prepared loader"
+
+
+def _seedable(loader: Any) -> Any:
+    return next((each for each in samplers_of(loader) if isinstance(each, SeedableRandomSampler)), None)
+
+
+def _repeats_its_order(loader: Any) -> bool:
+    """torchdata skips through the sampler, so that has to give the epoch's order again."""
+    innermost = [each for each in samplers_of(loader) if not any(samplers_of(each))]
+    return bool(_seedable(loader)) or all(
+        isinstance(each, SequentialSampler) or hasattr(each, "set_epoch") or not hasattr(each, "__len__")
+        for each in innermost
+    )
+
+
+def _position(loader: Any) -> dict[str, Any]:
+    is_being_read = any(each is loader for each in loader.gradient_state.dataloader_references)
+    is_at_last_batch = is_being_read and loader.end_of_dataloader
+    within = loader.state_dict() if loader.use_stateful_dataloader else None
+    is_within = (
+        not within.get("_iterator_finished", True) if within else is_being_read and not is_at_last_batch
+    )
+    can_continue = bool(within) and _repeats_its_order(loader)
+    seedable = _seedable(loader)
+    return {
+        "epoch": loader.iteration + is_at_last_batch,
+        "seed": seedable.initial_seed if seedable else None,
+        "generators": {role: each.get_state() for role, each in generators_of(loader).items()},
+        "within": within if is_within and can_continue else None,
+        "is_lost": is_within and not can_continue,
+    }
+
+
+def _go_to(loader: Any, position: dict[str, Any]) -> None:
+    if (seedable := _seedable(loader)) and position["seed"] is not None:
+        seedable.initial_seed = position["seed"]
+    loader.set_epoch(position["epoch"])
+    if loader.use_stateful_dataloader:
+        loader.load_state_dict(dict(position["within"] or {}))
+        loader.dl_state_dict = position["within"] or {}
+        if position["within"]:
+            # This makes the iterator now. It draws a random number, and the generators are set after that.
+            loader.base_dataloader.state_dict()
+    for role, generator in generators_of(loader).items():
+        if role in position["generators"] and not (seedable and generator is seedable.generator):
+            generator.set_state(position["generators"][role])
