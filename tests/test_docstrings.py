@@ -31,6 +31,8 @@ NEVER_RAISE = [
     "lightning.CheckpointIO",
     "pytorch_lightning.CheckpointIO",
 ]
+HOOKS_OF_TRAINER = ["get_batch_samples", "get_resumed_dataloader"]
+"""They are transformers' own names, which only the trainer calls."""
 
 
 def public():
@@ -40,11 +42,16 @@ def public():
         found[f"{package}.CheckpointIO"] = importlib.import_module(
             f"recordable.integrations.{package}"
         ).CheckpointIO
+    if find_spec("accelerate"):
+        found["CheckpointMixin"] = importlib.import_module(
+            "recordable.integrations.transformers"
+        ).CheckpointMixin
     methods = {
         method.__qualname__: method
         for cls in filter(inspect.isclass, found.values())
         for name, method in inspect.getmembers(cls, lambda it: inspect.isfunction(it) or inspect.ismethod(it))
         if name[0] != "_" and str(getattr(method, "__module__", "")).startswith("recordable")
+        if method.__name__ not in HOOKS_OF_TRAINER
     }
     return found | methods
 

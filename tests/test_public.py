@@ -19,9 +19,14 @@ from typer.testing import CliRunner
 import recordable
 from recordable.cli import build_app
 from tests.processes import ROOT
+from tests.test_docstrings import HOOKS_OF_TRAINER
 
 LISTING = Path(__file__).with_name("public.txt")
-INTEGRATIONS = ["recordable.integrations.lightning", "recordable.integrations.pytorch_lightning"]
+INTEGRATIONS = [
+    "recordable.integrations.lightning",
+    "recordable.integrations.pytorch_lightning",
+    "recordable.integrations.transformers",
+]
 PROTOCOL_METHODS = {"__enter__", "__exit__", "__iter__", "__len__"}
 
 
@@ -42,7 +47,11 @@ def members(cls, instance=None):
     }
     inherited = vars(importlib.import_module("torch").nn.Module())
     for name, value in sorted((dict.fromkeys(getattr(instance, "__dict__", ())) | defined).items()):
-        if name in inherited or (name.startswith("_") and name not in PROTOCOL_METHODS):
+        if (
+            name in inherited
+            or name in HOOKS_OF_TRAINER
+            or (name.startswith("_") and name not in PROTOCOL_METHODS)
+        ):
             continue
         if isinstance(value, classmethod):
             yield f"    {name}{signature(value.__func__)}"
@@ -168,6 +177,7 @@ def listed(section):
 def test_the_public_interface_is_the_listed_one(section):
     if section == "Integrations":
         pytest.importorskip("lightning")
+        pytest.importorskip("accelerate")
     assert list(SECTIONS[section]()) == listed(section)
 
 
@@ -186,7 +196,8 @@ def test_no_other_integration_offers_a_name():
         for path in (ROOT / "recordable" / "integrations").rglob("*.py")
         if re.search(r'^__all__\b.*= \[\s*"', path.read_text(), re.MULTILINE)
     ]
-    assert sorted(f"recordable.integrations.{path.stem}" for path in offering) == INTEGRATIONS
+    names = (path.parent.name if path.stem == "__init__" else path.stem for path in offering)
+    assert sorted(f"recordable.integrations.{name}" for name in names) == INTEGRATIONS
 
 
 def test_type_checkers_and_completion_see_exactly_the_public_names():

@@ -74,6 +74,8 @@ class Run:
         [2, 3]
     """
 
+    _rules_class: type[Retention] = Retention
+
     def __init__(
         self,
         where: Where,
@@ -91,7 +93,7 @@ class Run:
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         check_switches(background=background, reuse=reuse, distributed=distributed)
-        retention = Retention(keep_last, keep_best, keep_every, metric, mode)
+        retention = self._rules_class(keep_last, keep_best, keep_every, metric, mode)
         self._schedule = Schedule(interval, counts=hooks.IS_CHECKED)
         storage_options = resolve(storage_options=storage_options).storage_options
         folder = self._folder = hooks.run_folder(locate(where, storage_options))

@@ -15,6 +15,8 @@ from recordable.outline.items import Sort
 from recordable.paths import TreePath
 
 _TIME_WORD = re.compile("(run|wall)?time|timestamp|elapsed|duration|seconds|secs|minutes")
+_TRAINERS_LOG = ("trainer_state", "log_history")
+"""Of `transformers.Trainer`. It has speeds, and means that a resume begins again."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,10 @@ class Finding:
     @property
     def matters(self) -> bool:
         """A clock does not. It never repeats, unless it is rounded, and then only its name tells."""
-        never_repeats = self.varies and not self.may_be_drawn
-        return not (self.is_plain and (never_repeats or _is_named_like_a_time(self.difference.path)))
+        never_repeats, path = self.varies and not self.may_be_drawn, self.difference.path
+        return not (
+            self.is_plain and (never_repeats or _is_named_like_a_time(path) or path[:2] == _TRAINERS_LOG)
+        )
 
 
 @dataclass(frozen=True)

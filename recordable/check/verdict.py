@@ -112,7 +112,9 @@ def _judge(comparisons: list[Comparison], interruption: Interruption, resumed: T
     mattering = [each for each in findings if each.matters]
     notes = []
     if excused := [show(each.difference.path) for each in findings if not each.matters]:
-        notes.append(f"These do not count, since they are times, or differ in every run: {listed(excused)}.")
+        notes.append(
+            f"These do not count, since they are times or logs, or differ in every run: {listed(excused)}."
+        )
     suspects = causes.suspects_in(comparisons, interruption.unbroken, resumed)
     if mattering or any(each.is_proof for each in suspects):
         summary = (

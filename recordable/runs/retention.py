@@ -43,6 +43,9 @@ class Retention:
             kept += [step for step in timeline.steps if step.number % self.keep_every == 0]
         return list(dict.fromkeys(filter(None, kept)))
 
+    def recent_count(self, timeline: Timeline) -> int:
+        return self.keep_last or 1
+
     def expired(self, timeline: Timeline) -> list[Step]:
         """Never one with a damaged manifest, which may have been the best."""
         if not (self.keep_last or self.keep_best or self.keep_every):
@@ -50,6 +53,6 @@ class Retention:
         kept = {step.key for step in self.landmarks(timeline)}
         # Abandoned steps take no place from the others, but go only as newer ones are written.
         for steps in (timeline.distinct(), timeline.steps):
-            kept.update([*dict.fromkeys(step.key for step in steps)][-(self.keep_last or 1) :])
+            kept.update([*dict.fromkeys(step.key for step in steps)][-self.recent_count(timeline) :])
         read_manifests(expired := [step for step in timeline.steps if step.key not in kept])
         return [step for step in expired if not step.is_damaged]

@@ -3,6 +3,27 @@
 Nothing goes through `from_pretrained` or a constructor: those forget later edits, and may contact a hub.
 """
 
-from recordable.integrations.transformers import allowlist, closures, models, preprocessors, trainer  # noqa: F401
+from typing import TYPE_CHECKING, Any
 
-__all__: list[str] = []
+from recordable.integrations.transformers import (  # noqa: F401
+    allowlist,
+    arguments,
+    closures,
+    models,
+    preprocessors,
+    trainer,
+)
+
+if TYPE_CHECKING:
+    from recordable.integrations.transformers.training.mixin import CheckpointMixin
+
+__all__ = ["CheckpointMixin"]
+
+
+def __getattr__(name: str) -> Any:
+    """Importing `Trainer` is slow and needs accelerate, and a program that only saves a model has no use for it."""
+    if name != "CheckpointMixin":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from recordable.integrations.transformers.training import mixin
+
+    return mixin.CheckpointMixin

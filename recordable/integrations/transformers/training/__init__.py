@@ -1,0 +1,1 @@
+"""`CheckpointMixin`: a `Trainer` whose checkpoints are the steps of a `Run`."""
