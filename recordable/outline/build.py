@@ -55,6 +55,8 @@ def facts(item: Item) -> dict[str, str]:
     node = item.node
     if item.sort is Sort.VALUE or not isinstance(node, Tagged) or node.tag in ("dict", "list"):
         return {}
+    if _is_config(node):
+        return _config_facts(node)
     slots = {child.slot for child in item.children.values()}
     slots.update(PLACEMENT_FIELDS if _is_array(node) else ())
     found = {} if _is_array(node) else {"$": repr(node.tag)}
@@ -65,6 +67,20 @@ def facts(item: Item) -> dict[str, str]:
         found["shares memory"] = "True"
     if node.version != 1:
         found["codec version"] = str(node.version)
+    return found
+
+
+def _is_config(node: Tagged) -> bool:
+    """A later version of the tag is shown field by field, as any unknown one is."""
+    return node.tag == "omegaconf.config" and "values" in node.fields and node.declared is not UNKNOWN
+
+
+def _config_facts(node: Tagged) -> dict[str, str]:
+    """Each flag and type of an OmegaConf config."""
+    found = {}
+    for keys, name, value in (*node["state"]["flags"], *node["state"]["types"]):
+        place = "/".join(key if isinstance(key, str) else str(literal(key)) for key in keys)
+        found[f"{name} of {place}" if keys else name] = literal(value) or repr(value)
     return found
 
 
@@ -148,6 +164,8 @@ class _Builder:
             item.sort, item.text = Sort.GROUP, node.tag
             self._used.add(path := node.record.resolve(node["file"]))
             self._add_file(item, node["name"], path)
+        elif _is_config(node):
+            self._fill_config(item, node)
         else:
             item.sort, item.text = Sort.GROUP, node.class_name or node.tag
             self._add_fields(item, node, node.fields)
@@ -165,6 +183,19 @@ class _Builder:
                 item.size = stored.view.nbytes
         if not node.fields.keys() <= _TENSOR_FIELDS:
             self._add_fields(item, node, [name for name in node.fields if name not in _TENSOR_FIELDS])
+
+    def _fill_config(self, item: Item, node: Tagged) -> None:
+        """Its keys come right below it. The YAML file only says them again."""
+        item.sort, item.text = Sort.GROUP, node.class_name or node.tag
+        if container_base(node["values"]):
+            self._add_entries(item, entries(node["values"]), "")
+        else:
+            self._add(item, Label("(value)"), node["values"], "values")
+        for parent in node.get("parents", ()):
+            self._add(item, Label("(parent)"), parent, "parents")
+        self._add_entries(item, entries(node.get("attributes", {})), "attributes")
+        if "yaml" in node:
+            self._used.add(node.record.resolve(node["yaml"]))
 
     def _add_fields(self, item: Item, node: Tagged, names: Iterable[str]) -> None:
         for name in names:
