@@ -29,7 +29,9 @@ def meanings(selector: Selector, node: Node, context: LoadContext) -> list[Selec
 
     def below(node: Node) -> dict[Any, Node] | None:
         node = follow(node)
-        if not (found := children(node)) and has_kind(node, Kind.CUSTOM_SAVE, Kind.OPAQUE, Kind.MODULE):
+        if not (found := children(node)) and has_kind(
+            node, Kind.CUSTOM_SAVE, Kind.OPAQUE, Kind.MODULE, Kind.OBJECT
+        ):
             return None
         keys = TreeDecoder(context).load([key for key, _ in found])
         return {key: child for key, (_, child) in zip(keys, found, strict=True)}

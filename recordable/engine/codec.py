@@ -239,6 +239,10 @@ class Codec:
             return live.state_dict()
         return live if name == "items" else ABSENT
 
+    def entries(self, live: Any) -> Mapping[Any, Any] | None:
+        """The items of a container that computes its values when they are read, just as it holds them."""
+        return None
+
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
         """Whether the plain values under an attribute can change no result. Its arrays always count."""
         return False

@@ -31,6 +31,8 @@ def positions(sequence: Any) -> Any:
 
 def entries_of(value: Any) -> Mapping[Any, Any] | None:
     """The keys or positions of a container's items; None for anything else."""
+    if (held := codec_for(type(value)).entries(value)) is not None:
+        return held
     if isinstance(value, Mapping):
         return dict(dict.items(value) if isinstance(value, dict) else value.items())
     if isinstance(value, list | tuple | deque | set | frozenset):
@@ -41,7 +43,9 @@ def entries_of(value: Any) -> Mapping[Any, Any] | None:
 def descend(value: Any, selector: Selector, depth: int = 0) -> Any:
     """Follow the rest of a path through live objects."""
     for index in range(depth, len(selector.parts)):
-        if isinstance(value, Mapping):
+        if (held := codec_for(type(value)).entries(value)) is not None:
+            value = held[selector.pick(index, held)]
+        elif isinstance(value, Mapping):
             value = dict(value.items())[selector.pick(index, value)]
         elif isinstance(value, list | tuple):
             items = dict(enumerate(value)) | dict(zip(positions(value), value, strict=True))
@@ -72,7 +76,7 @@ def reachable(value: object, *, enters_state: bool = False) -> Iterator[Any]:
             is_open = enters_state or (not has_state_dict(value) and isinstance(value, dict | list | tuple))
         else:
             is_open = isinstance(value, dict | list | tuple) or codec.tag in ("object", "collection")
-        if is_open:
+        if is_open or codec.entries(value) is not None:
             below = children_of(value)
             stack += [*below, *below.values()]
 

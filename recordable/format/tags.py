@@ -248,6 +248,13 @@ _declare("torch.loader", Kind.OBJECT, _CLASS, _optional(extra=Field(Role.PART, d
 
 # Integrations. Those that are not here have just `data`.
 _declare("transformers.require_grads transformers.offloading_checkpoint", Kind.CODE)
+_declare(
+    "omegaconf.config",
+    Kind.OBJECT,
+    _optional(**_CLASS, attributes=_NAMED, parents=Field(Role.STEP, list), yaml=_TEXT),
+    values=_STEP,
+    state=Field(Role.PART, {"flags": [[list, str, object]], "types": [[list, str, object]]}),
+)
 _declare("lightning.part pytorch_lightning.part", Kind.OBJECT, _CLASS | _STATE)
 _declare(
     "lightning.trainer pytorch_lightning.trainer",

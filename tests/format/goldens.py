@@ -29,6 +29,8 @@ IN_A_CHILD = ("keras", "tensorflow")
 NEEDS = {
     "keras": ["keras"],
     "lightning": ["lightning"],
+    "omegaconf": ["omegaconf"],
+    "omegaconf_objects": ["omegaconf"],
     "pandas": ["pandas", "pyarrow"],
     "protocol": ["dateutil"],
     "pyarrow": ["pyarrow"],

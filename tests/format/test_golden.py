@@ -29,6 +29,8 @@ DIGESTS = {
     "modules": "ec76cb3b067df7ec8452768e147b9dbd",
     "noted": "351007ed0184baf2e85327f0ae16e730",
     "numpy": "b8ee824cc88a04f09873d2b01a32f138",
+    "omegaconf": "d2386f29f2e74dedd70812aedcd8428a",
+    "omegaconf_objects": "d1eeb15ca50d1dbaefea571ccf312b38",
     "pandas": "00eec5d055ab45989846aff62c6a750b",
     "pickled": "7107a30a8d0c9fed1db8bacb571d5b95",
     "protocol": "d099c07333de012059cc4c77312e7df1",

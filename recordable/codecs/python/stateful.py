@@ -174,7 +174,7 @@ def compare_state(live: Any, node: Node, path: TreePath, matcher: Matcher) -> It
     elif not is_plain(node) and len(path) < 16 and not has_state_dict(live):
         saved = {key: child for key, child in children(node) if is_plain(key)}
         current = children_of(live)
-        has_names = isinstance(live, Mapping) and bool(live)
+        has_names = isinstance(live, Mapping) and bool(live) and codec_for(type(live)).entries(live) is None
         for key, value in current.items():
             if key in saved:
                 yield from compare_state(value, saved[key], (*path, key), matcher)
