@@ -30,6 +30,8 @@ NEEDS = {
     "accelerate": ["accelerate"],
     "keras": ["keras"],
     "lightning": ["lightning"],
+    "omegaconf": ["omegaconf"],
+    "omegaconf_objects": ["omegaconf"],
     "pandas": ["pandas", "pyarrow"],
     "protocol": ["dateutil"],
     "pyarrow": ["pyarrow"],
