@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test test-quick check bench
+.PHONY: demo test test-quick test-oldest check bench
 
 demo: $(VENV)/core-installed
 	$(BIN)/python examples/demo/demo.py
@@ -14,6 +15,10 @@ test: $(VENV)/all-installed
 
 test-quick: $(VENV)/all-installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -rfE --quick
+
+# Needs Python 3.11 or 3.12, since NumPy 1.26 has no wheels for later ones.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
 check: $(VENV)/all-installed
 	$(BIN)/ruff check .
@@ -27,11 +32,11 @@ bench: $(VENV)/all-installed
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/core-installed: setup.cfg constraints.txt | $(BIN)/python
+$(VENV)/core-installed: setup.cfg $(CONSTRAINTS) | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
 # One call, so that s3fs and moto agree on a botocore.
-$(VENV)/all-installed: setup.cfg constraints.txt requirements-dev.txt | $(BIN)/python
+$(VENV)/all-installed: setup.cfg $(CONSTRAINTS) requirements-dev.txt | $(BIN)/python
 	$(INSTALL) --editable '.[all]' --requirement requirements-dev.txt
 	touch $@

@@ -122,7 +122,7 @@ def _read_safetensors(file: Path, name: Location, metadata: dict[str, Any]) -> d
     metadata.update(header.metadata)
     tensors = {}
     for tensor, offset in header.tensors:
-        if (typed := safetensors.to_stored(tensor)) is None:
+        if (typed := safetensors.to_stored(tensor)) is None or not hasattr(torch, typed[0]):
             raise UnsupportedError(
                 f"{tensor.name} in {name} has the dtype {tensor.dtype}, which is not supported.", file=name
             )

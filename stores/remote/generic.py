@@ -15,6 +15,7 @@ from stores.protocol import Entry, Stat
 from stores.remote.driver import Address, Driver
 from stores.remote.faults import LastingError
 from stores.remote.patience import Patience
+from stores.remote.threads import layers_of
 from stores.remote.traffic import observe
 
 ARCHIVES_ARE_READ_ONLY = (
@@ -28,13 +29,12 @@ _FLAT = {"memory", "s3", "gs", "gcs", "az", "abfs", "oci", "oss", "cos", "tos", 
 class GenericDriver(Driver):
     def __init__(self, address: Address, patience: Patience) -> None:
         super().__init__(address, patience)
-        self._layers = [*_layers(self.fs)]
+        self._layers = [*layers_of(self.fs)]
         backend = type(self._layers[-1])
         if backend.async_impl:
             observe(self._layers[-1].loop)
         self._is_archive = issubclass(backend, AbstractArchiveFileSystem)
-        # Arrow's wrapper opens a stream to read from byte 0, and then fails to seek in it.
-        self._read_options = {"seekable": True} if issubclass(backend, ArrowFSWrapper) else {}
+        self._is_arrow = issubclass(backend, ArrowFSWrapper)
         self._has_folders = _FLAT.isdisjoint(_protocols(backend)) and _defines(backend, "mkdir", "makedirs")
         self._renames = self._has_folders and _defines(backend, "mv")  # the inherited mv copies
 
@@ -66,7 +66,9 @@ class GenericDriver(Driver):
     def read(self, path: str, start: int, end: int) -> bytes:
         self._forget()
         try:
-            return bytes(self.fs.cat_file(path, start=start, end=end, **self._read_options))
+            if self._is_arrow:  # Its own method cannot seek from byte 0, and older ones ignore the range.
+                return bytes(AbstractFileSystem.cat_file(self.fs, path, start, end))
+            return bytes(self.fs.cat_file(path, start=start, end=end))
         except OSError as error:
             # Not all of them raise IsADirectoryError for a folder.
             if isinstance(error, NotADirectoryError) or ((info := self._info(path)) and _is_folder(info)):
@@ -163,13 +165,6 @@ class GenericDriver(Driver):
 
 def _is_folder(info: dict[str, Any]) -> bool:
     return info["type"] == "directory" and not info.get("islink")
-
-
-def _layers(fs: Any) -> Iterator[Any]:
-    """The file system, then each one that it wraps."""
-    while isinstance(fs, AbstractFileSystem):
-        yield fs
-        fs = getattr(fs, "fs", None)
 
 
 def _protocols(cls: type) -> Iterator[str]:

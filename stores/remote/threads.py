@@ -29,8 +29,16 @@ def is_thread_safe(address: Address) -> bool:
 
 
 def lock_of(fs: Any) -> threading.RLock:
-    """One for each instance, since fsspec hands the same instance to several stores."""
-    return _locks.setdefault((os.getpid(), id(fs)), threading.RLock())
+    """One for each innermost instance, since several stores, and several wrappers, may share that."""
+    *_, innermost = layers_of(fs)
+    return _locks.setdefault((os.getpid(), id(innermost)), threading.RLock())
+
+
+def layers_of(fs: Any) -> Iterator[Any]:
+    """The file system, then each one that it wraps."""
+    while isinstance(fs, fsspec.AbstractFileSystem):
+        yield fs
+        fs = getattr(fs, "fs", None)
 
 
 def _wrapped(options: Mapping[Any, Any]) -> Iterator[Any]:

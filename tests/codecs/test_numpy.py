@@ -7,7 +7,8 @@ from tests.codecs.likeness import assert_same, copy_of, restored
 
 DTYPES = [
     *(np.dtype(code) for code in "?bBhHiIlLefdgFDG"),
-    *map(np.dtype, (">i4", ">f8", "S3", "U3", ">U2", "V4", "M8[ns]", "m8[2D]", "O", "T", "i2,>f4", "O,i1")),
+    *map(np.dtype, (">i4", ">f8", "S3", "U3", ">U2", "V4", "M8[ns]", "m8[2D]", "O", "i2,>f4", "O,i1")),
+    *([np.dtype("T")] if hasattr(np.dtypes, "StringDType") else []),
     np.dtype([("a", "u1"), ("b", "f8", (2,)), ("c", [("d", "i2")])], align=True),
     np.dtype([(("title", "a"), "i4")]),
 ]

@@ -143,7 +143,7 @@ def test_an_array_subclass_keeps_its_class_attributes_and_views(tmp_path):
 
 
 def test_an_array_subclass_of_numpy_itself_loads():
-    loaded = copy_of(np.char.array(["ab", "c"]), trusted=["numpy.char"])
+    loaded = copy_of(np.char.array(["ab", "c"]), trusted=[recordable.full_classname(np.char.chararray)])
     assert (type(loaded), loaded.upper().tolist()) == (np.char.chararray, ["AB", "C"])
 
 

@@ -12,7 +12,9 @@ import recordable
 from recordable import MismatchError, RestoreReport, Run
 from tests.codecs.likeness import restored
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:The epoch parameter"
+)  # Older torch's own.
 
 
 def train(module, *steppers, steps=3):

@@ -12,7 +12,7 @@ from recordable.format import dtypes
 from tests.cli.commands import cli
 from tests.codecs.likeness import bits
 
-NAMES = [each.torch for each in dtypes.BY_CODE.values() if each.torch]
+NAMES = [each.torch for each in dtypes.BY_CODE.values() if hasattr(torch, each.torch or "")]
 
 
 def sample(name):

@@ -54,7 +54,9 @@ def test_a_real_divergence_is_seen_in_the_weights_and_the_optimizer(tmp_path):
 FLOATS = [each for each in vars(torch).values() if isinstance(each, torch.dtype) and each.is_floating_point]
 
 
-@pytest.mark.parametrize("dtype", sorted({*FLOATS} - {torch.float4_e2m1fn_x2}, key=str), ids=str)
+@pytest.mark.parametrize(
+    "dtype", sorted({each for each in FLOATS if "float4" not in str(each)}, key=str), ids=str
+)
 def test_a_value_counts_exactly_if_torch_calls_it_nan(tmp_path, dtype):
     if dtype.itemsize > 2:
         values = torch.tensor([0, 1, -1, NAN, -NAN, torch.inf, -torch.inf], dtype=dtype)

@@ -353,6 +353,7 @@ def test_a_run_is_not_its_own_mirror(disk):
 
 
 @pytest.mark.parametrize("is_copied", [False, True])
+@pytest.mark.filterwarnings("ignore:This was saved with")
 def test_a_released_run_gets_a_mirror_and_an_id(disk, far, is_copied):
     released_run(disk)
     if is_copied:
