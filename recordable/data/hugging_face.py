@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 _MOST_PARTS = 1000  # A longer list in a dataset holds samples or file names, and is slow to search.
+_MAPPING = ("MappedExamplesIterable", "FilteredExamplesIterable")
 
 
 def is_hub_stream(dataset: object) -> bool:
@@ -16,7 +17,7 @@ def is_hub_stream(dataset: object) -> bool:
 
 
 def state_loses_samples(dataset: object) -> bool:
-    """Whether it is or wraps a stream of the two kinds that `datasets` says it cannot resume exactly."""
+    """Whether it is or wraps a stream that `datasets` cannot resume exactly."""
     return any(_holds_samples_back(stream._ex_iterable) for stream in _streams_in(dataset))
 
 
@@ -29,10 +30,20 @@ def forget_loaded_states(dataset: object) -> None:
 def _holds_samples_back(stage: Any) -> bool:
     formatting = getattr(stage, "formatting", None)
     maps_tables = getattr(stage, "batched", False) and formatting is not None and formatting.is_table
-    if maps_tables or type(stage).__name__ == "BufferShuffledExamplesIterable":
+    kind = type(stage).__name__
+    if (
+        maps_tables
+        or kind == "BufferShuffledExamplesIterable"
+        or (kind in _MAPPING and _mapping_reads_ahead())
+    ):
         return True
     inputs = [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
     return any(map(_holds_samples_back, inputs))
+
+
+def _mapping_reads_ahead() -> bool:
+    """Before 5.1, the state after `map` or `filter` can be that of the end of a table that is only partly read."""
+    return tuple(map(int, sys.modules["datasets"].__version__.split(".")[:2])) < (5, 1)
 
 
 def _streams_in(dataset: object) -> list[Any]:

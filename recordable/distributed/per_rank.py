@@ -15,7 +15,7 @@ from recordable.engine.registry import codec_for, codec_named
 from recordable.format import layout
 from recordable.format.records import Node, Records, Tagged, entries, follow
 
-_READERS = ("DataLoader", "IterableDataset", "Sampler")
+_READERS = ("DataLoader", "DataLoaderShard", "IterableDataset", "Sampler")
 
 
 def is_per_rank(obj: object) -> bool:

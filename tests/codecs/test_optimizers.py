@@ -59,6 +59,9 @@ def test_sequential_lr_gives_the_same_rates_with_the_entries_in_either_order(ord
         restored(live, saved, tmp_path)
         loaded = recordable.load(tmp_path)
         with warnings.catch_warnings(action="error"):
+            warnings.filterwarnings(
+                "ignore", "The epoch parameter"
+            )  # An older SequentialLR passes it itself.
             assert trainers.train(saved, 9) == trainers.train(live, 9) == trainers.train(loaded, 9)
 
 

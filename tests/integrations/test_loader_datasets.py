@@ -4,6 +4,7 @@ import os
 from itertools import islice
 
 import pytest
+from packaging.version import Version
 from torch.utils.data import DataLoader, IterableDataset
 
 import recordable
@@ -54,6 +55,7 @@ class Wrapper(IterableDataset):
 
 STREAMS = {
     "plain": rows,
+    "mapped": lambda: rows().map(dict),
     "filtered": lambda: rows().filter(lambda row: row["index"] % 3),
     "shuffled": shuffled,
     "shuffled, then mapped": lambda: shuffled().map(dict, batched=True, batch_size=4).with_format("torch"),
@@ -97,6 +99,7 @@ def test_a_shuffled_stream_loses_no_sample_however_often_it_is_resumed(tmp_path,
     assert sorted(index for batch in seen for index in batch) == list(range(48))
 
 
+@pytest.mark.skipif(Version(datasets.__version__) < Version("5.1"), reason="its state would lose samples")
 def test_a_stream_without_a_shuffle_buffer_maps_no_skipped_sample():
     mapped = []
     first, second = load(rows().map(dict)), load(rows().map(lambda row: mapped.append(row["index"]) or row))

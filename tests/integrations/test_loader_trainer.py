@@ -94,6 +94,7 @@ def test_a_resumed_training_gets_the_samples_of_an_unbroken_one(tmp_path, loadin
 
 
 @pytest.mark.parametrize(("name", "steps"), [("shuffled", 14), ("sized stream", 14), ("stream", 6)])
+@pytest.mark.skipif(transformers.__version__ < "5", reason="it has no get_resumed_dataloader")
 def test_skipping_through_the_loader_also_keeps_each_samples_randomness(tmp_path, name, steps):
     assert_resumes_from_every_step(LOADERS[name], tmp_path, SkippingTrainer, max_steps=steps)
 

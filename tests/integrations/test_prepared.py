@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import recordable
 from tests.distributed.launch import on_ranks
@@ -250,32 +250,69 @@ def test_fabrics_wrapper_around_a_plain_loader_keeps_its_count_of_epochs(tmp_pat
     assert_resumes(tmp_path, make, [4, 8])
 
 
-def on_a_rank(folder):
-    rank = str(torch.distributed.get_rank())
-    os.environ.update(
-        RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1"
-    )
+class Counting(IterableDataset):
+    """Each rank counts from a number of its own, and keeps where it is."""
 
-    def batches(name, stop, seed, **loading):
+    def __init__(self, start):
+        self.start = self.next = start
+
+    def __iter__(self):
+        while True:
+            self.next += 1
+            yield self.next
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+def on_a_rank(folder):
+    rank = torch.distributed.get_rank()
+    everyone = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    os.environ.update(everyone, RANK=str(rank), LOCAL_RANK=str(rank))
+
+    def shuffled(**loading):
+        return lambda: accelerator(**loading).prepare(DataLoader(range(16), 2, shuffle=True))
+
+    def stream():
+        accelerator()
+        return accelerate.data_loader.DataLoaderShard(Counting(100 * rank), use_stateful_dataloader=True)
+
+    def batches(name, make_loader, stop, seed):
         torch.manual_seed(seed)
-        loader = accelerator(**loading).prepare(DataLoader(range(16), 2, shuffle=True))
-        run, read = recordable.Run(folder / name, distributed=True), []
-        done = run.resume({"loader": loader})
-        for batch in itertools.islice(itertools.chain(*[loader] * 3), stop - done):
+        state, run, read = {"loader": make_loader()}, recordable.Run(folder / name, distributed=True), []
+        done = run.resume(state)
+        for batch in itertools.islice(itertools.chain(*[state["loader"]] * 3), stop - done):
             read.append(batch.tolist())
             if done + len(read) == stop:
-                run.save(stop, {"loader": loader})
+                run.save(stop, state)
         return read
 
-    for name, loading, stop in (("epoch", {}, 4), ("within", EXACT, 6)):
-        resumed = batches(name, stop, 0, **loading) + batches(name, 12, 1, **loading)
-        assert resumed == batches(f"unbroken {name}", 12, 0, **loading), name
+    jobs = [
+        (shuffled(), 4),
+        (shuffled(**EXACT), 6),
+        (shuffled(dispatch_batches=True, **EXACT), 6),
+        (stream, 3),
+    ]
+    outcomes = []
+    for number, (make_loader, stop) in enumerate(jobs):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            resumed = batches(f"{number}", make_loader, stop, 0) + batches(f"{number}", make_loader, 12, 1)
+        is_exact = resumed == batches(f"unbroken {number}", make_loader, 12, 0)
+        has_warned = any("place in the epoch" in str(each.message) for each in caught)
+        outcomes.append("warned" if has_warned else "exact" if is_exact else "silently wrong")
 
     ranked = fabric(devices=2, strategy="ddp")
     ranked.launch()
-    return torch.cat(list(ranked.setup_dataloaders(recordable.ResumableLoader(range(8), 2)))).tolist()
+    return outcomes, torch.cat(
+        list(ranked.setup_dataloaders(recordable.ResumableLoader(range(8), 2)))
+    ).tolist()
 
 
 def test_on_two_ranks_prepared_loaders_resume_and_fabric_splits_a_resumable_loader_only_once(tmp_path):
-    first, second = on_ranks(2, on_a_rank, tmp_path)
+    (outcomes, first), (others, second) = on_ranks(2, on_a_rank, tmp_path)
+    within = "warned" if accelerate.__version__.startswith("1.11.") else "exact"
+    assert outcomes == others == ["exact", within, "exact", within]
     assert sorted(first + second) == list(range(8))

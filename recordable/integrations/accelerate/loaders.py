@@ -8,6 +8,8 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, Seedab
 from torch.utils.data import SequentialSampler
 
 from recordable.codecs.python.stateful import match_state_dict
+from recordable.data.hugging_face import state_loses_samples
+from recordable.distributed.collective import world_size
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher
 from recordable.engine.plan import AsStored, LoadState, Turn, Value
@@ -18,8 +20,8 @@ from recordable.logs import warn
 from recordable.paths import TreePath, show
 
 _REMEDY = (
-    "Save at the end of an epoch, use a recordable.ResumableLoader, or give the Accelerator a "
-    "DataLoaderConfiguration with use_stateful_dataloader=True and use_seedable_sampler=True."
+    "Save at the end of an epoch, or use a recordable.ResumableLoader. For most data, a DataLoaderConfiguration "
+    "with use_stateful_dataloader=True and use_seedable_sampler=True does too."
 )
 
 
@@ -34,6 +36,7 @@ class PreparedLoaderCodec(Codec):
         return Folder.AS_ENTRY
 
     def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
+        encoder.note_place(obj)
         position = _position(obj)
         if position["is_lost"]:
             warn(
@@ -74,6 +77,14 @@ def _repeats_its_order(loader: Any) -> bool:
     )
 
 
+def _state_is_right(loader: Any) -> bool:
+    """Older releases of accelerate take one batch off a rank's count for each other rank."""
+    miscounts = type(loader) is DataLoaderShard and "adjust_state_dict_for_prefetch" not in vars(
+        DataLoaderShard
+    )
+    return not ((miscounts and world_size() > 1) or state_loses_samples(loader.dataset))
+
+
 def _position(loader: Any) -> dict[str, Any]:
     is_being_read = any(each is loader for each in loader.gradient_state.dataloader_references)
     is_at_last_batch = is_being_read and loader.end_of_dataloader
@@ -81,7 +92,7 @@ def _position(loader: Any) -> dict[str, Any]:
     is_within = (
         not within.get("_iterator_finished", True) if within else is_being_read and not is_at_last_batch
     )
-    can_continue = bool(within) and _repeats_its_order(loader)
+    can_continue = bool(within) and _repeats_its_order(loader) and _state_is_right(loader)
     seedable = _seedable(loader)
     return {
         "epoch": loader.iteration + is_at_last_batch,

@@ -3,6 +3,7 @@
 Each stage is a process of its own, forked from this one, which has only imported the libraries.
 """
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -53,6 +54,7 @@ class FirstStep(transformers.TrainerCallback):
 
 def rank(kind, folder, checkpoint, variables):
     os.environ.update(variables)
+    faulthandler.dump_traceback_later(90)
     trainer = build(kind, folder, checkpoint)
     trainer.add_callback(first := FirstStep())
     if folder.name == "killed":

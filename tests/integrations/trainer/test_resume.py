@@ -160,7 +160,7 @@ def test_it_takes_over_from_a_stock_trainer(tmp_path, resume):
 @pytest.mark.parametrize(
     ("before", "after", "words"),
     [
-        ({}, {"per_device_train_batch_size": 8}, "samples may be repeated or skipped"),
+        ({}, {"gradient_accumulation_steps": 2}, "samples may be repeated or skipped"),
         ({}, {"learning_rate": 0.5}, "got the saved values back"),
         ({"save_only_model": True}, {}, "the optimizer and the learning rate schedule start afresh"),
         ({}, {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}, "persistent workers"),

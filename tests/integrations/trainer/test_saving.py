@@ -11,7 +11,9 @@ from recordable.integrations.transformers.training import mixin
 from tests.integrations.trainer import parts
 from tests.integrations.trainer.parts import CheckpointMixin, build, crash, mixed, trained, transformers
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:(tests|transformers.trainer)")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning:(tests|transformers.trainer)", "ignore:mtime may not"
+)
 
 
 def scored(*scores, **changes):

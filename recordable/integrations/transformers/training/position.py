@@ -131,7 +131,8 @@ class Position(TrainerCallback):
         """Count the batches of one optimizer step."""
         if self._catch_up:
             self._rest, self._catch_up = self._catch_up(), None
-        while True:
+        # A resumed transformers 4 reads on past the end, at which a sampler draws another random number.
+        while not self.is_at_end_of_epoch:
             self._last_read.take()
             try:
                 batch = next(trainers_own if self._rest is None else self._rest)
