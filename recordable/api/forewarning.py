@@ -31,6 +31,8 @@ class Forewarnings:
                 f"Saved without {listed(gaps, '; ')}. Restoring needs a live counterpart of each, which it keeps, "
                 "and `load` needs them in `provide=`. Use named functions, or pickle_fallback=True."
             )
+        if cautions := self._new(dict.fromkeys(context.cautions)):
+            warn(f"A resume from this save will not be exact: {listed(cautions, '; ')}.")
         if lost := self._new(name for name, each in context.classes.items() if not is_findable(each)):
             warn(
                 f"`load` will not find {listed(lost)} under that name, and will need it in `aliases=`. Define a "

@@ -149,7 +149,9 @@ class _Audit:
         """Account for one value, and queue what is inside it. Only a plain one is judged right here."""
         node = follow(visit.node)
         node = self._plan.redirected.get(id(node), node)
-        if self._replaced.get(visit.path, ABSENT) is node or has_kind(node, Kind.GAP):
+        if has_kind(node, Kind.GAP):
+            return has_tag(visit.node, "ref") or not codec_for(type(visit.live)).is_training_state
+        if self._replaced.get(visit.path, ABSENT) is node:
             return True
         if is_plain(node):
             is_equal = isinstance(visit.live, str | int | float | None) and visit.live == node

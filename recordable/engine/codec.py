@@ -196,6 +196,12 @@ class Codec:
     is_generator = False
     """Whether its objects are random generators."""
 
+    is_training_state = False
+    """Whether its objects change as a job runs, like an environment, although they have no `state_dict`.
+
+    A resume fills one that a module merely holds, and reports one that was left out as a gap.
+    """
+
     goes_first = False
     """Whether its records are encoded ahead of others, so that what they share is described in them."""
 

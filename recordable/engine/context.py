@@ -30,6 +30,8 @@ class SaveContext:
     """The names of those that a restore will import too, unless the target holds them."""
     packages: set[str] = field(default_factory=set)
     gaps: dict[str, str] = field(default_factory=dict)
+    cautions: list[str] = field(default_factory=list)
+    """Clauses about state that a resume will not get back, although it leaves no gap."""
     pickled: list[str] = field(default_factory=list)
     ties: dict[Hashable, tuple[int, object]] = field(default_factory=dict)
     """Numbers for the objects that nested saves wrote a copy of, so that loading can unite them."""

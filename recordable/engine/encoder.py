@@ -381,9 +381,8 @@ class TreeEncoder:
     def _mark(self) -> Mark:
         context = self.context
         tables = (self.seen, self.arrays, context.gaps, context.classes, context.restored_classes)
-        return Mark(
-            *tables, self.builders, self._waiting, self._at_the_end, self._builder.files, context.pickled
-        )
+        queues = (self.builders, self._waiting, self._at_the_end, self._builder.files)
+        return Mark(*tables, *queues, context.pickled, context.cautions)
 
     def _fall_back(self, value: object, node: Fields, failure: Unstorable) -> Fields:
         """Make the node a pickle or a gap, in place, since other records may refer to it."""

@@ -115,7 +115,9 @@ def _best(cls: type, priorities: Iterable[Priority]) -> Codec:
         for each in reversed(_registry.routes):  # Registering a class again replaces its functions.
             if each.priority is priority and each.accepts(cls):
                 return each.codec
-    return next(_registry.by_base[base] for base in cls.__mro__ if base in _registry.by_base)
+    # What is both an environment and a module, say, cannot be stored as a mere object.
+    inherited = (_registry.by_base[base] for base in cls.__mro__ if base in _registry.by_base)
+    return min(inherited, key=lambda each: each.tag == "object")
 
 
 def codec_named(tag: str) -> Codec | None:

@@ -20,7 +20,7 @@ from recordable.paths import TreePath
 def has_own_state(value: Any) -> bool:
     """Whether it is a module, an optimizer, a generator, a parameter or the like, rather than data."""
     codec = codec_for(type(value))
-    is_its_own = codec.is_generator or codec.declared.kind is Kind.CUSTOM_SAVE
+    is_its_own = codec.is_generator or codec.is_training_state or codec.declared.kind is Kind.CUSTOM_SAVE
     return is_its_own or is_state(value, counts_arrays=False) or is_trained(value)
 
 

@@ -8,15 +8,17 @@ import inspect
 from typing import Any
 
 from recordable.codecs.python.entries import match_state
+from recordable.codecs.python.hidden import look_for_hidden_generators
 from recordable.codecs.python.state import blank, decode_state, encode_state, merged_slots, native_base
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Decoder, Encoder, Matcher, Unstorable, has_state_dict
 from recordable.engine.live import holds_state
 from recordable.engine.plan import Keep, Value
-from recordable.engine.registry import codec
+from recordable.engine.registry import codec, codec_by_type, codec_for
 from recordable.errors import UntrustedError
 from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.tags import Kind
 from recordable.names import full_classname, importable_name, module_name, package_of
 from recordable.paths import TreePath
 from recordable.trust.origins import is_own_code
@@ -56,6 +58,9 @@ class ObjectCodec(StatefulCodec):
     types: tuple[type, ...] = (object,)
     takes_subclasses = True
 
+    also_matches: tuple[str, ...] = ()
+    """The other tags that `encode_class` may give a node."""
+
     def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         cls: Any = type(obj)
         recipe = _recipe(obj)
@@ -68,7 +73,7 @@ class ObjectCodec(StatefulCodec):
         is_new = make is _NEW and arguments[0] is cls
         if not (is_new or make is cls) or any(each is not None for each in items):
             raise Unstorable(f"it is a {full_classname(cls)}, which only pickle knows how to rebuild")
-        node["class"] = encoder.name(cls)
+        self.encode_class(cls, node, encoder)
         # A hole in the middle of another library's object is of no use: there the whole object is the gap.
         keeps_gaps = has_state_dict(obj) or is_own_code(package_of(module_name(cls)))
         with encoder.scope(allows_gaps=None if keeps_gaps else False, allows_code_gaps=True):
@@ -77,7 +82,12 @@ class ObjectCodec(StatefulCodec):
                     node["call"] = encoder.encode_items(arguments)
                 elif arguments[1:]:
                     node["new"] = encoder.encode_items(arguments[1:])
-            encode_state(self.stored_state(obj, state), node, encoder)
+            encode_state(stored := self.stored_state(obj, state), node, encoder)
+        if _has_own_recipe(cls) or cls.__getstate__ is not object.__getstate__:
+            look_for_hidden_generators(obj, stored, node, encoder)
+
+    def encode_class(self, cls: type, node: Fields, encoder: Encoder) -> None:
+        node["class"] = encoder.name(cls)
 
     def stored_state(self, obj: Any, state: Any) -> Any:
         return merged_slots(obj, state)
@@ -92,24 +102,31 @@ class ObjectCodec(StatefulCodec):
             )
         arguments = [decoder.decode(each) for each in node.get("call") or node.get("new") or []]
         obj = decoder.remember(node, cls(*arguments) if "call" in node else blank(cls, arguments))
+        _filler(cls, self).fill(obj, node, decoder)
+        return obj
+
+    def fill(self, obj: Any, node: Tagged, decoder: Decoder) -> None:
+        """Give a new object its state."""
         decode_state(obj, node, decoder)
         _add_new_fields(obj)
-        return obj
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if can_load_state(live):
             return match_state_dict(live, node, path, matcher)
-        if not (has_tag(node, self.tag) and self._can_fill(live, node)):
+        if not (has_tag(node, self.tag, *self.also_matches) and self._can_fill(live, node)):
             is_precious = holds_state(live, counts_arrays=False)
             return (matcher.wrong_kind if is_precious else matcher.replace)(live, node, path)
-        if not matcher.means(node["class"], type(live)):
+        if not matcher.means(node.class_name or "", type(live)):
             if not holds_state(live) and not matcher.in_place:
                 return matcher.replace(live, node, path)
             matcher.different(path)
         matcher.pair(live, node, path)
+        self.match_state(live, node, path, matcher)
+        return Keep(live)
+
+    def match_state(self, live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> None:
         state = self.stored_state(live, _recipe(live)[2])
         match_state(live, state, node, path, matcher, by_name=dataclasses.is_dataclass(live))
-        return Keep(live)
 
     def live_part(self, live: Any, name: str) -> Any:
         if name not in ("attributes", "state", "call", "new"):
@@ -131,6 +148,15 @@ class ObjectCodec(StatefulCodec):
         except Unstorable:
             return False
         return not isinstance(recipe, str) and all(each is type(live) for each in recipe[1])
+
+
+def _filler(cls: type, reader: ObjectCodec) -> ObjectCodec:
+    """A plugin may write `object` nodes in a way of its own, which only it can read back."""
+    if (
+        writer := codec_for(cls)
+    ).declared.kind is Kind.CUSTOM_SAVE:  # That `save` turned out to be unrelated.
+        writer = codec_by_type(cls)
+    return writer if isinstance(writer, ObjectCodec) else reader
 
 
 def _add_new_fields(obj: Any) -> None:
