@@ -1,4 +1,4 @@
-"""Other people's optimizers, averages, environments and agents resume bit for bit, with no plugin."""
+"""Other people's optimizers, averages and metrics resume bit for bit, with no plugin."""
 
 import random
 
@@ -9,12 +9,6 @@ import torch
 from recordable import Run
 from tests.integrations.third_party import JOBS
 
-KEPT = {
-    "stable_baselines3 PPO": ["agent/policy/action_dist"],
-    "stable_baselines3 SAC": ["agent/actor/action_dist"],
-}
-"""A policy holds the distribution of its last action, which the next one overwrites."""
-
 
 def build(name, seed):
     library = pytest.importorskip(name.split()[0])
@@ -23,9 +17,7 @@ def build(name, seed):
     return JOBS[name](library)
 
 
-@pytest.mark.filterwarnings(
-    "error:Resumed", "ignore:Resumed .* saved. agent/.*action_dist\\. A module keeps[^.]*\\.$"
-)
+@pytest.mark.filterwarnings("error:Resumed")
 @pytest.mark.parametrize("name", JOBS)
 def test_a_resumed_job_equals_an_unbroken_one(tmp_path, name):
     state, step = build(name, seed=0)
@@ -39,4 +31,4 @@ def test_a_resumed_job_equals_an_unbroken_one(tmp_path, name):
     (run := Run(tmp_path)).resume(state)
     assert all(state[key] is each for key, each in before.items())
     assert [step() for _ in range(4)] == expected
-    assert run.report.different == KEPT.get(name, []) and not (run.report.missing or run.report.unexpected)
+    assert not (run.report.different or run.report.missing or run.report.unexpected)

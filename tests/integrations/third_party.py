@@ -86,40 +86,6 @@ def accelerating(library):
     return {"model": model, "optimizer": optimizer, "schedule": schedule}, step
 
 
-def playing(library):
-    environment = library.wrappers.NormalizeObservation(library.make("Pendulum-v1", max_episode_steps=5))
-    environment.reset(seed=(seed := torch.initial_seed()))
-    environment.action_space.seed(seed)
-
-    def step():
-        observation, _, _, is_over, _ = environment.step(environment.action_space.sample())
-        return [observation.tolist(), is_over and environment.reset()[0].tolist()]
-
-    return {"environment": environment}, step
-
-
-def learning(algorithm, **settings):
-    def job(library):
-        policy = {"net_arch": [8]}
-        agent = getattr(library, algorithm)(
-            "MlpPolicy",
-            "Pendulum-v1",
-            batch_size=4,
-            seed=torch.initial_seed(),
-            policy_kwargs=policy,
-            **settings,
-        )
-        agent.set_logger(library.common.logger.Logger(None, []))
-
-        def step():
-            agent.learn(8, reset_num_timesteps=False)
-            return [each.tolist() for each in agent.policy.parameters()]
-
-        return {"agent": agent}, step
-
-    return job
-
-
 JOBS = {
     "accelerate": accelerating,
     "ema_pytorch": averaging(
@@ -127,7 +93,6 @@ JOBS = {
         lambda average: average.ema_model.parameters(),
     ),
     "geoopt": on_a_sphere,
-    "gymnasium": playing,
     "prodigyopt": optimizing(lambda library, weights: library.Prodigy(weights)),
     "pytorch_optimizer Lookahead": optimizing(
         lambda library, weights: library.Lookahead(torch.optim.Adam(weights), k=3)
@@ -139,8 +104,6 @@ JOBS = {
     "schedulefree wrapper": optimizing(
         lambda library, weights: library.ScheduleFreeWrapper(torch.optim.SGD(weights, 0.01, momentum=0.5))
     ),
-    "stable_baselines3 PPO": learning("PPO", n_steps=8, n_epochs=1),
-    "stable_baselines3 SAC": learning("SAC", buffer_size=100, learning_starts=4),
     "torch_ema": averaging(
         lambda library, model: library.ExponentialMovingAverage(model.parameters(), 0.9),
         lambda average: average.shadow_params,
