@@ -40,6 +40,11 @@ def _memory(array: np.ndarray) -> memoryview:
     return memory_at(_address(array), array.nbytes, array)
 
 
+def _is_channels_last(array: np.ndarray) -> bool:
+    """NumPy calls a transposed batch of gray images contiguous, but torch picks other kernels by its strides."""
+    return array.ndim in (4, 5) and array.strides[1] == array.itemsize < array.strides[2]
+
+
 @dataclass(frozen=True)
 class _Strided:
     """An array in row-major order, copied a few rows at a time."""
@@ -72,8 +77,8 @@ class NdarrayCodec(ArrayCodec):
                     {name: obj[name].copy() for name in obj.dtype.names}
                 )
             return
-        strides = None if obj.flags.c_contiguous else obj.strides
-        data = _Strided(obj) if strides else _memory(obj)
+        strides = None if obj.flags.c_contiguous and not _is_channels_last(obj) else obj.strides
+        data = _memory(obj) if obj.flags.c_contiguous else _Strided(obj)
         array = encoder.add_array(node, node["shape"], obj.itemsize, data)
         array.address, array.strides = _address(obj), strides
 

@@ -42,7 +42,11 @@ class BitGeneratorCodec(GeneratorCodec):
         return {"state": generator.state, "seeds": seeds if type(seeds) is np.random.SeedSequence else None}
 
     def set(self, generator: Any, state: Any) -> None:
-        generator.__setstate__((state["state"], state["seeds"]))
+        if np.lib.NumpyVersion(np.__version__) >= "2.0.0":
+            generator.__setstate__((state["state"], state["seeds"]))
+        else:  # Only the constructor takes a seed sequence.
+            generator.__init__(state["seeds"])
+            generator.state = state["state"]
 
 
 @codec
