@@ -281,6 +281,13 @@ class TreeMatcher:
         self.bound.built.setdefault(id(node), live)
         self.plan.referred.setdefault(id(node), Match(path, live, node))
 
+    def pass_over(self, live: object, node: Node, path: TreePath) -> Value:
+        """Leave a live object unpaired and report it, since its node has none of its state."""
+        self.stand_in(live, node)
+        self._paired.discard(id(live))
+        self.different(path)
+        return Keep(live)
+
     def redirect(self, node: Node, inner: Node) -> None:
         """Note that all of a node's content is in another, which is matched and accounted for in its stead."""
         self.plan.redirected[id(node)] = inner

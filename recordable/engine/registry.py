@@ -110,7 +110,7 @@ def codec_by_type(cls: type) -> Codec:
 def _best(cls: type, priorities: Iterable[Priority]) -> Codec:
     load_plugin("python")
     for base in reversed(cls.__mro__):
-        load_plugin(package_of(str(base.__module__)))
+        load_plugin(package_of(str(getattr(base, "__module__", ""))))  # SWIG's classes have none.
     for priority in sorted(priorities, reverse=True):
         for each in reversed(_registry.routes):  # Registering a class again replaces its functions.
             if each.priority is priority and each.accepts(cls):

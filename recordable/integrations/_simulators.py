@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from recordable.codecs.python.objects import ObjectCodec
-from recordable.engine.codec import Matcher
+from recordable.engine.codec import Decoder, Matcher
 from recordable.engine.plan import AsStored, Update, Value
-from recordable.format.records import Node, has_tag
+from recordable.errors import RebuildError
+from recordable.format.records import Node, Tagged, has_tag
+from recordable.names import package_of
 from recordable.paths import TreePath
 
 
@@ -22,6 +24,18 @@ class SimulatorCodec(ObjectCodec):
 
     def refill(self, live: Any, loaded: Any) -> None:
         raise NotImplementedError
+
+    def fill(self, obj: Any, node: Tagged, decoder: Decoder) -> None:
+        try:
+            super().fill(obj, node, decoder)
+        except ValueError as error:
+            saved = decoder.context.packages.get(package_of(node["class"]))
+            release = f"{saved.distribution} {saved.version}" if saved else "the release"
+            raise RebuildError(
+                f"This release cannot read the {node['class']} in {node.record}: {error}",
+                file=node.record,
+                remedy=f"Install {release}, which saved it, or leave the environment out with `exclude`.",
+            ) from error
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if not (has_tag(node, self.tag) and matcher.means(node["class"], type(live))):

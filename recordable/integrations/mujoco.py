@@ -28,9 +28,7 @@ class ModelCodec(SimulatorCodec):
         )
 
     def refill(self, live: Any, loaded: Any) -> None:
-        for name, value in _fields(live).items():
-            if isinstance(value, np.ndarray) and value.flags.writeable:
-                np.copyto(value, getattr(loaded, name))
+        _copy_arrays(live, loaded)
         for part in ("opt", "stat"):
             for name, value in _fields(getattr(loaded, part)).items():
                 setattr(getattr(live, part), name, value)
@@ -50,7 +48,19 @@ class DataCodec(SimulatorCodec):
         return is_same_memory and ModelCodec().fits(live.model, loaded.model)
 
     def refill(self, live: Any, loaded: Any) -> None:
-        mujoco.mj_copyData(live, live.model, loaded)
+        if hasattr(mujoco, "mj_copyData"):
+            mujoco.mj_copyData(live, live.model, loaded)
+        else:  # Older releases cannot set the contacts and constraints. The next step finds them again.
+            _copy_arrays(live, loaded)
+            live.time = loaded.time
+
+
+def _copy_arrays(live: object, loaded: object) -> None:
+    for name, array in _fields(live).items():
+        is_settable = isinstance(array, np.ndarray) and array.flags.writeable
+        holds_pointers = name == "plugin_data"
+        if is_settable and not holds_pointers and array.shape == np.shape(values := getattr(loaded, name)):
+            np.copyto(array, values)
 
 
 def _fields(struct: object) -> dict[str, Any]:

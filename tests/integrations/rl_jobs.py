@@ -5,6 +5,8 @@ import json
 import sys
 import warnings
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import gymnasium as gym
@@ -13,7 +15,7 @@ import stable_baselines3 as sb3
 from gymnasium import wrappers
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.envs import BitFlippingEnv, FakeImageEnv
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.utils import LinearSchedule, set_random_seed
 
@@ -46,6 +48,7 @@ class Drift(gym.Env, gym.utils.EzPickle):
     def __init__(self, scale):
         gym.utils.EzPickle.__init__(self, scale)
         self.action_space, self.place = gym.spaces.Discrete(2), np.zeros(2)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float64)
         self.observe = lambda: self.place * scale
 
     def reset(self, *, seed=None, options=None):
@@ -153,6 +156,7 @@ def noise():
 AGENTS = {
     "PPO": lambda: agent(sb3.PPO, "CartPole-v1", n_epochs=1, learning_rate=LinearSchedule(0.01, 0.001, 1)),
     "PPO normalized": lambda: agent(sb3.PPO, normalized("Pendulum-v1"), n_epochs=1, use_sde=True),
+    "PPO on gray images": lambda: agent(sb3.PPO, FakeImageEnv(4, 36, 36), "CnnPolicy", n_epochs=1),
     "SAC": lambda: agent(sb3.SAC, short("Pendulum-v1")),
     "SAC normalized": lambda: agent(sb3.SAC, normalized("Pendulum-v1"), use_sde=True),
     "SAC with HER": lambda: agent(
@@ -166,7 +170,7 @@ AGENTS = {
     ),
     "DQN": lambda: agent(sb3.DQN, short("MountainCar-v0"), target_update_interval=5),
     "TD3": lambda: agent(sb3.TD3, normalized("MountainCarContinuous-v0"), action_noise=noise()),
-    "MuJoCo PPO": lambda: agent(sb3.PPO, normalized("HalfCheetah-v5"), n_epochs=1),
+    "MuJoCo PPO": lambda: agent(sb3.PPO, normalized("Walker2d-v5"), n_epochs=1),
 }
 
 
@@ -213,5 +217,7 @@ def _tried(function, folder):
 def go_on_with_all(folder):
     """Resume and load each job that is saved there, and print digests of what follows."""
     warnings.filterwarnings("error", category=UserWarning, module="tests|recordable")
+    if find_spec("mujoco") and not hasattr(import_module("mujoco"), "mj_copyData"):
+        warnings.filterwarnings("ignore", r"Resumed .* saved: (\S+/data(, |\.$))+$")
     folders = Path(folder).iterdir()
     print(json.dumps({each.name: [_tried(resumed, each), _tried(loaded, each)] for each in folders}))

@@ -7,6 +7,7 @@ from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -138,6 +139,12 @@ def test_saving_an_agent_pickles_nothing(monkeypatch):
     assert recordable.loads(recordable.dumps(AGENTS["PPO normalized"]())).n_steps == 8
 
 
+def test_a_batch_of_gray_images_stays_channels_last():
+    images = np.arange(24.0).reshape(2, 3, 4, 1).transpose(0, 3, 1, 2)
+    loaded = recordable.loads(recordable.dumps(images))
+    assert loaded.strides == images.strides and (loaded == images).all()
+
+
 def test_another_number_of_environments_is_a_mismatch(tmp_path):
     recordable.save(gym.make_vec("CartPole-v1", 2, "sync"), tmp_path)
     with pytest.raises(recordable.MismatchError, match=r"_rewards: stored with shape \[2\]"):
@@ -197,14 +204,22 @@ def test_an_environments_other_bases_and_own_methods_still_decide_how_it_is_stor
 # State that cannot be stored.
 
 
+WORLDS = {
+    "lock": threading.Lock,
+    "pipe": lambda: multiprocessing.Pipe()[0],
+    # Like those of Box2D, this class has no `__module__`.
+    "swig": eval("type('SwigPyObject', (), {'__reduce_ex__': None})", {}),
+}
+
+
 class Opaque(Drift):
     def __init__(self, make):
         super().__init__(1)
         gym.utils.EzPickle.__init__(self, make)
-        self.world = {"lock": threading.Lock, "pipe": lambda: multiprocessing.Pipe()[0]}[make]()
+        self.world = WORLDS[make]()
 
 
-@pytest.mark.parametrize("make", ["lock", "pipe"])
+@pytest.mark.parametrize("make", WORLDS)
 def test_a_simulator_that_cannot_be_stored_is_warned_of_by_save_resume_and_load(tmp_path, make):
     play(saved := started(partial(Opaque, make), 0))
     with pytest.warns(UserWarning, match="only the constructor's arguments of env are stored.*world"):
@@ -216,6 +231,16 @@ def test_a_simulator_that_cannot_be_stored_is_warned_of_by_save_resume_and_load(
     assert all(vars(state["env"])[name] is each for name, each in before.items())
     with pytest.warns(UserWarning, match="The state of .*Opaque was not stored"):
         assert recordable.load(tmp_path)["env"].place.tolist() == [0, 0]
+
+
+def test_an_agent_resets_such_a_simulator_before_it_goes_on(tmp_path):
+    saved, agent = (rl_jobs.agent(sb3.PPO, Opaque("lock")) for _ in range(2))
+    with pytest.warns(UserWarning, match="only the constructor's arguments"):
+        Run(tmp_path).save(1, {"agent": saved.learn(8)})
+    with pytest.warns(UserWarning, match="not as they were saved: .*agent/env/envs/0/env"):
+        Run(tmp_path).resume({"agent": agent})
+    agent.learn(8, reset_num_timesteps=False)
+    assert agent.num_timesteps == 16 and agent.rollout_buffer.observations[0].tolist() == [0, 0]
 
 
 def test_environments_in_other_processes_are_warned_of_by_save_and_resume(tmp_path):
@@ -267,6 +292,7 @@ def test_a_loaded_environment_renders_and_views_its_own_simulation():
 
 
 @needs_mujoco
+@pytest.mark.filterwarnings("ignore:These are not as they were saved")
 def test_a_simulation_is_filled_in_place_and_only_for_the_same_model(tmp_path):
     import mujoco
 
@@ -280,10 +306,31 @@ def test_a_simulation_is_filled_in_place_and_only_for_the_same_model(tmp_path):
     mujoco.mj_step(saved.model, saved, 5)
     recordable.save(saved, tmp_path)
     view = data.qpos
-    assert recordable.restore(data, tmp_path) == recordable.RestoreReport()
+    assert bool(recordable.restore(data, tmp_path).different) != hasattr(mujoco, "mj_copyData")
     assert view.tolist() == saved.qpos.tolist() and view[2] < 0
     with pytest.raises(recordable.MismatchError, match="a model of other sizes"):
         recordable.restore(build("hinge"), tmp_path)
+
+
+@needs_mujoco
+def test_a_release_that_cannot_set_contacts_warns_but_its_steps_are_exact(tmp_path, monkeypatch):
+    monkeypatch.delattr("mujoco.mj_copyData", raising=False)
+    build, go_on = JOBS["MuJoCo Ant"]
+    go_on(saved := build(0))
+    Run(tmp_path).save(1, saved)
+    with pytest.warns(UserWarning, match=r"not as they were saved: [env/]+data\.$"):
+        Run(tmp_path).resume(state := build(1))
+    assert digest(go_on(state)) == digest(go_on(saved))
+
+
+@needs_mujoco
+def test_a_model_that_this_release_cannot_read_names_the_one_that_saved_it(monkeypatch):
+    import mujoco
+
+    monkeypatch.setattr(mujoco.MjModel, "__getstate__", lambda model: b"another release's form")
+    data = recordable.dumps(mujoco.MjModel.from_xml_string("<mujoco/>"))
+    with pytest.raises(recordable.RebuildError, match=f"Install mujoco {mujoco.__version__}, which saved it"):
+        recordable.loads(data)
 
 
 # Trust.

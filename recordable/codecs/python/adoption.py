@@ -246,7 +246,7 @@ def _can_be_filled(twin: Any) -> bool:
         getattr(each, "__callback__", None).__class__ is weakref.finalize
         for each in weakref.getweakrefs(twin)
     )
-    is_standard = package_of(cls.__module__) in sys.stdlib_module_names - {"__main__"}
+    is_standard = package_of(getattr(cls, "__module__", "")) in sys.stdlib_module_names - {"__main__"}
     return (
         is_python
         and is_ordinary

@@ -54,7 +54,7 @@ class HintCodec(Codec):
 
 def _is_hint_type(cls: type) -> bool:
     """The metaclasses of `typing` also belong to users' protocols, which are stored as any class is."""
-    is_typings = cls.__module__ == "typing" and not issubclass(cls, type)
+    is_typings = getattr(cls, "__module__", "") == "typing" and not issubclass(cls, type)
     return is_typings or issubclass(cls, types.GenericAlias | types.UnionType)
 
 

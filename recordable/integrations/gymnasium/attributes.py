@@ -18,12 +18,12 @@ from recordable.codecs.python.entries import match_entries, match_unsaved
 from recordable.codecs.python.objects import ObjectCodec
 from recordable.codecs.python.state import attributes_of, set_attributes
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Decoder, Encoder, Matcher
+from recordable.engine.codec import ABSENT, Decoder, Encoder, Matcher
 from recordable.engine.plan import Update
 from recordable.format.records import Node, Tagged, follow, has_kind, has_tag
 from recordable.format.tags import Kind
 from recordable.integrations.gymnasium import sealed
-from recordable.names import package_of
+from recordable.names import module_name, package_of
 from recordable.paths import TreePath
 
 _LIBRARIES = ("builtins", "gymnasium", "stable_baselines3")
@@ -48,6 +48,10 @@ def none(obj: object) -> None:
     return None
 
 
+def unset(obj: object) -> object:
+    return ABSENT
+
+
 class AttributesCodec(ObjectCodec):
     """Writes `object` nodes. It looks past the libraries' own `__getstate__`, but follows a subclass's."""
 
@@ -69,7 +73,7 @@ class AttributesCodec(ObjectCodec):
             return super().stored_state(obj, state)
         local = self.local(obj)
         return {
-            name: None if _is_for_drawing(value) else value
+            name: None if is_for_drawing(value) else value
             for name, value in attributes_of(obj).items()
             if name not in local
         }
@@ -82,8 +86,8 @@ class AttributesCodec(ObjectCodec):
             saved = {name: child for name, child in saved.items() if name not in local}
         set_attributes(obj, decoder.decode_fields(saved))
         for name, make in (dict.fromkeys(_hidden(obj), none) | local).items():
-            if name not in saved:
-                set_attributes(obj, {name: make(obj)})
+            if name not in saved and (value := make(obj)) is not ABSENT:
+                set_attributes(obj, {name: value})
 
     def match_state(self, live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> None:
         if has_own_state_methods(live) or "state" in node:
@@ -103,10 +107,8 @@ class AttributesCodec(ObjectCodec):
 
     def kept(self, live: Any) -> set[str]:
         """The attributes that a restore leaves as they are."""
-        return {
-            *self.local(live),
-            *(name for name, each in attributes_of(live).items() if _is_for_drawing(each)),
-        }
+        drawing = (name for name, each in attributes_of(live).items() if is_for_drawing(each))
+        return {*self.local(live), *drawing}
 
     def is_rebound(self, live: object, node: Node) -> bool:
         """Whether an array has become something that cannot be copied into it, such as a wider dtype or a tuple.
@@ -131,7 +133,7 @@ class AttributesCodec(ObjectCodec):
 def has_own_state_methods(obj: object) -> bool:
     """Whether a class from outside the two libraries says what the object's state is."""
     hooks = {"__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"}
-    others = (base for base in type(obj).__mro__ if package_of(base.__module__) not in _LIBRARIES)
+    others = (base for base in type(obj).__mro__ if package_of(module_name(base)) not in _LIBRARIES)
     return any(hooks & vars(base).keys() for base in others)
 
 
@@ -147,7 +149,8 @@ def _hidden(obj: object) -> set[str]:
     return {name for each in _traits(obj) for name in each.hidden}
 
 
-def _is_for_drawing(value: object) -> bool:
-    """A window, a clock or a list of sprites, which `render` makes when it finds `None`."""
-    first = value[0] if type(value) is list and value else value
-    return package_of(str(type(first).__module__)) == "pygame"
+def is_for_drawing(value: Any) -> bool:
+    """A window, a clock or a list or dict of sprites, which `render` makes when it finds `None`."""
+    if type(value) in (list, dict):
+        value = next(iter(value.values() if type(value) is dict else value), None)
+    return package_of(module_name(type(value))) == "pygame"

@@ -1,4 +1,4 @@
-"""Which codec takes which environment."""
+"""Which codec takes which environment or wrapper."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from recordable.integrations.gymnasium.attributes import AttributesCodec, has_ow
 from recordable.integrations.gymnasium.ezpickle import EzPickleCodec
 
 
-class WrapperCodec(AttributesCodec):
+class WrapperCodec(EzPickleCodec):
     def local(self, obj: object) -> dict[str, Callable[[Any], object]]:
         return super().local(obj) | private.closures_of(obj)
 
@@ -38,5 +38,6 @@ class WorkersCodec(AttributesCodec):
 
 
 route(EzPickleCodec(gymnasium.Env, VectorEnv, EzPickle))
-route(WrapperCodec(gymnasium.Wrapper, RunningMeanStd))
+route(WrapperCodec(gymnasium.Wrapper))
+route(AttributesCodec(RunningMeanStd))
 route(WorkersCodec(AsyncVectorEnv))

@@ -13,12 +13,17 @@ from recordable.codecs.python.state import attributes_of, set_attributes
 from recordable.codecs.python.stateful import can_load_state
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Decoder, Encoder, Matcher, Unstorable
-from recordable.engine.plan import Keep, Value
+from recordable.engine.plan import Value
 from recordable.engine.registry import codec_for
 from recordable.format.records import Node, Tagged, follow, has_tag
 from recordable.integrations._simulators import SimulatorCodec
 from recordable.integrations.gymnasium import private
-from recordable.integrations.gymnasium.attributes import AttributesCodec, has_own_state_methods, none
+from recordable.integrations.gymnasium.attributes import (
+    AttributesCodec,
+    has_own_state_methods,
+    is_for_drawing,
+    none,
+)
 from recordable.names import importable_name
 from recordable.paths import TreePath, show
 
@@ -61,16 +66,15 @@ class EzPickleCodec(AttributesCodec):
             message = f"The state of {node['class']} was not stored, so it is as its constructor makes it."
             decoder.context.warn_once(node["class"], message)
         made = attributes_of(obj)
-        simulation = [name for name in saved if _refill(made.get(name), follow(saved[name]), decoder)]
-        rest = decoder.decode_fields({name: saved[name] for name in saved if name not in simulation})
+        kept = [name for name in saved if _refill(made.get(name), follow(saved[name]), decoder)]
+        kept += [name for name, each in made.items() if is_for_drawing(each)]
+        rest = decoder.decode_fields({name: saved[name] for name in saved if name not in kept})
         set_attributes(obj, {name: each for name, each in rest.items() if not _is_view(made.get(name), each)})
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-        if not (_is_ez(live) and _has_only_arguments(node)) or can_load_state(live):
-            return super().match(live, node, path, matcher)
-        matcher.stand_in(live, node)
-        matcher.different(path)
-        return Keep(live)
+        if _is_ez(live) and _has_only_arguments(node) and not can_load_state(live):
+            return matcher.pass_over(live, node, path)
+        return super().match(live, node, path, matcher)
 
 
 def _is_ez(obj: object) -> bool:
@@ -96,14 +100,14 @@ def _refuse_connections(obj: object) -> None:
 def _refill(made: object, node: Node, decoder: Decoder) -> bool:
     """Fill a simulator that the constructor has made, and may have handed on. Return whether it is one."""
     codec = codec_for(type(made))
-    if (
-        isinstance(codec, SimulatorCodec)
-        and isinstance(node, Tagged)
-        and decoder.remember(node, made) is made
-    ):
-        codec.refill(made, decoder.decode(node.with_fields()))
-        return True
-    return False
+    if not (isinstance(codec, SimulatorCodec) and isinstance(node, Tagged)):
+        return False
+    if decoder.remember(node, made) is not made:  # Something else has been given another one already.
+        return False
+    if not codec.fits(made, loaded := decoder.decode(node.with_fields())):
+        raise ValueError("its constructor now makes a model of other sizes")
+    codec.refill(made, loaded)
+    return True
 
 
 def _is_view(made: object, loaded: Any) -> bool:

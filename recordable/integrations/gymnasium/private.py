@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import vector, wrappers
 from gymnasium.envs import toy_text
 
-from recordable.integrations.gymnasium.attributes import TRAITS, Traits, none
+from recordable.integrations.gymnasium.attributes import TRAITS, Traits, none, unset
 
 ARGUMENTS = ("_ezpickle_args", "_ezpickle_kwargs")
 """All that `EzPickle` keeps of an object."""
@@ -60,7 +60,8 @@ TRAITS.update(
         gymnasium.Env: Traits(volatile=("_np_random_seed",)),
         gymnasium.Wrapper: Traits({"_cached_spec": none}),
         toy_text.BlackjackEnv: Traits(
-            volatile=("dealer", "player", "dealer_top_card_suit", "dealer_top_card_value_str")
+            {"screen": unset, "clock": unset},  # It looks for these with `hasattr`.
+            volatile=("dealer", "player", "dealer_top_card_suit", "dealer_top_card_value_str"),
         ),
         toy_text.TaxiEnv: Traits(volatile=("s", "fickle_step")),
         toy_text.FrozenLakeEnv: Traits(volatile=("s",)),
