@@ -3,7 +3,7 @@
 import json
 import multiprocessing
 import threading
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from importlib.util import find_spec
 
@@ -292,7 +292,6 @@ def test_a_loaded_environment_renders_and_views_its_own_simulation():
 
 
 @needs_mujoco
-@pytest.mark.filterwarnings("ignore:These are not as they were saved")
 def test_a_simulation_is_filled_in_place_and_only_for_the_same_model(tmp_path):
     import mujoco
 
@@ -306,7 +305,8 @@ def test_a_simulation_is_filled_in_place_and_only_for_the_same_model(tmp_path):
     mujoco.mj_step(saved.model, saved, 5)
     recordable.save(saved, tmp_path)
     view = data.qpos
-    assert bool(recordable.restore(data, tmp_path).different) != hasattr(mujoco, "mj_copyData")
+    with nullcontext() if hasattr(mujoco, "mj_copyData") else pytest.warns(UserWarning, match="not as they"):
+        recordable.restore(data, tmp_path)
     assert view.tolist() == saved.qpos.tolist() and view[2] < 0
     with pytest.raises(recordable.MismatchError, match="a model of other sizes"):
         recordable.restore(build("hinge"), tmp_path)
