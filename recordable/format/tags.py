@@ -248,6 +248,7 @@ _declare("torch.loader", Kind.OBJECT, _CLASS, _optional(extra=Field(Role.PART, d
 
 # Integrations. Those that are not here have just `data`.
 _declare("transformers.require_grads transformers.offloading_checkpoint", Kind.CODE)
+_declare("gymnasium.object", Kind.OBJECT, type=_TEXT, attributes=_NAMED)
 _declare("lightning.part pytorch_lightning.part", Kind.OBJECT, _CLASS | _STATE)
 _declare(
     "lightning.trainer pytorch_lightning.trainer",

@@ -27,6 +27,7 @@ IN_A_CHILD = ("keras", "tensorflow")
 """A process has one Keras back end, and TensorFlow is heavy."""
 
 NEEDS = {
+    "gymnasium": ["gymnasium", "stable_baselines3"],
     "keras": ["keras"],
     "lightning": ["lightning"],
     "pandas": ["pandas", "pyarrow"],
@@ -41,6 +42,7 @@ NEEDS = {
     "torchdata": ["torchdata"],
     "torchmetrics": ["torchmetrics"],
     "transformers": ["transformers"],
+    "unplugged": ["gymnasium", "stable_baselines3"],
 }
 
 

@@ -23,6 +23,7 @@ from tests.processes import ROOT, run_code
 DIGESTS = {
     "cloud": "60193a604dfa94fc9e062b46ee45b8dd",
     "experiment": "a7413ba40f4c274467b03c30d38db607",
+    "gymnasium": "77252ad79e979b35ee80490319b59b9f",
     "keras": "c2a1496db2289786eec634f6478fae1f",
     "lightning": "632cdddd7aad571c8baa411f5cee408d",
     "mirrored": "ff80048b40072d955f180c58661e2fab",
@@ -50,6 +51,7 @@ DIGESTS = {
     "torchdata": "6c48c9ae5c89a79008fb8d5e1ddcbfd7",
     "torchmetrics": "831b8d4df0ee7244cdb6f335fecd92bf",
     "transformers": "ec89d8201da072abc4e5dfead15992ce",
+    "unplugged": "3dc041d3c3fa3c479863c4323a4df2a4",
 }
 
 NEVER_A_NODE = {"tokenizers.object", "transformers.object", "transformers.trainer"}

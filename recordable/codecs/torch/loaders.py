@@ -14,6 +14,7 @@ from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher, Un
 from recordable.engine.plan import Keep, Replace, Update, Value
 from recordable.engine.registry import add, codec_for
 from recordable.format.records import Node, Tagged, follow, has_tag, is_plain
+from recordable.names import module_name
 from recordable.paths import TreePath
 from recordable.plugins import is_namesake
 from recordable.trust.allowlist import allow
@@ -125,7 +126,7 @@ class StatefulLoaderCodec(StatefulCodec, ShellCodec):
 
 
 def _is_stateful_loader(cls: type) -> bool:
-    is_torchdata = any(base.__module__.startswith("torchdata.") for base in cls.__mro__)
+    is_torchdata = any(module_name(base).startswith("torchdata.") for base in cls.__mro__)
     is_stateful = issubclass(cls, DataLoader) and is_torchdata and not is_namesake("torchdata")
     return is_stateful and not saves_itself(cls)
 

@@ -24,7 +24,7 @@ from recordable.format.records import Node, Tagged, has_tag
 from recordable.integrations._contents import Contents
 from recordable.integrations._needs import needed_to_load, needed_to_save
 from recordable.integrations.sklearn.equality import is_exact_copy
-from recordable.names import full_classname, package_of
+from recordable.names import full_classname, module_name, package_of
 from recordable.paths import TreePath
 from recordable.trust.allowlist import is_allowlisted
 
@@ -149,7 +149,7 @@ def _is_stock(name: str) -> bool:
 def _takes(cls: type) -> bool:
     """Stock estimators, and the compiled parts of them that have no attributes to store."""
     is_compiled = hasattr(cls, "__pyx_vtable__")
-    is_sklearns = package_of(str(cls.__module__)) in ("sklearn", "_loss")
+    is_sklearns = package_of(module_name(cls)) in ("sklearn", "_loss")
     return is_sklearns and (is_compiled or issubclass(cls, BaseEstimator))
 
 

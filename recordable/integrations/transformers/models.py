@@ -15,7 +15,7 @@ from recordable.engine.codec import Decoder, Encoder, Unstorable
 from recordable.engine.registry import add
 from recordable.format.records import Tagged
 from recordable.integrations.transformers import private
-from recordable.names import package_of
+from recordable.names import module_name, package_of
 
 
 class ModelCodec(ModuleCodec):
@@ -38,7 +38,7 @@ class ModelCodec(ModuleCodec):
 
 
 def _is_layer(cls: type) -> bool:
-    packages = {package_of(base.__module__) for base in cls.__mro__}
+    packages = {package_of(module_name(base)) for base in cls.__mro__}
     return issubclass(cls, nn.Module) and "transformers" in packages and not saves_itself(cls)
 
 
