@@ -110,12 +110,14 @@ def codec_by_type(cls: type) -> Codec:
 def _best(cls: type, priorities: Iterable[Priority]) -> Codec:
     load_plugin("python")
     for base in reversed(cls.__mro__):
-        load_plugin(package_of(str(base.__module__)))
+        load_plugin(package_of(str(getattr(base, "__module__", ""))))  # SWIG's classes have none.
     for priority in sorted(priorities, reverse=True):
         for each in reversed(_registry.routes):  # Registering a class again replaces its functions.
             if each.priority is priority and each.accepts(cls):
                 return each.codec
-    return next(_registry.by_base[base] for base in cls.__mro__ if base in _registry.by_base)
+    # What is both an environment and a module, say, cannot be stored as a mere object.
+    inherited = (_registry.by_base[base] for base in cls.__mro__ if base in _registry.by_base)
+    return min(inherited, key=lambda each: each.tag == "object")
 
 
 def codec_named(tag: str) -> Codec | None:

@@ -255,6 +255,7 @@ _declare(
     values=_STEP,
     state=Field(Role.PART, {"flags": [[list, str, object]], "types": [[list, str, object]]}),
 )
+_declare("gymnasium.object", Kind.OBJECT, type=_TEXT, attributes=_NAMED)
 _declare("lightning.part pytorch_lightning.part", Kind.OBJECT, _CLASS | _STATE)
 _declare(
     "lightning.trainer pytorch_lightning.trainer",

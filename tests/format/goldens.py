@@ -28,6 +28,7 @@ IN_A_CHILD = ("keras", "tensorflow")
 
 NEEDS = {
     "accelerate": ["accelerate"],
+    "gymnasium": ["gymnasium", "stable_baselines3"],
     "keras": ["keras"],
     "lightning": ["lightning"],
     "omegaconf": ["omegaconf"],
@@ -44,6 +45,7 @@ NEEDS = {
     "torchdata": ["torchdata"],
     "torchmetrics": ["torchmetrics"],
     "transformers": ["transformers"],
+    "unplugged": ["gymnasium", "stable_baselines3"],
 }
 
 
