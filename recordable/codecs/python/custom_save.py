@@ -164,7 +164,8 @@ def _wants_a_file_name(error: Exception, given: Path) -> bool:
         return str(error.filename) == str(given)
     if isinstance(error, TypeError | AttributeError):
         return f"'{type(given).__name__}'" in str(error)
-    return isinstance(error, RuntimeError) and os.strerror(errno.EISDIR) in str(error)
+    words = os.strerror(errno.EISDIR), f"File {given} cannot be opened"  # The second is an older torch's.
+    return isinstance(error, RuntimeError) and any(each in str(error) for each in words)
 
 
 def _class_to_call(stored: str, importer: Importer) -> Any:
