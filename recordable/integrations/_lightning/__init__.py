@@ -6,6 +6,7 @@ from typing import Any
 
 from recordable.engine.registry import add
 from recordable.integrations._lightning.parts import LightningModuleCodec, PartCodec
+from recordable.integrations._lightning.patches import patch
 from recordable.integrations._lightning.trainer import TrainerCodec
 from recordable.trust.allowlist import allow
 
@@ -19,15 +20,17 @@ _VETTED = (
     r"callbacks\.stochastic_weight_avg\.StochasticWeightAveraging\.avg_fn",
     r"callbacks\.finetuning\.multiplicative",
     r"loggers\.(csv_logs\.CSVLogger|tensorboard\.TensorBoardLogger|logger\.DummyLogger)",
+    r"plugins\.io\.async_plugin\.AsyncCheckpointIO",
     r"trainer\.states\.(RunningStage|TrainerFn)",
     r"utilities\.enums\.GradClipAlgorithmType",
 )
 
 
 def install(pl: Any, connector: type, plugin: type) -> None:
-    """Add the codecs and allowlisted names for one of the packages, given the classes that were made for it."""
+    """Add the codecs, allowlisted names and patches for one of the packages, given the classes made for it."""
     package, _, inner = pl.__name__.partition(".")
     add(LightningModuleCodec(f"{package}.module", pl.LightningModule))
     add(PartCodec(pl))
     add(TrainerCodec(pl, connector, plugin))
     allow(package, *(rf"{inner}\.{each}" if inner else each for each in _VETTED))
+    patch(pl)

@@ -1,7 +1,8 @@
-"""Every use of Lightning's private interface, besides the connector that `resuming.py` extends."""
+"""Every use of Lightning's private interface, besides `loops.py`, `patches.py` and the connector in `resume.py`."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -18,10 +19,12 @@ _PART_LINKS = ("_fs", "_experiment", "_trainer", "_metric_component", "_last_tim
 _FOLDER_NAMES = ("_root_dir", "_save_dir")
 
 
-def detached_module(state: dict[str, Any]) -> dict[str, Any]:
+def detached_module(module: Any, state: dict[str, Any]) -> dict[str, Any]:
     """A `LightningModule`'s state as it would be had no trainer or compiler seen it."""
     compiled = _COMPILED_METHODS if state.get("_compiler_ctx") else ()
     kept = {name: value for name, value in state.items() if name not in compiled}
+    if kept.get("forward") == type(module).forward.__get__(module):  # Left by each step under DDP.
+        del kept["forward"]
     return kept | {name: None for name in _MODULE_LINKS if name in state} | {"_fabric_optimizers": []}
 
 
@@ -66,6 +69,43 @@ def connector_of(trainer: Any) -> Any:
 
 def set_connector(trainer: Any, connector: object) -> None:
     trainer._checkpoint_connector = connector
+
+
+def loaded_checkpoint(connector: Any) -> Any:
+    return connector._loaded_checkpoint
+
+
+def saves_shards(strategy: Any) -> bool:
+    return bool(strategy._save_distributed_checkpoint)
+
+
+def layers_of(io: Any) -> list[Any]:
+    """A `CheckpointIO`, and those that it wraps."""
+    inner = getattr(io, "_checkpoint_io", None)
+    return [io] if inner is None else [io, *layers_of(inner)]
+
+
+def after_saves(background: Any, action: Callable[[], None]) -> None:
+    """Act when an `AsyncCheckpointIO`, if any, has written what it was given, unless one of those saves fails."""
+
+    def in_turn() -> None:
+        try:
+            if background._error is None:
+                action()
+        except Exception as error:
+            background._error = error  # It raises this at its next save, or at the end of the fit.
+
+    if background is None or background._executor is None:
+        action()
+    else:
+        background._executor.submit(in_turn)
+
+
+def wait_for_saves(background: Any) -> None:
+    if background is not None and background._executor is not None:
+        background._executor.submit(lambda: None).result()
+        if background._error is not None:
+            raise background._error
 
 
 def chosen_strategy(trainer: Any) -> Any:

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 else:
     _Connector = object
 
+PAUSED = "recordable_paused"
+"""In the checkpoint of a trainer saved during a validation: the modules that were in eval mode only for that."""
+
 
 @dataclass
 class Held:
@@ -38,6 +41,9 @@ class Resuming(_Connector):  # type: ignore[misc]
         if trainer.state.fn == "fit":
             if held.checkpoint and not checkpoint_path:
                 self._loaded_checkpoint = weights.unlinked(held.checkpoint, trainer.lightning_module)
+                paused = held.checkpoint.get(PAUSED, ()) if held.module is trainer.lightning_module else ()
+                for name, module in trainer.lightning_module.named_modules():
+                    module.training |= name in paused
             self.held = Held()
         elif held.checkpoint and held.module is None and not checkpoint_path:
             held.module = module = trainer.lightning_module

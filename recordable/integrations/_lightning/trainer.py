@@ -10,8 +10,8 @@ from recordable.engine.builder import Fields
 from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Folder, Matcher, Unstorable
 from recordable.engine.plan import Assemble, Build, Keep, LoadState, Turn, Value
 from recordable.format.records import Node, Tagged, follow, has_tag
-from recordable.integrations._lightning import arguments, logs, private, weights
-from recordable.integrations._lightning.resume import Held
+from recordable.integrations._lightning import arguments, exact, logs, loops, private, weights
+from recordable.integrations._lightning.resume import PAUSED, Held
 from recordable.names import package_of
 from recordable.paths import TreePath
 
@@ -34,6 +34,10 @@ class TrainerCodec(Codec):
         module, checkpoint = obj.lightning_module, held.checkpoint
         if module is not None:
             checkpoint = weights.linked(connector.dump_checkpoint(False), module)
+            if not held.checkpoint:
+                checkpoint = exact.with_note(checkpoint, obj, on_all_ranks=encoder.takes_shards)
+            if paused := loops.modules_paused_for_validation(obj):
+                checkpoint[PAUSED] = paused
         node["arguments"] = encoder.encode(arguments.plain_arguments(obj, self._pl), "arguments")
         with encoder.scope(allows_gaps=True):
             node["module"] = encoder.encode(module, "module")
@@ -55,20 +59,26 @@ class TrainerCodec(Codec):
         else:
             node["strategy"] = encoder.gap("a Strategy object belongs to the job that it runs", "strategy")
         # Only the fact is stored, since the plugin's `storage_options` may hold credentials.
-        node["uses_plugin"] = type(io) is self._plugin
-        is_known = node["uses_plugin"] or type(io) is self._pl.plugins.TorchCheckpointIO
-        plugins = [private.chosen_precision_plugin(trainer), None if is_known else io]
+        kinds, wrapper = [type(each) for each in private.layers_of(io)], self._pl.plugins.AsyncCheckpointIO
+        node["uses_plugin"] = kinds in ([self._plugin], [wrapper, self._plugin])
+        if kinds == [wrapper, self._plugin]:
+            io = wrapper()
+        elif kinds in ([self._plugin], [self._pl.plugins.TorchCheckpointIO]):
+            io = None
+        plugins = [private.chosen_precision_plugin(trainer), io]
         node["plugins"] = encoder.encode([each for each in plugins if each is not None], "plugins")
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         pl = self._pl
         trainer = decoder.remember(node, pl.Trainer.__new__(pl.Trainer))
         stored = decoder.decode(node["arguments"]) | {"strategy": decoder.decode(node["strategy"])}
-        callbacks, loggers = decoder.decode(node["callbacks"]), decoder.decode(node["loggers"])
+        callbacks, loggers, plugins = (
+            decoder.decode(node[name]) for name in ("callbacks", "loggers", "plugins")
+        )
         trainer.__init__(
             **arguments.for_this_machine(stored, pl),
             **arguments.part_arguments(callbacks, loggers, pl),
-            plugins=decoder.decode(node["plugins"]) + ([self._plugin()] if node["uses_plugin"] else []),
+            plugins=self._with_plugin(plugins) if node["uses_plugin"] else plugins,
         )
         held = Held(*(decoder.decode(node[name]) for name in ("checkpoint", "module", "logs")))
         if held.module is not None:
@@ -76,6 +86,11 @@ class TrainerCodec(Codec):
         arguments.move_folders(trainer, held.checkpoint, stored["default_root_dir"], pl)
         self._hold(trainer, held)
         return trainer
+
+    def _with_plugin(self, plugins: list[Any]) -> list[Any]:
+        if plugins and type(plugins[-1]) is (wrapper := self._pl.plugins.AsyncCheckpointIO):
+            return [*plugins[:-1], wrapper(self._plugin())]
+        return [*plugins, self._plugin()]
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if not has_tag(node, self.tag):

@@ -1,0 +1,102 @@
+"""The *note*: what an exact resume needs beyond Lightning's own checkpoint dict, in which it is one more key."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+
+from recordable.integrations._lightning import loops
+from recordable.integrations._lightning.generators import read_generators, set_generators
+from recordable.logs import warn
+
+KEY = "recordable"
+
+_unused: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+"""The note that each trainer has loaded, until it trains. A fit with nothing left to do passes it on."""
+
+
+def with_note(
+    checkpoint: dict[str, Any], trainer: Any, *, on_all_ranks: bool, is_in_handler: bool = False
+) -> dict[str, Any]:
+    """Call it at the moment of the checkpoint. Unless all ranks do, only this one's generators are in it."""
+    if KEY in checkpoint or "optimizer_states" not in checkpoint or not loops.has_trained(trainer):
+        return checkpoint
+    return checkpoint | {KEY: _unused.get(trainer) or _note(trainer, on_all_ranks, is_in_handler)}
+
+
+def _note(trainer: Any, on_all_ranks: bool, is_in_handler: bool) -> dict[str, Any]:
+    # After a signal or an exception, the other ranks may be anywhere. To wait for them could cost the checkpoint.
+    are_in_step = on_all_ranks and not (is_in_handler or trainer.interrupted)
+    gathers = are_in_step and trainer.world_size > 1 and dist.is_initialized()
+    place = None if is_in_handler else loops.place_of(trainer)
+    metrics = loops.metrics_of(trainer, may_reduce=bool(place) and (gathers or trainer.world_size == 1))
+    ranks: list[Any] = [None] * trainer.world_size
+    ranks[trainer.global_rank] = own = {
+        "generators": read_generators(loops.training_loaders(trainer)),
+        "metrics": {name: value.detach().cpu().clone() for name, value in metrics.items()},
+    }
+    if gathers:
+        dist.all_gather_object(ranks, own)
+    return {"step": trainer.global_step, "place": place, "ranks": ranks}
+
+
+def expect_resume(trainer: Any, checkpoint: dict[str, Any], *, should_have_note: bool) -> None:
+    """A fit has loaded this checkpoint, which is empty if it starts afresh."""
+    _unused.pop(trainer, None)
+    if KEY in checkpoint:
+        _unused[trainer] = checkpoint[KEY]
+    elif should_have_note and checkpoint.get("global_step"):
+        warn(
+            "This checkpoint has no RNG state, so dropout and shuffling will differ from those of an unbroken "
+            "fit. The checkpoints that recordable writes from now on have it."
+        )
+
+
+@contextmanager
+def resuming(trainer: Any, pl: Any) -> Iterator[None]:
+    """Around a fit's loop, once Lightning has restored all that it knows of."""
+    note = _unused.get(trainer)
+    if note and note["place"] and loops.has_nothing_left(trainer, note["place"]):
+        yield
+        return
+    _unused.pop(trainer, None)
+    if (
+        not note or note["step"] != trainer.global_step
+    ):  # A hook has dropped the progress, so as to start anew.
+        yield
+        return
+    own = _own_part(note["ranks"], trainer)
+
+    def set_own_generators() -> None:
+        if own:
+            set_generators(own["generators"], loops.training_loaders(trainer))
+
+    if note["place"]:
+        metrics = (own or next(filter(None, note["ranks"])))["metrics"]
+        on_device = {name: value.to(trainer.strategy.root_device) for name, value in metrics.items()}
+        continuation = loops.Continuation(trainer, note["place"], on_device, pl)
+        continuation.prepare()
+        go_on: Any = functools.partial(continuation.run, set_own_generators)
+    else:
+        warn(
+            "This fit will differ from an unbroken one. Its checkpoint was not saved at the end of a batch, a "
+            "validation or an epoch, or it is of a fit that stopped within an epoch without a ResumableLoader."
+        )
+        go_on = set_own_generators
+    with loops.after_train_start(trainer, go_on):
+        yield
+
+
+def _own_part(ranks: list[Any], trainer: Any) -> Any:
+    """A rank that has none keeps its live generators, since a copy of another's would repeat that one's draws."""
+    if (saved := sum(map(bool, ranks))) != trainer.world_size or len(ranks) != trainer.world_size:
+        warn(
+            f"The checkpoint has the RNG state of {saved} of {len(ranks)} rank(s), and this fit has "
+            f"{trainer.world_size}. Its random numbers will differ from those of an unbroken fit."
+        )
+    return ranks[trainer.global_rank] if trainer.global_rank < len(ranks) else None

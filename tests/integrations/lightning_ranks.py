@@ -1,0 +1,64 @@
+"""Fits on two ranks, unbroken and resumed. Each rank writes their outcomes to `RANK.json`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+import torch.multiprocessing
+from torch.distributed.fsdp import fully_shard
+
+import recordable
+from tests.integrations.exact_fits import Dropping, fit, keeping_all, new_trainer, outcome
+from tests.integrations.models.lightning_parts import pl
+
+
+class Sharded(Dropping):
+    def configure_model(self):
+        fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
+
+    def on_train_epoch_start(self):
+        """Only DDP would keep the ranks' buffers the same."""
+
+
+class EntrySaver(pl.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 3:
+            recordable.save(trainer, "entry", distributed=True)
+
+
+def under_ddp():
+    def trainer(*callbacks):
+        return new_trainer(*callbacks, devices=2, strategy="ddp", max_epochs=2)
+
+    unbroken = outcome(fit(trainer(keeping_all("ddp", every_n_train_steps=1), EntrySaver())))
+    resumed = [outcome(fit(trainer(), start=f"ddp/step=0{step}.ckpt")) for step in (1, 2)]
+    loaded = recordable.load("entry")
+    resumed.append(outcome(fit(loaded, module=lambda: loaded.lightning_module)))
+    return {"unbroken": unbroken, "resumed": resumed}
+
+
+def model_parallel(folder, epochs, start=None, shards=True, **arguments):
+    strategy = pl.strategies.ModelParallelStrategy(2, 1, save_distributed_checkpoint=shards)
+    savers = [pl.callbacks.ModelCheckpoint(folder, "{epoch}", save_last=True)] if folder else []
+    trainer = new_trainer(*savers, devices=2, strategy=strategy, max_epochs=epochs, **arguments)
+    return outcome(fit(trainer, "plain", start=start, module=Sharded))
+
+
+def job(rank):
+    os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
+    dist.init_process_group("gloo", init_method=Path("meet").absolute().as_uri(), rank=rank, world_size=2)
+    seen, unbroken = {"ddp": under_ddp()}, model_parallel(None, 3)
+    for name, shards in (("sharded", True), ("whole", False)):
+        model_parallel(name, 1, shards=shards)
+        seen[name] = {"unbroken": unbroken, "resumed": [model_parallel(name, 3, "last", shards)]}
+    model_parallel("adopted", 1, plugins=None)
+    stock = model_parallel(None, 3, "adopted/last.ckpt", plugins=None)
+    seen["adopted"] = {"unbroken": stock, "resumed": [model_parallel("adopted", 3, "last")]}
+    Path(f"{rank}.json").write_text(json.dumps(seen))
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(job, nprocs=2, start_method="fork")

@@ -1,0 +1,356 @@
+"""A resumed fit is bit-identical to an unbroken one. These guard the private names in `_lightning/loops.py`."""
+
+import functools
+import signal
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("lightning")
+pytest.importorskip("torchdata")
+
+import torch
+
+import recordable
+from tests.format import goldens
+from tests.integrations.exact_fits import (
+    LOADERS,
+    Dropping,
+    fit,
+    keeping_all,
+    new_trainer,
+    noise,
+    outcome,
+    seed,
+)
+from tests.integrations.models.lightning_parts import CheckpointIO, pl
+
+pytestmark = pytest.mark.filterwarnings(
+    "error:.*(unbroken|ResumableLoader|being accumulated|misses one step)",
+    "ignore:.*does not have many workers",
+    "ignore:.*sampler has shuffling enabled",
+    "ignore:Checkpoint directory",
+    "ignore:Be aware that when using `ckpt_path`",
+    "ignore:ReduceLROnPlateau conditioned",
+    "ignore:'set_vital' is deprecated",
+)
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def check_every_checkpoint(loader, when, arguments, module=Dropping, callbacks=list):
+    unbroken = outcome(
+        fit(new_trainer(keeping_all("all", **when), *callbacks(), **arguments), loader, module=module)
+    )
+    checkpoints = sorted(Path("all").iterdir())[:-1]
+    assert len(checkpoints) >= 2
+    for start in checkpoints:
+        resumed = fit(new_trainer(*callbacks(), **arguments), loader, start=start, module=module)
+        assert outcome(resumed) == unbroken, start.name
+
+
+EPOCH, VALIDATION = {"save_on_train_epoch_end": True}, {"save_on_train_epoch_end": False}
+STEP = {"every_n_train_steps": 1}
+AT_EPOCH_ENDS = {
+    "epoch": (EPOCH, {"max_epochs": 3}),
+    "epoch, counting steps": (EPOCH, {"max_steps": 12}),
+    "epoch, no validation": (EPOCH, {"max_steps": 12, "limit_val_batches": 0}),
+    "epoch, reloading": (EPOCH, {"max_epochs": 4, "reload_dataloaders_every_n_epochs": 2}),
+    "validation": (VALIDATION, {"max_epochs": 3}),
+    "last step": ({"every_n_train_steps": 4}, {"max_epochs": 3}),
+}
+WITHIN_EPOCHS = {
+    "step": (STEP, {"max_epochs": 2}),
+    "step, counting steps": (
+        STEP,
+        {"max_steps": 7, "val_check_interval": 3, "check_val_every_n_epoch": None},
+    ),
+    "step, accumulating": (STEP, {"max_epochs": 3, "accumulate_grad_batches": 3}),
+    "validation": (VALIDATION, {"max_epochs": 2, "val_check_interval": 2}),
+}
+
+
+@pytest.mark.parametrize("loader", ["plain", "plain stream", "resumable stream"])
+@pytest.mark.parametrize(("when", "arguments"), AT_EPOCH_ENDS.values(), ids=AT_EPOCH_ENDS)
+def test_a_fit_resumes_exactly_after_an_epochs_last_batch_with_any_loader(loader, when, arguments):
+    check_every_checkpoint(loader, when, arguments)
+
+
+@pytest.mark.parametrize("loader", ["workers", "own generator", "resumable"])
+def test_the_next_epoch_has_the_seeds_and_the_order_of_an_unbroken_fit(loader):
+    check_every_checkpoint(loader, EPOCH, {"max_epochs": 3})
+
+
+@pytest.mark.parametrize("loader", ["resumable", "resumable stream"])
+@pytest.mark.parametrize(("when", "arguments"), WITHIN_EPOCHS.values(), ids=WITHIN_EPOCHS)
+def test_a_fit_resumes_exactly_within_an_epoch_with_a_resumable_loader(loader, when, arguments):
+    check_every_checkpoint(loader, when, arguments)
+
+
+@pytest.mark.parametrize("when", [EPOCH, VALIDATION, {"every_n_train_steps": 4}], ids=str)
+def test_a_plateau_scheduler_sees_the_average_of_an_epoch_whose_batches_all_came_before_the_resume(when):
+    check_every_checkpoint("plain", when, {"max_epochs": 3}, functools.partial(Dropping, monitor="loss"))
+
+
+@pytest.mark.parametrize("when", [STEP, VALIDATION], ids=str)
+def test_a_plateau_scheduler_that_counts_steps_misses_none(when):
+    arguments = {"max_epochs": 2, "val_check_interval": 2}
+    check_every_checkpoint("resumable", when, arguments, functools.partial(Dropping, interval="step"))
+
+
+def test_a_schedule_of_gradient_accumulation_holds_within_an_epoch():
+    def callbacks():
+        return [pl.callbacks.GradientAccumulationScheduler({1: 2})]
+
+    check_every_checkpoint("resumable", STEP, {"max_epochs": 3}, callbacks=callbacks)
+
+
+@pytest.mark.parametrize("bar", ["TQDMProgressBar", "RichProgressBar"])
+@pytest.mark.parametrize("when", [{"every_n_train_steps": 2}, VALIDATION], ids=str)
+def test_progress_bars_and_loggers_follow_a_fit_that_resumes_anywhere(bar, when):
+    arguments = {"max_epochs": 2, "val_check_interval": 2, "enable_progress_bar": True}
+    arguments["logger"] = pl.loggers.CSVLogger("logs")
+    check_every_checkpoint("resumable", when, arguments, callbacks=lambda: [getattr(pl.callbacks, bar)()])
+
+
+def test_a_module_that_asks_for_the_number_of_steps_resumes_exactly_with_a_stream():
+    class Scheduled(Dropping):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 7
+            return super().configure_optimizers()
+
+    check_every_checkpoint("resumable stream", STEP, {"max_steps": 7}, Scheduled)
+
+
+@pytest.mark.parametrize("stops", [(2, 7), (4, 4, 8), (6, 6)], ids=str)
+@pytest.mark.parametrize("loader", ["resumable", "resumable stream"])
+def test_a_fit_that_max_steps_stopped_goes_on_exactly(loader, stops):
+    class Steady(Dropping):
+        def on_train_epoch_start(self):
+            """Lightning has ended the epoch that it stopped in, so this is called again."""
+
+    start = None
+    for steps in stops:
+        fit(new_trainer(max_steps=steps), loader, start=start, module=Steady).save_checkpoint(
+            start := "last.ckpt"
+        )
+    resumed = outcome(fit(new_trainer(max_epochs=3), loader, start=start, module=Steady))
+    assert resumed == outcome(fit(new_trainer(max_epochs=3), loader, module=Steady))
+
+
+def preempt(step, **arguments):
+    class Preempted(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == step:
+                signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit):
+        fit(new_trainer(Preempted(), pl.callbacks.OnExceptionCheckpoint("."), **arguments))
+
+
+@pytest.mark.parametrize("step", [4, 6])
+def test_a_fit_that_sigterm_ended_goes_on_exactly(step):
+    arguments = {"max_epochs": 3, "check_val_every_n_epoch": 2}
+    preempt(step, **arguments)
+    resumed = outcome(fit(new_trainer(**arguments), start="on_exception.ckpt"))
+    assert resumed == outcome(fit(new_trainer(**arguments)))
+
+
+def test_a_fit_that_sigterm_ended_within_a_validation_warns():
+    preempt(4, max_epochs=2)
+    with pytest.warns(UserWarning, match="not saved at the end of a batch"):
+        assert fit(new_trainer(max_epochs=2), start="on_exception.ckpt").global_step == 8
+
+
+def test_a_resumed_fit_does_not_save_its_first_step_again_while_it_accumulates():
+    def trainer(folder):
+        return new_trainer(keeping_all(folder, **STEP), max_epochs=1, accumulate_grad_batches=2)
+
+    fit(trainer("all"))
+    fit(trainer("all"), start="all/step=01.ckpt")
+    assert not Path("all/step=01-v1.ckpt").exists()
+
+
+def test_the_generators_are_those_of_the_moment_of_an_asynchronous_save():
+    def background():
+        return [pl.plugins.AsyncCheckpointIO(CheckpointIO())]
+
+    unbroken = outcome(fit(new_trainer(keeping_all("all", **STEP), max_epochs=2, plugins=background())))
+    for start in ("all/step=03.ckpt", "all/step=04.ckpt"):
+        assert outcome(fit(new_trainer(max_epochs=2, plugins=background()), start=start)) == unbroken
+
+
+def test_saving_changes_nothing_in_a_fit():
+    saving = outcome(fit(new_trainer(keeping_all("all", **STEP), max_epochs=2), "plain"))
+    assert saving == outcome(fit(new_trainer(max_epochs=2, plugins=None), "plain"))
+
+
+@pytest.mark.parametrize("call", ["validate", "test", "predict"])
+def test_only_a_fit_sets_the_generators(call):
+    class Usable(Dropping):
+        def test_step(self, batch):
+            pass
+
+        predict_step = test_step
+
+    def draw_after(start):
+        seed(5)
+        getattr(new_trainer(), call)(Usable(), LOADERS["plain"](), ckpt_path=start)
+        return noise()
+
+    fit(new_trainer(max_epochs=1)).save_checkpoint("last.ckpt")
+    assert draw_after("last.ckpt") == draw_after(None)
+
+
+def test_the_note_can_be_read_with_weights_only():
+    fit(new_trainer(max_epochs=1)).save_checkpoint("last.ckpt")
+    torch.save(recordable.load("last.ckpt"), "file.ckpt")
+    resumed = outcome(fit(new_trainer(max_epochs=2), start="file.ckpt"))
+    assert resumed == outcome(fit(new_trainer(max_epochs=2)))
+
+
+def test_a_hook_that_drops_the_progress_starts_a_fit_of_its_own():
+    class Anew(Dropping):
+        def on_load_checkpoint(self, checkpoint):
+            del checkpoint["loops"]
+
+    fit(new_trainer(max_epochs=1)).save_checkpoint("last.ckpt")
+    assert fit(new_trainer(max_epochs=2), start="last.ckpt", module=Anew).global_step == 8
+
+
+def test_the_learning_rate_finder_leaves_a_fit_as_it_would_without_the_plugin():
+    class Tunable(Dropping):
+        lr = 0.1
+
+    def tuned(**arguments):
+        finder = pl.callbacks.LearningRateFinder(num_training_steps=5, update_attr=False)
+        return outcome(fit(new_trainer(finder, max_epochs=2, **arguments), "plain", module=Tunable))
+
+    assert tuned() == tuned(plugins=None)
+    assert not list(Path().iterdir())
+
+
+def test_a_trainer_saves_its_own_place_after_another_has_used_its_module():
+    first = fit(new_trainer(max_epochs=2))
+    fit(new_trainer(max_epochs=1), module=lambda: first.lightning_module)
+    first.save_checkpoint("last.ckpt")
+    assert recordable.load("last.ckpt", at="recordable/place/epoch") == 1
+
+
+# What cannot be exact.
+
+
+class Saving(pl.Callback):
+    """In one hook, it saves the trainer with the plugin, or as an entry."""
+
+    def __init__(self, hook, step, as_entry=False):
+        self.hook, self.step, self.as_entry = hook, step, as_entry
+
+    def save(self, hook, trainer):
+        if (hook, trainer.global_step) == (self.hook, self.step):
+            self.hook = None
+            recordable.save(trainer, "saved") if self.as_entry else trainer.save_checkpoint("saved")
+
+    def on_train_batch_start(self, trainer, *_):
+        self.save("batch start", trainer)
+
+    def on_train_batch_end(self, trainer, *_):
+        self.save("batch", trainer)
+
+    def on_validation_end(self, trainer, *_):
+        self.save("validation", trainer)
+
+    def on_train_epoch_end(self, trainer, *_):
+        self.save("epoch", trainer)
+
+
+@pytest.mark.parametrize(
+    ("loader", "hook", "step", "arguments", "warning"),
+    [
+        ("plain", "batch", 2, {}, "dataloader has no position"),
+        ("plain", "epoch", 2, {"max_steps": 2}, "stopped within an epoch"),
+        ("resumable", "batch start", 2, {}, "not saved at the end of a batch"),
+        ("resumable", "batch", 0, {"accumulate_grad_batches": 2}, "being accumulated"),
+    ],
+)
+def test_a_resume_that_cannot_be_exact_warns(loader, hook, step, arguments, warning):
+    fit(new_trainer(Saving(hook, step), max_epochs=1, **arguments), loader)
+    with pytest.warns(UserWarning, match=warning):
+        resumed = fit(new_trainer(max_epochs=2, **arguments | {"max_steps": -1}), loader, start="saved")
+    assert resumed.current_epoch == 2
+
+
+def test_a_modules_own_hook_that_misses_a_batch_gives_a_warning():
+    class Hooked(Dropping):
+        def on_train_batch_end(self, *_):
+            self.drawn += 1
+
+    fit(new_trainer(Saving("batch", 2), max_epochs=1), module=Hooked)
+    with pytest.warns(UserWarning, match="on_train_batch_end, so that hook misses one batch"):
+        fit(new_trainer(max_epochs=1), start="saved", module=Hooked)
+
+
+def test_a_hook_that_needs_the_epochs_batches_does_not_stop_a_fit_that_resumes_after_the_last():
+    class Averaging(Dropping):
+        def on_fit_start(self):
+            self.losses = []
+
+        def training_step(self, batch):
+            self.losses.append(loss := super().training_step(batch))
+            return loss
+
+        def on_train_epoch_end(self):
+            self.log("mean", torch.stack(self.losses).mean())
+
+    unbroken = outcome(fit(new_trainer(Saving("batch", 4), max_epochs=3), module=Averaging))
+    with pytest.warns(UserWarning, match="on_train_epoch_end raised RuntimeError"):
+        assert outcome(fit(new_trainer(max_epochs=3), start="saved", module=Averaging)) == unbroken
+
+
+def test_a_checkpoint_without_generators_resumes_with_a_warning():
+    fit(new_trainer(max_epochs=1, plugins=None)).save_checkpoint("file.ckpt")
+    recordable.save(torch.load("file.ckpt"), "last.ckpt")  # This is all that the first release's plugin did.
+    expected = outcome(fit(new_trainer(max_epochs=2, plugins=None), start="file.ckpt"))
+    with pytest.warns(UserWarning, match="has no RNG state"):
+        assert outcome(fit(new_trainer(max_epochs=2), start="last.ckpt")) == expected
+
+
+# A trainer as an entry.
+
+
+@pytest.mark.parametrize(("hook", "step"), [("batch", 2), ("batch", 4), ("validation", 4), ("epoch", 4)])
+def test_a_trainer_saved_as_an_entry_resumes_exactly(hook, step):
+    def trainer(*callbacks):
+        return new_trainer(*callbacks, max_epochs=3, plugins=None)
+
+    unbroken = outcome(fit(trainer(Saving(hook, step, as_entry=True))))
+    loaded = recordable.loads(recordable.dumps(recordable.load("saved")))
+    assert outcome(fit(loaded, module=lambda: loaded.lightning_module)) == unbroken
+    restored = trainer()
+    recordable.restore(restored, "saved")
+    assert outcome(fit(restored)) == unbroken
+
+
+@pytest.mark.filterwarnings("ignore:This was saved with")
+def test_the_golden_trainer_resumes_exactly(tmp_path):
+    case = goldens.case("lightning_resumed")
+    expected = case.fitted(7).lightning_module.weight
+    trainer = recordable.load(goldens.folder_of("lightning_resumed", tmp_path), at="trainer")
+    trainer.fit_loop.epoch_loop.max_steps = 7
+    trainer.fit(trainer.lightning_module, case.loader())
+    assert torch.equal(trainer.lightning_module.weight, expected)
+
+
+def test_loading_a_trainer_leaves_the_generators_to_its_next_fit():
+    stream = recordable.dumps(fit(new_trainer(max_epochs=1, plugins=None), "plain"))
+    seed(5)
+    expected = noise()
+    seed(5)
+    loaded = recordable.loads(stream)
+    assert noise() == expected
+    loaded.fit_loop.max_epochs = 3
+    resumed = outcome(fit(loaded, "plain", module=lambda: loaded.lightning_module))
+    assert resumed == outcome(fit(new_trainer(max_epochs=3), "plain"))
