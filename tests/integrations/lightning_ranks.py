@@ -1,4 +1,4 @@
-"""Fits on two ranks, unbroken and resumed. Each rank writes their outcomes to `RANK.json`."""
+"""Runs one of `JOBS` on two ranks. Each writes pairs of outcomes, unbroken and resumed, to `RANK.json`."""
 
 import json
 import os
@@ -32,11 +32,13 @@ def under_ddp():
     def trainer(*callbacks):
         return new_trainer(*callbacks, devices=2, strategy="ddp", max_epochs=2)
 
-    unbroken = outcome(fit(trainer(keeping_all("ddp", every_n_train_steps=1), EntrySaver())))
-    resumed = [outcome(fit(trainer(), start=f"ddp/step=0{step}.ckpt")) for step in (1, 2)]
+    unbroken = outcome(fit(trainer(keeping_all("all", every_n_train_steps=1), EntrySaver())))
     loaded = recordable.load("entry")
-    resumed.append(outcome(fit(loaded, module=lambda: loaded.lightning_module)))
-    return {"unbroken": unbroken, "resumed": resumed}
+    return {
+        "within an epoch": (unbroken, outcome(fit(trainer(), start="all/step=01.ckpt"))),
+        "last batch": (unbroken, outcome(fit(trainer(), start="all/step=02.ckpt"))),
+        "entry": (unbroken, outcome(fit(loaded, module=lambda: loaded.lightning_module))),
+    }
 
 
 def model_parallel(folder, epochs, start=None, shards=True, **arguments):
@@ -46,19 +48,25 @@ def model_parallel(folder, epochs, start=None, shards=True, **arguments):
     return outcome(fit(trainer, "plain", start=start, module=Sharded))
 
 
-def job(rank):
-    os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
-    dist.init_process_group("gloo", init_method=Path("meet").absolute().as_uri(), rank=rank, world_size=2)
-    seen, unbroken = {"ddp": under_ddp()}, model_parallel(None, 3)
+def under_model_parallel():
+    pairs, unbroken = {}, model_parallel(None, 3)
     for name, shards in (("sharded", True), ("whole", False)):
         model_parallel(name, 1, shards=shards)
-        seen[name] = {"unbroken": unbroken, "resumed": [model_parallel(name, 3, "last", shards)]}
+        pairs[name] = unbroken, model_parallel(name, 3, "last", shards)
     model_parallel("adopted", 1, plugins=None)
-    stock = model_parallel(None, 3, "adopted/last.ckpt", plugins=None)
-    seen["adopted"] = {"unbroken": stock, "resumed": [model_parallel("adopted", 3, "last")]}
-    Path(f"{rank}.json").write_text(json.dumps(seen))
+    without_the_plugin = model_parallel(None, 3, "adopted/last.ckpt", plugins=None)
+    return pairs | {"adopted": (without_the_plugin, model_parallel("adopted", 3, "last"))}
+
+
+JOBS = {"ddp": under_ddp, "model parallel": under_model_parallel}
+
+
+def on_rank(rank, job):
+    os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
+    dist.init_process_group("gloo", init_method=Path("meet").absolute().as_uri(), rank=rank, world_size=2)
+    Path(f"{rank}.json").write_text(json.dumps(JOBS[job]()))
     dist.barrier()
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.start_processes(job, nprocs=2, start_method="fork")
+    torch.multiprocessing.start_processes(on_rank, (sys.argv[1],), nprocs=2, start_method="fork")

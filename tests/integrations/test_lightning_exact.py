@@ -183,6 +183,14 @@ def test_the_generators_are_those_of_the_moment_of_an_asynchronous_save():
         assert outcome(fit(new_trainer(max_epochs=2, plugins=background()), start=start)) == unbroken
 
 
+def test_a_program_may_put_plain_values_among_the_metrics():
+    note = pl.callbacks.LambdaCallback(
+        on_train_start=lambda trainer, _: trainer.callback_metrics.update(tag="a")
+    )
+    fit(new_trainer(note, keeping_all("all"), max_epochs=1))
+    assert recordable.load("all/step=04.ckpt", at="recordable/ranks/0/metrics").keys() == {"loss", "val_loss"}
+
+
 def test_saving_changes_nothing_in_a_fit():
     saving = outcome(fit(new_trainer(keeping_all("all", **STEP), max_epochs=2), "plain"))
     assert saving == outcome(fit(new_trainer(max_epochs=2, plugins=None), "plain"))

@@ -152,11 +152,15 @@ def test_a_whole_bucket_may_be_the_checkpoint(memory_place):
         CheckpointIO().load_checkpoint(url)
 
 
-def test_removing_spares_a_folder_that_is_no_checkpoint():
+def test_a_folder_with_other_files_is_never_taken_for_a_strategys_checkpoint():
+    names = {"meta.pt", ".metadata", "todo.txt"}
     Path("notes").mkdir()
-    Path("notes/todo.txt").touch()
+    for name in names:
+        Path("notes", name).touch()
     CheckpointIO().remove_checkpoint("notes")
-    assert Path("notes/todo.txt").exists()
+    CheckpointIO().save_checkpoint({"epoch": 1}, "notes")
+    CheckpointIO().remove_checkpoint("notes")
+    assert set(os.listdir("notes")) == names
 
 
 # Links.
@@ -307,17 +311,32 @@ def test_fabric_reads_its_own_file_saves_over_it_and_resumes_the_generators():
     assert torch.equal(third["model"].weight, first["model"].weight)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("package", ["lightning", "pytorch_lightning"])
-def test_two_ranks_resume_exactly_and_prune_under_each_strategy(package, tmp_path):
+def on_two_ranks(job, package):
+    """Each rank's unbroken outcomes, once its resumed ones are seen to equal them."""
     pytest.importorskip(package)
-    processes.run("-m", "tests.integrations.lightning_ranks", cwd=tmp_path, LIGHTNING_PACKAGE=package)
-    first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in range(2))
-    assert first["ddp"]["unbroken"]["next draw"] != second["ddp"]["unbroken"]["next draw"]
-    for name, seen in [*first.items(), *second.items()]:
-        assert seen["resumed"] == [seen["unbroken"]] * len(seen["resumed"]), name
+    processes.run("-m", "tests.integrations.lightning_ranks", job, cwd=Path.cwd(), LIGHTNING_PACKAGE=package)
+    ranks = [json.loads(Path(f"{rank}.json").read_text()) for rank in range(2)]
+    for pairs in ranks:
+        for name, (unbroken, resumed) in pairs.items():
+            assert resumed == unbroken, name
+    return [{name: unbroken for name, (unbroken, _) in pairs.items()} for pairs in ranks]
+
+
+@pytest.mark.slow
+def test_each_rank_of_ddp_resumes_with_its_own_generators():
+    first, second = on_two_ranks("ddp", "lightning")
+    assert first.keys() == {"within an epoch", "last batch", "entry"}
+    assert first["entry"]["next draw"] != second["entry"]["next draw"]
+    with pytest.warns(UserWarning, match=r"of 2 rank\(s\), and this fit has 1"):
+        fit(new_trainer(max_epochs=3), start="all/step=02.ckpt")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on the CPU"
+)
+def test_model_parallel_checkpoints_are_folders_that_resume_exactly_and_are_pruned():
+    on_two_ranks("model parallel", "pytorch_lightning")
     for name in ("sharded", "whole", "adopted"):
         assert sorted(os.listdir(name)) == ["epoch=2.ckpt", "last.ckpt"]
         assert recordable.load(f"{name}/last.ckpt", at="state_dict")["layers.0.weight"].shape == (8, 4)
-    with pytest.warns(UserWarning, match=r"of 2 rank\(s\), and this fit has 1"):
-        fit(new_trainer(max_epochs=3), start="ddp/step=02.ckpt")

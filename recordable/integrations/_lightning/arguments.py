@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ _ATTRIBUTES = (
     "overfit_batches",
     "reload_dataloaders_every_n_epochs",
 )
+_SINCE_2_6 = {"enable_autolog_hparams"}
 _MACHINE = {"default_root_dir", "accelerator", "devices", "num_nodes"}
 _FILLED_IN_BY_FIT = {"min_epochs", "max_epochs"}
 _NEVER_STORED = {"model_registry", "profiler"}
@@ -42,7 +44,8 @@ def plain_arguments(trainer: Any, pl: Any) -> dict[str, Any]:
     kinds = (
         name for name, entry in registry.items() if isinstance(trainer.accelerator, entry["accelerator"])
     )
-    arguments = {name: getattr(trainer, name) for name in _ATTRIBUTES} | private.derived_arguments(trainer)
+    arguments = {name: getattr(trainer, name) for name in _ATTRIBUTES if name not in _unknown_to(pl)}
+    arguments |= private.derived_arguments(trainer)
     for callback in trainer.callbacks:
         arguments |= private.arguments_before(callback, trainer, pl)
     return arguments | {"accelerator": next(kinds, "auto"), "devices": trainer.num_devices}
@@ -71,7 +74,11 @@ def for_this_machine(arguments: dict[str, Any], pl: Any) -> dict[str, Any]:
                 f"The Trainer ran on {count} {kind} device(s), which this machine lacks. It uses one device."
             )
             changes |= {"accelerator": "auto", "devices": 1, "num_nodes": 1, "strategy": "auto"}
-    return arguments | changes
+    return {name: value for name, value in (arguments | changes).items() if name not in _unknown_to(pl)}
+
+
+def _unknown_to(pl: Any) -> set[str]:
+    return _SINCE_2_6 - inspect.signature(pl.Trainer).parameters.keys()
 
 
 def part_arguments(callbacks: list[Any], loggers: list[Any], pl: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
+from torch import Tensor
 
 from recordable.integrations._lightning import loops
 from recordable.integrations._lightning.generators import read_generators, set_generators
@@ -38,7 +39,9 @@ def _note(trainer: Any, on_all_ranks: bool, is_in_handler: bool) -> dict[str, An
     ranks: list[Any] = [None] * trainer.world_size
     ranks[trainer.global_rank] = own = {
         "generators": read_generators(loops.training_loaders(trainer)),
-        "metrics": {name: value.detach().cpu().clone() for name, value in metrics.items()},
+        "metrics": {
+            name: each.detach().cpu().clone() for name, each in metrics.items() if type(each) is Tensor
+        },
     }
     if gathers:
         dist.all_gather_object(ranks, own)
@@ -65,9 +68,8 @@ def resuming(trainer: Any, pl: Any) -> Iterator[None]:
         yield
         return
     _unused.pop(trainer, None)
-    if (
-        not note or note["step"] != trainer.global_step
-    ):  # A hook has dropped the progress, so as to start anew.
+    # The steps differ if a hook has dropped the progress, so as to start anew.
+    if not note or note["step"] != trainer.global_step:
         yield
         return
     own = _own_part(note["ranks"], trainer)

@@ -18,10 +18,10 @@ from recordable.errors import UntrustedError, problem_of, storage_errors
 from recordable.format import layout
 from recordable.settings import Device, options
 from recordable.tools.convert import read_torch_file
-from stores import Entry, Location
+from stores import Location
 
-_MARKS_OF_SHARDS = (Entry("meta.pt", False), Entry("zero_to_fp32.py", False))
-"""Of the strategies that use torch.distributed.checkpoint, and of DeepSpeed."""
+_BESIDE_SHARDS = ({"meta.pt", ".metadata"}, {"checkpoint", "latest", "zero_to_fp32.py"})
+"""What else is in the folder of a strategy that uses torch.distributed.checkpoint, and in DeepSpeed's."""
 
 
 def is_file(location: Location) -> bool:
@@ -37,8 +37,8 @@ def is_ours(location: Location) -> bool:
 
 
 def is_sharded(location: Location) -> bool:
-    entries = location.list()
-    return any(mark in entries for mark in _MARKS_OF_SHARDS) and not layout.all_saves(entries)
+    """Whether it holds a strategy's checkpoint and nothing else, so that it may be deleted whole."""
+    return {each.name for each in location.list() if not each.name.endswith(".distcp")} in _BESIDE_SHARDS
 
 
 def readable(location: Location) -> Location:

@@ -52,6 +52,6 @@ def _save_model_parallel(
 
 def _load_model_parallel(strategy: Any, plugin: Plugin, checkpoint_path: Any, **keywords: Any) -> Any:
     location = source_of(plugin, strategy.broadcast(checkpoint_path))
-    if stock.is_file(location) or stock.is_sharded(location):
-        return type(strategy).load_checkpoint(strategy, location.path, **keywords)
-    return model_parallel.load_shards(strategy, location)
+    if stock.is_ours(location):
+        return model_parallel.load_shards(strategy, location)
+    return type(strategy).load_checkpoint(strategy, str(location), **keywords)

@@ -204,6 +204,9 @@ MEDDLERS = {
 
 @pytest.mark.parametrize("name", MEDDLERS)
 def test_callbacks_that_change_the_job_continue_as_from_lightnings_own_checkpoint(name, tmp_path):
+    if name == "averaging":
+        pytest.importorskip("lightning", minversion="2.6")
+
     def trainer(*callbacks):
         return new_trainer(tmp_path, 3, MEDDLERS[name](), *callbacks, logger=False)
 
