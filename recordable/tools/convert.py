@@ -132,14 +132,22 @@ def _read_safetensors(file: Path, name: Location, metadata: dict[str, Any]) -> d
     return tensors
 
 
-def _read_torch(file: Path, name: Location, *, is_zip: bool) -> Any:
+def read_torch_file(source: Location, device: Any) -> Any:
+    """What `torch.save` wrote, in memory of its own, so that the file may then be replaced."""
+    file = _local_file(source)
+    return _read_torch(file, source, is_zip=zipfile.is_zipfile(file), device=device, may_map=False)
+
+
+def _read_torch(
+    file: Path, name: Location, *, is_zip: bool, device: Any = "cpu", may_map: bool = True
+) -> Any:
     import torch
 
     allows_pickle = resolve().allow_pickle
     try:
         if is_zip:
             _check_archive(file)
-        return torch.load(file, map_location="cpu", weights_only=not allows_pickle, mmap=is_zip)
+        return torch.load(file, map_location=device, weights_only=not allows_pickle, mmap=is_zip and may_map)
     except (ImportError, AttributeError) as error:
         raise UnsupportedError(
             f"{name} needs a class that cannot be imported ({error}).",

@@ -29,6 +29,7 @@ IN_A_CHILD = ("keras", "tensorflow")
 NEEDS = {
     "keras": ["keras"],
     "lightning": ["lightning"],
+    "lightning_resumed": ["lightning"],
     "pandas": ["pandas", "pyarrow"],
     "protocol": ["dateutil"],
     "pyarrow": ["pyarrow"],

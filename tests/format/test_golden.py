@@ -25,6 +25,7 @@ DIGESTS = {
     "experiment": "a7413ba40f4c274467b03c30d38db607",
     "keras": "c2a1496db2289786eec634f6478fae1f",
     "lightning": "632cdddd7aad571c8baa411f5cee408d",
+    "lightning_resumed": "dcaa3099714d3c4bd6f32a795b8313d5",
     "mirrored": "ff80048b40072d955f180c58661e2fab",
     "modules": "ec76cb3b067df7ec8452768e147b9dbd",
     "noted": "351007ed0184baf2e85327f0ae16e730",
