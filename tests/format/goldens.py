@@ -33,6 +33,7 @@ NEEDS = {
     "lightning": ["lightning"],
     "omegaconf": ["omegaconf"],
     "omegaconf_objects": ["omegaconf"],
+    "lightning_resumed": ["lightning"],
     "pandas": ["pandas", "pyarrow"],
     "protocol": ["dateutil"],
     "pyarrow": ["pyarrow"],
