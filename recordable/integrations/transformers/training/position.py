@@ -7,7 +7,6 @@ order when the epoch began, and accelerate had read one batch ahead of its last 
 
 from __future__ import annotations
 
-import functools
 import random
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -64,6 +63,8 @@ class Position(TrainerCallback):
         self._epoch = self._done = 0
         self._epoch_start, self._last_read = Moment(), Moment()
         self._has_begun = False
+        self._rng: dict[str, Any] | None = None
+        """The global RNG state of a step within an epoch, to go on with once the loader has caught up."""
         self._catch_up: Callable[[], Iterator[Any]] | None = None
         self._rest: Iterator[Any] | None = None
         """The rest of a resumed epoch, which is read in place of the trainer's own iterator."""
@@ -100,6 +101,7 @@ class Position(TrainerCallback):
         args, loader = self._trainer.args, self.loader
         if self._trainer.state.global_step >= self._trainer.state.max_steps or args.ignore_data_skip:
             return
+        self._rng = RngState().state_dict() if self._done else None
         if isinstance(loader, ResumableLoader):
             self._catch_up = loader.__iter__ if has_loader else self._catch_up
         elif stored != [self._epoch, self._done]:
@@ -110,7 +112,7 @@ class Position(TrainerCallback):
                 "To avoid it, return a recordable.ResumableLoader from `get_train_dataloader`."
             )
         elif self._done:
-            self._catch_up = functools.partial(self._replay, RngState().state_dict())
+            self._catch_up = self._replay
         else:
             self._epoch_start.put_back(loader)
         if getattr(loader, "persistent_workers", False) and not isinstance(loader, ResumableLoader):
@@ -131,6 +133,8 @@ class Position(TrainerCallback):
         """Count the batches of one optimizer step."""
         if self._catch_up:
             self._rest, self._catch_up = self._catch_up(), None
+            if self._rng:
+                RngState().load_state_dict(self._rng)
         # A resumed transformers 4 reads on past the end, at which a sampler draws another random number.
         while not self.is_at_end_of_epoch:
             self._last_read.take()
@@ -141,7 +145,7 @@ class Position(TrainerCallback):
             self._done += 1
             yield batch
 
-    def _replay(self, at_the_save: dict[str, Any]) -> Iterator[Any]:
+    def _replay(self) -> Iterator[Any]:
         """Read the last two batches again, since the next one was read with the last."""
         again = min(self._done, 2)
         shorter = self._trainer.get_resumed_dataloader(self.loader, self._done - again)
@@ -154,5 +158,4 @@ class Position(TrainerCallback):
             next(rest, None)
         self._last_read.put_back()
         next(rest, None)
-        RngState().load_state_dict(at_the_save)
         return rest
