@@ -8,6 +8,7 @@ from recordable.names import package_of
 from recordable.plugins import load_plugin
 
 _patterns: dict[str, list[re.Pattern[str]]] = {}
+_for_instances: list[re.Pattern[str]] = []
 
 
 def allow(package: str, *patterns: str) -> None:
@@ -16,6 +17,21 @@ def allow(package: str, *patterns: str) -> None:
     Keep each to a narrow family whose members cannot unpickle, run code, or reach files or the network.
     """
     _patterns.setdefault(package, []).extend(re.compile(rf"{package}\.(?:{each})") for each in patterns)
+
+
+def allow_instances(package: str, *patterns: str) -> None:
+    """The same for classes whose constructor does such things, such as loading a model by its name.
+
+    Their instances are rebuilt, which runs no constructor. The class itself is refused as a value, which a
+    stored `partial` could call. That holds even if `allow` matches it too.
+    """
+    allow(package, *patterns)
+    _for_instances.extend(_patterns[package][-len(patterns) :])
+
+
+def is_only_for_instances(name: str) -> bool:
+    """Ask after `is_allowlisted`, which loads the package's list."""
+    return any(pattern.fullmatch(name) for pattern in _for_instances)
 
 
 def is_allowlisted(name: str) -> bool:

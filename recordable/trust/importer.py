@@ -8,6 +8,7 @@ import inspect
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -26,7 +27,7 @@ from recordable.names import (
 )
 from recordable.settings import Options, options
 from recordable.trust import origins
-from recordable.trust.allowlist import is_allowlisted
+from recordable.trust.allowlist import is_allowlisted, is_only_for_instances
 
 _BUILT_IN_ALIASES = {
     "codenets.recordable": "recordable",
@@ -39,6 +40,8 @@ _BUILT_IN_ALIASES = {
     "recordable.training.run": "recordable.api.run",
 }
 _NAME = re.compile(r"[\w-]+(\.([\w-]+|<locals>))+")
+_MANY_NAMES = 4
+"""For so many refused names of one package, the error suggests the package."""
 
 
 class Importer:
@@ -85,13 +88,20 @@ class Importer:
 
     def refusal(self, names: Iterable[str]) -> UntrustedError:
         names = sorted(names)
-        is_inside = any(map(self._is_in_checkpoint, names))
-        aside = f" Code inside {self._checkpoint} never counts as your own." if is_inside else ""
+        inside = set(filter(self._is_in_checkpoint, names))  # Trusting their package would not cover these.
+        aside = f" Code inside {self._checkpoint} never counts as your own." if inside else ""
+        packages = _packages_to_suggest(set(names) - inside)
+        ending = (
+            f". That trusts the whole {'package' if len(packages) == 1 else 'packages'} {', '.join(packages)}, "
+            "with any function there that runs code. To trust less, pass the names above."
+            if packages
+            else ", or name whole packages there or in RECORDABLE_TRUSTED."
+        )
         return needs_consent(
             f"Loading would run code that you have not trusted: {', '.join(names)}.{aside}",
-            "If you trust the checkpoint's source, pass {}, or name whole packages there or in RECORDABLE_TRUSTED.",
+            "If you trust the checkpoint's source, pass {}" + ending,
             "trusted",
-            names,
+            sorted({*packages, *inside, *(name for name in names if package_of(name) not in packages)}),
         )
 
     def _refused(self, names: Iterable[str]) -> set[str]:
@@ -139,6 +149,19 @@ class Importer:
             raise self._not_found(name, str(error)) from error
 
     def resolve(self, stored: str) -> Any:
+        """A class or function as a value, which the loaded objects may call with any arguments."""
+        found = self._resolve(stored)
+        if (
+            isinstance(found, type)
+            and not self.is_supplied(stored)
+            and self.renamed(stored) not in self._trusted
+        ):
+            home = _home(found)
+            if is_only_for_instances(home) and not self.is_trusted(home):
+                raise self.refusal([home])
+        return found
+
+    def _resolve(self, stored: str) -> Any:
         if stored not in self._resolved:
             found = self._alias(stored)
             if isinstance(found, str):
@@ -149,7 +172,8 @@ class Importer:
         return self._resolved[stored]
 
     def resolve_class(self, stored: str, base: type = object) -> Any:
-        found = self.resolve(stored)
+        """The class of an object that is rebuilt."""
+        found = self._resolve(stored)
         if not (isinstance(found, type) and issubclass(found, base)):
             raise RebuildError(
                 f"{stored} is no longer a subclass of {base.__name__}.",
@@ -261,6 +285,12 @@ def trusting(cls: type) -> AbstractContextManager[None]:
     package = package_of(module_name(cls))
     trusted = () if origins.is_never_own(package) else package
     return options(trusted=trusted, aliases={full_classname(cls): cls})
+
+
+def _packages_to_suggest(names: Iterable[str]) -> list[str]:
+    """Never the standard library's, where `builtins` or `os` alone would let a checkpoint do anything."""
+    counts = Counter(map(package_of, names))
+    return sorted(each for each in counts.keys() - sys.stdlib_module_names if counts[each] >= _MANY_NAMES)
 
 
 def _home(found: Any) -> str:

@@ -1,6 +1,7 @@
 """Which names a checkpoint may have imported."""
 
 import ast
+import functools
 import importlib
 import importlib.util
 import re
@@ -46,6 +47,58 @@ def test_one_error_lists_every_name_with_the_argument_to_paste(projects, exp):
             call(exp)
         assert to_paste(caught) == sorted(f"{package}.Thing" for package in packages)
     assert type(load(exp, trusted=to_paste(caught))["behind a load"].right.left) is type(third)
+
+
+def several(package, count):
+    return [getattr(importlib.import_module(package), f"Thing{index}")() for index in range(count)]
+
+
+SEVERAL = "".join(THING.replace("Thing", f"Thing{index}") for index in range(4))
+
+
+def test_for_many_names_of_a_package_the_error_suggests_all_of_it_and_says_so(projects, exp):
+    many, few = projects.install(SEVERAL), projects.install(SEVERAL)
+    save([*several(many, 4), *several(few, 3)], exp)
+    with pytest.raises(UntrustedError, match=f"That trusts the whole package {many},") as caught:
+        load(exp)
+    assert to_paste(caught) == sorted([many, *(f"{few}.Thing{index}" for index in range(3))])
+    assert all(f"{many}.Thing{index}" in str(caught.value) for index in range(4))
+    assert len(load(exp, trusted=to_paste(caught))) == 7
+
+
+def test_no_package_of_the_standard_library_is_suggested(exp):
+    save(functions := [shutil.copy, shutil.move, shutil.rmtree, shutil.which], exp)
+    with pytest.raises(UntrustedError) as caught:
+        load(exp)
+    assert to_paste(caught) == [f"shutil.{each.__name__}" for each in functions]
+
+
+def test_no_package_is_suggested_for_code_inside_the_checkpoint_which_it_would_not_cover(projects):
+    package = projects.module("project", "")
+    (projects.folder / "project" / f"{package}.py").unlink()
+    (folder := projects.folder / "project" / package / "exp").mkdir(parents=True)
+    (folder / "code.py").write_text(SEVERAL)
+    importlib.invalidate_caches()
+    save(several(f"{package}.exp.code", 4), folder)
+    with pytest.raises(UntrustedError, match="never counts as your own") as caught:
+        load(folder)
+    assert package not in to_paste(caught) and len(load(folder, trusted=to_paste(caught))) == 4
+
+
+def test_a_class_whose_constructor_is_not_vetted_loads_as_an_instance_but_not_as_a_value(projects, exp):
+    package = projects.install()
+    allowlist.allow_instances(package, "Thing")
+    importer = projects.module("project", f"from {package} import Thing")
+    save({"instance": (instance := thing(package)), "maker": functools.partial(type(instance))}, exp)
+    assert type(load(exp, at="instance")) is type(instance)
+    for aliases in (
+        {},
+        {package: importer},
+    ):  # A module of the user's that has merely imported it is no help.
+        with pytest.raises(UntrustedError) as caught:
+            load(exp, aliases=aliases)
+        assert to_paste(caught) == [f"{package}.Thing"]
+    assert load(exp, trusted=to_paste(caught))["maker"].func is type(instance)
 
 
 def test_the_loaders_that_check_the_root_list_every_name_too(projects, exp):
