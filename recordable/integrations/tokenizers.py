@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from dataclasses import dataclass
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -17,12 +19,27 @@ from recordable.trust.allowlist import allow
 __all__: list[str] = []
 
 
+@dataclass(frozen=True, eq=False)
+class Backend:
+    """Stands for a live tokenizer whose owner sets its padding and truncation anew for each call.
+
+    A restore compares it with the stored one regardless of those two.
+    """
+
+    tokenizer: Tokenizer
+
+
 @codec
 class TokenizerCodec(Converter):
     tag = "tokenizers.tokenizer"
-    types = (Tokenizer,)
+    types = (Tokenizer, Backend)
+
+    def stored_class(self, obj: Any) -> Any:
+        return Tokenizer
 
     def to_data(self, obj: Any) -> Any:
+        if isinstance(obj, Backend):
+            obj = obj.tokenizer
         try:
             text = obj.to_str()
         except Exception as error:  # The library raises nothing more specific.
@@ -37,12 +54,21 @@ class TokenizerCodec(Converter):
         tokenizer.encode_special_tokens = data["encode_special_tokens"]
         return tokenizer
 
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        if isinstance(live, Backend):
+            return _apart_from_calls(live.tokenizer) == _apart_from_calls(loaded)
+        return super().are_equal(live, loaded)
+
     def can_refill(self, live: Any, node: Tagged) -> bool:
         return True
 
     def refill(self, live: Any, loaded: Any) -> None:
         live.__setstate__(loaded.__getstate__())
         live.encode_special_tokens = loaded.encode_special_tokens
+
+
+def _apart_from_calls(tokenizer: Tokenizer) -> object:
+    return json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None}
 
 
 add(EntryCodec("tokenizers.object", BaseTokenizer))

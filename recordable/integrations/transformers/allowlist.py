@@ -1,14 +1,18 @@
 """The parts of transformers that load unasked. No loader, pipeline, retriever or hub helper is among them."""
 
+import transformers
+
 from recordable.trust.allowlist import allow
 from recordable.trust.versions import watch_version
 
-REOPEN_THEIR_FILES = (
-    "CpmTokenizer",
-    "M2M100Tokenizer",
-    "MarianTokenizer",
-    "SiglipTokenizer",
-    "Speech2TextTokenizer",
+_REOPEN = "Cpm M2M100 Marian Siglip Speech2Text"
+_REOPEN_IN_RELEASE_4 = """
+    Albert Barthez BertGeneration BigBird Camembert ErnieM FNet GPTSw3 MBart50 MT5 Pegasus Reformer RemBert SPM
+    SpeechT5 T5 Udop XLMProphetNet XLNet
+"""
+REOPEN_THEIR_FILES = tuple(
+    f"{name}Tokenizer"
+    for name in f"{_REOPEN} {_REOPEN_IN_RELEASE_4 if transformers.__version__.startswith('4.') else ''}".split()
 )
 """Their `__setstate__` reads a stored path, so they are not allowlisted, and have a codec that avoids it."""
 

@@ -9,10 +9,7 @@ import torch
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
-from recordable.codecs.python.callables import add_for_names
-from recordable.engine.builder import Fields
-from recordable.engine.codec import Codec, Decoder, Encoder
-from recordable.format.records import Tagged
+from recordable.integrations._stand_ins import stand_in
 from recordable.integrations.transformers import private
 
 
@@ -26,22 +23,5 @@ def offloading_checkpoint(function: Callable[..., Any], *args: Any, **keywords: 
         return checkpoint(function, *args, **keywords)
 
 
-class StandInCodec(Codec):
-    has_identity = False
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.tag, self._function = f"transformers.{function.__name__}", function
-
-    def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
-        """The tag says it all."""
-
-    def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        return self._function
-
-
-def _stand_in(function: Callable[..., Any], original: str) -> None:
-    add_for_names(StandInCodec(function), original, f"{__name__}.{function.__name__}")
-
-
-_stand_in(require_grads, private.REQUIRE_GRADS_HOOK)
-_stand_in(offloading_checkpoint, private.OFFLOADING_CHECKPOINT)
+stand_in("transformers.require_grads", require_grads, private.REQUIRE_GRADS_HOOK)
+stand_in("transformers.offloading_checkpoint", offloading_checkpoint, private.OFFLOADING_CHECKPOINT)

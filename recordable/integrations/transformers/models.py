@@ -11,9 +11,11 @@ from recordable.codecs.python.custom_save import saves_itself
 from recordable.codecs.torch.modules import ModuleCodec
 from recordable.codecs.torch.private import DISPOSABLE_HOOKS
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Decoder, Encoder, Unstorable
+from recordable.engine.codec import Decoder, Encoder
 from recordable.engine.registry import add
 from recordable.format.records import Tagged
+from recordable.integrations._offload import refuse_offloaded
+from recordable.integrations._patches import without_undone_patch
 from recordable.integrations.transformers import private
 from recordable.names import package_of
 
@@ -23,13 +25,15 @@ class ModelCodec(ModuleCodec):
     types = (PreTrainedModel,)
 
     def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
-        if isinstance(obj, PreTrainedModel) and any(map(private.is_offloaded, obj.modules())):
-            raise Unstorable("accelerate has offloaded its weights, so they would be lost", is_essential=True)
+        if isinstance(obj, PreTrainedModel):
+            refuse_offloaded(obj)
         super().encode(obj, node, encoder)
 
     def module_state(self, obj: Any) -> Any:
         state = super().module_state(obj)
-        return private.without_transients(state) if isinstance(state, dict) else state
+        return (
+            private.without_transients(without_undone_patch(obj, state)) if isinstance(state, dict) else state
+        )
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         module = super().decode(node, decoder)

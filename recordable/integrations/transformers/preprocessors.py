@@ -14,6 +14,7 @@ from recordable.engine.codec import Unstorable
 from recordable.engine.registry import add
 from recordable.format.records import Tagged
 from recordable.integrations._entries import EntryCodec
+from recordable.integrations.tokenizers import Backend
 from recordable.integrations.transformers import private
 from recordable.integrations.transformers.allowlist import REOPEN_THEIR_FILES
 from recordable.names import full_classname, package_of
@@ -25,7 +26,15 @@ class PreprocessorCodec(EntryCodec):
         is_backed = isinstance(obj, transformers.PreTrainedTokenizerFast)
         return private.without_second_vocabulary(type(obj), state) if is_backed else state
 
+    def live_part(self, live: Any, name: str) -> Any:
+        part = super().live_part(live, name)
+        if name == "attributes" and isinstance(live, transformers.PreTrainedTokenizerFast):
+            return part | {private.BACKEND: Backend(live.backend_tokenizer)}
+        return part
+
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
+        if isinstance(live, transformers.PreTrainedTokenizerBase):
+            return name == "deprecation_warnings"  # Those that it has given already.
         is_config = isinstance(live, transformers.PretrainedConfig | transformers.GenerationConfig)
         return is_config and name in (private.HASH_OF_THIS_PROCESS, *private.ORIGIN_OF_A_CONFIG)
 
@@ -48,7 +57,7 @@ class SentencePieceCodec(Converter):
     def from_data(self, data: Any, version: int) -> Any:
         if data["name"] not in REOPEN_THEIR_FILES:
             raise ValueError(f"{data['name']!r} is not a SentencePiece tokenizer")
-        cls = getattr(transformers, data["name"])
+        cls = private.tokenizer_class(data["name"])
         tokenizer = cls.__new__(cls)
         vars(tokenizer).update(data["attributes"])
         private.set_up_normalizer(tokenizer)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+import transformers
 from transformers import modeling_utils
 
 CAPTURING_HOOK = "output_capturing_hook"
@@ -15,8 +16,15 @@ CAPTURING_HOOK = "output_capturing_hook"
 HASH_OF_THIS_PROCESS = "_original_object_hash"
 """By which a generation config knows that it was edited. Python hashes its text anew in each process."""
 
-ORIGIN_OF_A_CONFIG = ("_name_or_path", "_commit_hash", "transformers_version", "architectures", "dtype")
-"""What `from_pretrained` and `save_pretrained` note in it."""
+ORIGIN_OF_A_CONFIG = (
+    "_name_or_path",
+    "_commit_hash",
+    "transformers_version",
+    "architectures",
+    "dtype",
+    "sentence_transformers",
+)
+"""What `from_pretrained` and `save_pretrained` note in it, also those of sentence-transformers."""
 
 _MODEL = "transformers.modeling_utils.PreTrainedModel"
 REQUIRE_GRADS_HOOK = f"{_MODEL}.enable_input_require_grads.<locals>.make_inputs_require_grads"
@@ -32,6 +40,9 @@ _OF_THIS_PROCESS = {
     "_kernels_mode",
     "_use_kernels",  # With this set, `train()` and `eval()` download code.
 }
+
+BACKEND = "_tokenizer"
+"""The attribute in which a fast tokenizer has its `tokenizers.Tokenizer`."""
 
 SECOND_VOCABULARY = {"_vocab", "_merges", "_vocab_scores"}
 """What a tokenizer's constructor was given. Its `tokenizer.json` has the same, and is far quicker to read."""
@@ -49,6 +60,12 @@ def without_normalizer(state: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in state.items() if name != "punc_normalizer"}
 
 
+def tokenizer_class(name: str) -> Any:
+    if name == "SPMTokenizer":  # The part of a `DebertaV2Tokenizer` that has the vocabulary, in release 4.
+        return importlib.import_module("transformers.models.deberta_v2.tokenization_deberta_v2").SPMTokenizer
+    return getattr(transformers, name)
+
+
 def set_up_normalizer(tokenizer: Any) -> None:
     if hasattr(type(tokenizer), "_setup_normalizer"):
         tokenizer._setup_normalizer()
@@ -59,11 +76,6 @@ def without_transients(state: dict[str, Any]) -> dict[str, Any]:
     dropped = _OF_THIS_PROCESS | ({"forward"} if "_kernel_repo" in state else set())
     kept = {name: value for name, value in state.items() if name not in dropped}
     return kept | ({"kernel_config": None} if "kernel_config" in state else {})
-
-
-def is_offloaded(module: nn.Module) -> bool:
-    """Whether accelerate keeps this module's own weights elsewhere, and lends them for each call."""
-    return bool(getattr(vars(module).get("_hf_hook"), "offload", False))
 
 
 def do_what_init_does(module: Any) -> None:

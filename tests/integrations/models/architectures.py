@@ -7,6 +7,7 @@ import transformers
 
 from tests.integrations.models.replay import FORMS, Case
 
+IS_RELEASE_5 = int(transformers.__version__.partition(".")[0]) >= 5
 IDS = torch.tensor([[5, 9, 14, 3, 22, 7], [8, 4, 30, 11, 6, 17]])
 
 _TOKENS = {"vocab_size": 48, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -31,7 +32,11 @@ _BART |= {
 }
 _IMAGE = _BODY | {"image_size": 16, "patch_size": 8}
 _ROPE = {
-    "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4},
+    "rope_parameters" if IS_RELEASE_5 else "rope_scaling": {
+        "rope_type": "dynamic",
+        "factor": 2.0,
+        "rope_theta": 1e4,
+    },
     "max_position_embeddings": 8,
 }
 
@@ -116,7 +121,10 @@ def exercise(model):
 def checkpointing(name):
     model = build(name)
     if model.supports_gradient_checkpointing:
-        model.gradient_checkpointing_enable()
+        # These are the defaults of release 5.
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        if not IS_RELEASE_5 and model.main_input_name == "input_ids" and model.config.model_type != "clip":
+            model.enable_input_require_grads()
     return model
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import tempfile
+from contextlib import chdir
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +16,7 @@ import transformers
 from torch import nn
 
 from tests.integrations.models import architectures
-from tests.integrations.models.architectures import IDS, build, exercise, forward, used
+from tests.integrations.models.architectures import IDS, IS_RELEASE_5, build, exercise, forward, used
 from tests.integrations.models.replay import FORMS, Case
 
 TEXTS = ["the quick brown fox jumps over the lazy dog", "pack my box with five dozen liquor jugs <mark>"]
@@ -84,7 +85,11 @@ def use_bare(tokenizer):
 
 
 def wordpiece():
-    return transformers.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)})
+    if IS_RELEASE_5:
+        return transformers.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)})
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        Path("vocab.txt").write_text("\n".join(WORDS))
+        return transformers.BertTokenizerFast("vocab.txt")
 
 
 @cache
@@ -109,7 +114,7 @@ def from_files(name, *arguments):
 
 
 def edit_tokenizer(tokenizer):
-    tokenizer.add_special_tokens({"extra_special_tokens": ["<mark>"]})
+    tokenizer.add_special_tokens({f"{'extra' if IS_RELEASE_5 else 'additional'}_special_tokens": ["<mark>"]})
     tokenizer.padding_side = "left"
     tokenizer.chat_template = "{% for each in messages %}{{ each.content }}<mark>{% endfor %}"
 
@@ -261,6 +266,11 @@ if find_spec("sentencepiece"):
             lambda processor: processor(audio=SOUND, text="fox", sampling_rate=16000),
             lambda processor: setattr(processor.feature_extractor, "do_normalize", False),
         ),
+    }
+if find_spec("sentencepiece") and not IS_RELEASE_5:  # Later these are built on `tokenizers`.
+    CASES |= {
+        name: tokenizer_case(partial(from_files, name, "spm"))
+        for name in ("DebertaV2Tokenizer", "GemmaTokenizer", "T5Tokenizer")
     }
 if find_spec("PIL"):
     CASES |= {

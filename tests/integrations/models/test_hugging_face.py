@@ -1,6 +1,7 @@
 import ast
 import importlib
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -17,14 +18,17 @@ import transformers
 
 import recordable
 from recordable.integrations.transformers import private
+from recordable.integrations.transformers.allowlist import REOPEN_THEIR_FILES
 from recordable.trust.allowlist import is_allowlisted
 from tests import processes
 from tests.integrations.models import hugging_face
-from tests.integrations.models.architectures import IDS, build, checkpointing, forward, used
+from tests.integrations.models.architectures import IDS, IS_RELEASE_5, build, checkpointing, forward, used
 from tests.integrations.models.hugging_face import train, training, wordpiece
 from tests.integrations.models.replay import digest, keys_of, outcome, replay
 
 IN_THE_CLOUD = ("LlamaForCausalLM", "wordpiece", "config", "lora_training")
+
+needs_release_5 = pytest.mark.skipif(not IS_RELEASE_5, reason="transformers 4 has no such feature")
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +96,20 @@ def test_only_the_listed_tokenizers_read_the_second_vocabulary_once_they_are_bui
     readers = {
         each.name for each in statements if isinstance(each, ast.ClassDef) and any(map(reads_it, each.body))
     }
-    assert readers == private.READ_THE_SECOND_VOCABULARY
+    assert readers == (private.READ_THE_SECOND_VOCABULARY if IS_RELEASE_5 else set())
+
+
+def test_the_listed_tokenizers_are_those_that_open_a_stored_path():
+    def opens_one(method):
+        return getattr(method, "name", "") == "__setstate__" and re.search(
+            r"\.Load\(|load_spm", ast.unparse(method)
+        )
+
+    sources = (file.read_text() for file in Path(transformers.__file__).parent.rglob("tokenization_*.py"))
+    classes = [each for text in sources for each in ast.parse(text).body if isinstance(each, ast.ClassDef)]
+    openers = {each.name for each in classes if any(map(opens_one, each.body))}
+    heirs = {each.name for each in classes if openers.intersection(map(ast.unparse, each.bases))}
+    assert openers | heirs == set(REOPEN_THEIR_FILES)
 
 
 def test_a_config_that_is_also_an_entry_stays_the_models_own():
@@ -125,6 +142,7 @@ def test_a_loaded_model_can_be_saved_again_and_switch_checkpointing_off():
     assert not model.requires_grad_(False).get_input_embeddings()(IDS).requires_grad
 
 
+@needs_release_5
 def test_checkpointing_with_offloaded_activations_comes_back():
     """The original cannot run without an accelerator, so plain checkpointing is the measure."""
     model = build("GPT2LMHeadModel")
@@ -143,6 +161,7 @@ def test_resized_embeddings_do_not_fit_a_model_of_the_old_size(tmp_path):
         recordable.restore(build("GPT2LMHeadModel"), tmp_path)
 
 
+@needs_release_5
 def test_a_config_whose_sizes_vary_by_layer_comes_back():
     config = transformers.LlamaConfig(num_hidden_layers=2, per_layer_config={1: {"intermediate_size": 8}})
     assert recordable.loads(recordable.dumps(config)).per_layer_config[1].intermediate_size == 8

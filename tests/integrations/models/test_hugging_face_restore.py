@@ -12,7 +12,8 @@ import transformers
 import recordable
 from recordable import RestoreReport, Run
 from tests.integrations.models.architectures import IDS, build
-from tests.integrations.models.hugging_face import train, training
+from tests.integrations.models.hugging_face import TEXTS, bpe, train, training, wordpiece
+from tests.integrations.models.replay import Holder
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:recordable", "error::UserWarning:tests")
 
@@ -71,3 +72,30 @@ def test_generating_and_exporting_give_the_next_resume_nothing_to_warn_of(tmp_pa
     state["model"].save_pretrained(tmp_path / "export")
     run.save(3, state)
     assert logits(start()[1]["model"]) == logits(state["model"])
+
+
+def test_a_tokenizer_that_a_module_holds_is_reported_for_its_vocabulary_but_not_for_its_last_call(tmp_path):
+    saved, live = Holder(wordpiece()), Holder(wordpiece())
+    saved.held(TEXTS, padding=True, truncation=True, max_length=4)
+    recordable.save(saved, tmp_path)
+    assert recordable.restore(live, tmp_path) == RestoreReport()
+    live.held.backend_tokenizer.add_tokens(["cat"])
+    with pytest.warns(UserWarning, match="held"):
+        assert recordable.restore(live, tmp_path).different == ["held"]
+
+
+def test_the_padding_of_a_bare_tokenizer_is_a_setting_and_is_reported(tmp_path):
+    saved, live = Holder(bpe()), Holder(bpe())
+    saved.held.enable_padding()
+    recordable.save(saved, tmp_path)
+    with pytest.warns(UserWarning, match="held"):
+        assert recordable.restore(live, tmp_path).different == ["held"]
+
+
+@pytest.mark.parametrize("attributes", [False, True])
+def test_a_tokenizer_that_is_filled_has_nothing_to_report(tmp_path, attributes):
+    saved, live = ({"tokenizer": wordpiece(), "model": Holder(wordpiece())} for _ in range(2))
+    saved["tokenizer"].add_tokens(["cat"])
+    recordable.save(saved, tmp_path)
+    assert recordable.restore(live, tmp_path, attributes=attributes) == RestoreReport()
+    assert live["tokenizer"].tokenize("cat") == ["cat"]
