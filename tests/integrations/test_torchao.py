@@ -7,17 +7,28 @@ import torch
 from torch import nn
 
 import recordable
+from recordable.trust.allowlist import is_allowlisted
 from tests.codecs.likeness import NOTHING_TO_REPORT, restored
 from tests.processes import run_code
 
 pytest.importorskip("torchao")
-from tests.integrations.torchao_parts import CONFIGS, OPTIMIZERS, outputs, quantized, train, training
+from tests.integrations.torchao_parts import (
+    CONFIGS,
+    OPTIMIZERS,
+    PREPARATIONS,
+    aware_training,
+    outputs,
+    quantized,
+    train,
+    training,
+)
 
 
 def test_weights_and_moments_load_in_a_new_process_without_trust(tmp_path):
     models, jobs = (
         {name: quantized(name, 0) for name in CONFIGS},
-        {name: training(name, 0) for name in OPTIMIZERS},
+        {name: training(name, 0) for name in OPTIMIZERS}
+        | {name: aware_training(name, 0) for name in PREPARATIONS},
     )
     for job in jobs.values():
         train(job, 2)
@@ -54,6 +65,40 @@ def test_a_low_bit_optimizer_resumes_bit_for_bit(name, steps_before, tmp_path, r
     assert type(resumed["optimizer"].state[resumed["model"].weight]["exp_avg"]) is not torch.Tensor
     assert train(resumed, 3) == train(unbroken, 3)
     assert not [each for each in recwarn if "resuming" in str(each.message)]
+
+
+@pytest.mark.filterwarnings("error:Resumed")
+@pytest.mark.parametrize("name", PREPARATIONS)
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_quantization_aware_training_resumes_bit_for_bit(name, steps_before, tmp_path):
+    unbroken, resumed = aware_training(name, 0), aware_training(name, 1)
+    train(unbroken, 3)
+    recordable.Run(tmp_path).save(3, unbroken)
+    train(resumed, steps_before)
+    recordable.Run(tmp_path).resume(resumed)
+    assert train(resumed, 3) == train(unbroken, 3)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_config_loads_without_trust(name):
+    assert recordable.loads(recordable.dumps(config := CONFIGS[name]())) == config
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "core.config.config_from_dict",
+        "quantization.quant_api.quantize_",
+        "quantization.autoquant.AutoQuantizableLinearWeight",
+        "optim.cpu_offload.CPUOffloadOptimizer",
+        "kernel.autotuner._load_best_configs",
+        "utils.benchmark_model",
+        "_models.sam2.build_sam.build_sam2_hf",
+        "prototype.quant_logger.quant_logger.ActivationLoggingTensor",
+    ],
+)
+def test_nothing_that_imports_compiles_or_opens_a_file_is_allowlisted(name):
+    assert not is_allowlisted(f"torchao.{name}")
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,24 @@
 import torch
 from torch import nn
-from torchao import optim, quantization
+from torchao import float8, optim, quantization
+from torchao.quantization import qat
 
 CONFIGS = {
     "int8": quantization.Int8WeightOnlyConfig,
     "int8 dynamic": quantization.Int8DynamicActivationInt8WeightConfig,
     "float8": quantization.Float8WeightOnlyConfig,
     "int4": lambda: quantization.IntxWeightOnlyConfig(weight_dtype=torch.int4),
+    "int4 dynamic": lambda: quantization.Int8DynamicActivationIntxWeightConfig(weight_dtype=torch.int4),
+    "asymmetric": lambda: quantization.Int8DynamicActivationInt8WeightConfig(
+        act_mapping_type=quantization.MappingType.ASYMMETRIC
+    ),
 }
+if hasattr(quantization, "UIntXWeightOnlyConfig"):  # Later releases have dropped these.
+    CONFIGS |= {
+        "uint4": lambda: quantization.UIntXWeightOnlyConfig(torch.uint4, 32),
+        "float8, version 1": lambda: quantization.Float8WeightOnlyConfig(version=1),
+        "int4, version 1": lambda: quantization.IntxWeightOnlyConfig(weight_dtype=torch.int4, version=1),
+    }
 OPTIMIZERS = {"8-bit": optim.Adam8bit, "4-bit": optim.AdamW4bit, "float8": optim.AdamWFp8}
 
 
@@ -27,6 +38,34 @@ def training(name, seed):
     torch.manual_seed(seed)
     model = nn.Linear(64, 64)
     return {"model": model, "optimizer": OPTIMIZERS[name](model.parameters(), lr=0.01)}
+
+
+def _prepare(model, base=None, **settings):
+    weights = None if base else qat.IntxFakeQuantizeConfig(torch.int4, group_size=32, **settings)
+    quantization.quantize_(model, qat.QATConfig(base, weight_config=weights, step="prepare"))
+
+
+def _learn_ranges(model):
+    _prepare(model, is_dynamic=False, range_learning=True, zero_point_precision=torch.float32)
+    qat.initialize_fake_quantizers(model, (torch.ones(2, 64),))
+
+
+PREPARATIONS = {
+    "dynamic ranges": lambda model: _prepare(model, CONFIGS["int4 dynamic"]()),
+    "static ranges": lambda model: _prepare(model, is_dynamic=False),
+    "learned ranges": _learn_ranges,
+    "fake float8": lambda model: _prepare(model, quantization.Float8DynamicActivationFloat8WeightConfig()),
+    "quantizer": lambda model: qat.Int8DynActInt4WeightQATQuantizer(32).prepare(model),
+    "float8 training": lambda model: float8.convert_to_float8_training(
+        model, config=float8.Float8LinearConfig(emulate=True)
+    ),
+}
+
+
+def aware_training(name, seed):
+    torch.manual_seed(seed)
+    PREPARATIONS[name](holder := nn.Sequential(nn.Linear(64, 64, bias=False)))
+    return {"model": holder[0], "optimizer": torch.optim.AdamW(holder.parameters(), lr=0.01)}
 
 
 def train(state, steps):
