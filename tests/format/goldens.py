@@ -27,8 +27,11 @@ IN_A_CHILD = ("keras", "tensorflow")
 """A process has one Keras back end, and TensorFlow is heavy."""
 
 NEEDS = {
+    "accelerate": ["accelerate"],
     "keras": ["keras"],
     "lightning": ["lightning"],
+    "omegaconf": ["omegaconf"],
+    "omegaconf_objects": ["omegaconf"],
     "pandas": ["pandas", "pyarrow"],
     "protocol": ["dateutil"],
     "pyarrow": ["pyarrow"],

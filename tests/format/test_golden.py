@@ -21,6 +21,7 @@ from tests.format.cases import mirrored, noted, run, sharded, stream
 from tests.processes import ROOT, run_code
 
 DIGESTS = {
+    "accelerate": "3c2937a6a036385df3ce61bfd983712c",
     "cloud": "60193a604dfa94fc9e062b46ee45b8dd",
     "experiment": "a7413ba40f4c274467b03c30d38db607",
     "keras": "c2a1496db2289786eec634f6478fae1f",
@@ -29,6 +30,8 @@ DIGESTS = {
     "modules": "ec76cb3b067df7ec8452768e147b9dbd",
     "noted": "351007ed0184baf2e85327f0ae16e730",
     "numpy": "b8ee824cc88a04f09873d2b01a32f138",
+    "omegaconf": "d2386f29f2e74dedd70812aedcd8428a",
+    "omegaconf_objects": "d1eeb15ca50d1dbaefea571ccf312b38",
     "pandas": "00eec5d055ab45989846aff62c6a750b",
     "pickled": "7107a30a8d0c9fed1db8bacb571d5b95",
     "protocol": "d099c07333de012059cc4c77312e7df1",
