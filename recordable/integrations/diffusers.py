@@ -13,9 +13,11 @@ from torch.utils.checkpoint import checkpoint
 
 from recordable.codecs.python.containers import CollectionCodec
 from recordable.codecs.python.custom_save import saves_itself
-from recordable.codecs.python.entries import match_entries
+from recordable.codecs.python.entries import match_entries, match_unsaved
 from recordable.codecs.python.held import Held, settable
 from recordable.codecs.python.objects import ObjectCodec
+from recordable.codecs.python.state import set_attributes
+from recordable.codecs.python.stateful import can_load_state
 from recordable.codecs.torch.modules import ModuleCodec
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Encoder, Matcher, Unstorable
@@ -40,6 +42,8 @@ _ORIGIN_OF_A_CONFIG = (
     "_use_default_values",
 )
 """What constructing, loading and exporting note in it. The last is a list whose order differs in each process."""
+
+_BESIDE_AN_EMA = {"cur_decay_value", "temp_stored_params"}
 
 _MODEL = "diffusers.models.modeling_utils.ModelMixin"
 _CHECKPOINTING = f"{_MODEL}.enable_gradient_checkpointing.<locals>._gradient_checkpointing_func"
@@ -81,14 +85,17 @@ class SchedulerCodec(ObjectCodec):
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         is_alike = has_tag(node, self.tag) and matcher.means(node["class"], type(live))
-        if not (is_alike and has_field(node, "attributes")) or has_field(node, "state_dict"):
+        has_own_loading = can_load_state(live) or hasattr(type(live), "__setstate__")
+        if has_own_loading or not (is_alike and has_field(node, "attributes")):
             return super().match(live, node, path, matcher)
         matcher.pair(live, node, path)
-        saved = node["attributes"]
-        kept = {name: each for name, each in vars(live).items() if name in saved and _fits(each, saved[name])}
-        return matcher.add(
-            Update(path, live, _set_all, (match_entries(kept, saved, path, matcher, by_name=False),))
-        )
+        saved, current = node["attributes"], vars(live)
+        fitting = {
+            name: current[name] for name in saved if name in current and _fits(current[name], saved[name])
+        }
+        attributes = match_entries(fitting, saved, path, matcher, by_name=False)
+        match_unsaved(live, [name for name in current if name not in saved], path, matcher)
+        return matcher.add(Update(path, live, set_attributes, (attributes,)))
 
 
 def _fits(live: Any, node: Node) -> bool:
@@ -100,11 +107,6 @@ def _fits(live: Any, node: Node) -> bool:
     return has_field(node, "shape") and (node["shape"], node.get("dtype")) == (list(live.shape), dtype)
 
 
-def _set_all(live: Any, attributes: dict[str, Any]) -> None:
-    vars(live).clear()
-    vars(live).update(attributes)
-
-
 class EmaCodec(ObjectCodec):
     """Its `state_dict` leaves out the last decay, and the trained weights that `store` has put aside."""
 
@@ -112,9 +114,7 @@ class EmaCodec(ObjectCodec):
         value = super().match(live, node, path, matcher)
         if isinstance(node, Tagged) and matcher.counterpart(node) is live:
             saved, held = node.get("attributes", {}), Held(node, matcher)
-            for name, each in settable(
-                live, saved.keys() & {"cur_decay_value", "temp_stored_params"}
-            ).items():
+            for name, each in settable(live, saved.keys() & _BESIDE_AN_EMA).items():
                 held.restore(live, each, saved[name], (*path, name))
         return value
 

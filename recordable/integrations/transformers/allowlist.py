@@ -5,15 +5,13 @@ import transformers
 from recordable.trust.allowlist import allow
 from recordable.trust.versions import watch_version
 
-_REOPEN = "Cpm M2M100 Marian Siglip Speech2Text"
-_REOPEN_IN_RELEASE_4 = """
-    Albert Barthez BertGeneration BigBird Camembert ErnieM FNet GPTSw3 MBart50 MT5 Pegasus Reformer RemBert SPM
-    SpeechT5 T5 Udop XLMProphetNet XLNet
-"""
-REOPEN_THEIR_FILES = tuple(
-    f"{name}Tokenizer"
-    for name in f"{_REOPEN} {_REOPEN_IN_RELEASE_4 if transformers.__version__.startswith('4.') else ''}".split()
-)
+_REOPENING = "Cpm M2M100 Marian Siglip Speech2Text"
+if transformers.__version__.startswith("4."):
+    _REOPENING += """
+        Albert Barthez BertGeneration BigBird Camembert ErnieM FNet GPTSw3 MBart50 MT5 Pegasus Reformer RemBert
+        SPM SpeechT5 T5 Udop XLMProphetNet XLNet
+    """
+REOPEN_THEIR_FILES = tuple(f"{name}Tokenizer" for name in _REOPENING.split())
 """Their `__setstate__` reads a stored path, so they are not allowlisted, and have a codec that avoids it."""
 
 _NAME = r"_?[a-z]?[A-Z]\w*"

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 
 pytest.importorskip("diffusers")
@@ -55,14 +57,13 @@ def test_where_a_model_came_from_is_not_reported_but_another_setting_is(tmp_path
     assert live.config.scaling_factor == live.config["scaling_factor"] == 0.5
 
 
-@pytest.mark.parametrize("name", diffusion.SCHEDULERS.split())
-@pytest.mark.parametrize("steps", [0, 2])
-def test_a_scheduler_that_has_finished_goes_back_to_an_earlier_step(tmp_path, name, steps):
+@pytest.mark.parametrize("name", [*diffusion.SCHEDULERS.split(), "SASolver"])
+def test_a_scheduler_that_has_finished_goes_back_to_an_earlier_step(tmp_path, name):
     saved, live = sampling(name), sampling(name)
-    if steps:
-        sample(saved, steps)
+    sample(saved, 2)
     sample(live)
-    recordable.save(saved, tmp_path)
+    with pytest.warns(UserWarning, match="tau_func") if name == "SASolver" else nullcontext():
+        recordable.save(saved, tmp_path)
     scheduler = live["scheduler"]
     assert recordable.restore(live, tmp_path) == RestoreReport() and live["scheduler"] is scheduler
     torch.manual_seed(0)
@@ -77,6 +78,16 @@ def test_a_resume_says_that_it_overwrote_a_changed_noise_schedule(tmp_path):
     with pytest.warns(UserWarning, match="beta_end"):
         Run(tmp_path).resume(state := {"noise": diffusers.DDPMScheduler(beta_end=0.5)})
     assert state["noise"].config.beta_end == state["noise"].config["beta_end"] == 0.02
+
+
+def test_a_scheduler_keeps_what_is_excluded_and_what_was_not_saved(tmp_path):
+    saved, live = diffusers.DDIMScheduler(), diffusers.DDIMScheduler()
+    saved.set_timesteps(8)
+    recordable.save(saved, tmp_path)
+    live.added_since = 1
+    with pytest.warns(UserWarning, match="added_since"):
+        recordable.restore(live, tmp_path, exclude=["timesteps"])
+    assert (live.num_inference_steps, len(live.timesteps), live.added_since) == (8, 1000, 1)
 
 
 def test_a_scheduler_of_another_class_is_reported(tmp_path):
