@@ -273,8 +273,11 @@ class _Audit:
         """A container that was never matched is equal only if it has no further items."""
         if current is None and not holder.arrays_only:
             return False
-        surplus = self._align(holder, entries(holder.node), current or {}, below, are_attributes=False)
-        if surplus and holder.subject is not None:
+        codec, is_dict = codec_for(type(holder.live)), isinstance(holder.live, dict)
+        surplus = self._align(holder, entries(holder.node), current or {}, below, are_attributes=is_dict)
+        if holder.subject is not None and not all(
+            codec.is_bookkeeping(holder.live, key) for key, *_ in surplus
+        ):
             return False
         self._report_state_among(surplus, holder)
         return True

@@ -247,7 +247,7 @@ _declare(
 _declare("torch.loader", Kind.OBJECT, _CLASS, _optional(extra=Field(Role.PART, dict)), attributes=_NAMED)
 
 # Integrations. Those that are not here have just `data`.
-_declare("transformers.require_grads transformers.offloading_checkpoint", Kind.CODE)
+_declare("transformers.require_grads transformers.offloading_checkpoint diffusers.checkpoint", Kind.CODE)
 _declare(
     "omegaconf.config",
     Kind.OBJECT,

@@ -28,6 +28,7 @@ IN_A_CHILD = ("keras", "tensorflow")
 
 NEEDS = {
     "accelerate": ["accelerate"],
+    "diffusers": ["diffusers"],
     "keras": ["keras"],
     "lightning": ["lightning"],
     "omegaconf": ["omegaconf"],
@@ -37,6 +38,7 @@ NEEDS = {
     "pyarrow": ["pyarrow"],
     "pytorch_lightning": ["pytorch_lightning"],
     "scipy": ["scipy"],
+    "sentence_transformers": ["sentence_transformers"],
     "sentencepiece": ["sentencepiece", "transformers", "google", "google.protobuf"],
     "sklearn": ["sklearn", "skops"],
     "tensorflow": ["tensorflow"],

@@ -23,6 +23,7 @@ from tests.processes import ROOT, run_code
 DIGESTS = {
     "accelerate": "3c2937a6a036385df3ce61bfd983712c",
     "cloud": "60193a604dfa94fc9e062b46ee45b8dd",
+    "diffusers": "75b4207e3b2be9c3d3c61e4b7abbb97d",
     "experiment": "a7413ba40f4c274467b03c30d38db607",
     "keras": "c2a1496db2289786eec634f6478fae1f",
     "lightning": "632cdddd7aad571c8baa411f5cee408d",
@@ -42,6 +43,7 @@ DIGESTS = {
     "run": "118ce0018d9862c13278bfed9210aae1",
     "scipy": "c1397f87fb3981c52ea791a4ed4bbdf5",
     "script": "752abe361b19d5c0c7eadacaf557346a",
+    "sentence_transformers": "41c61d1b0f6bd9c128b50e94fda4f466",
     "sentencepiece": "9a05147d9a07e0851d7121a4a34def4d",
     "sharded": "c9ccdea1cd71c116a7d9a676521d4fac",
     "sklearn": "4b20aa268bfc21f7044575ee503329fb",

@@ -179,7 +179,9 @@ def _take_attributes(live: Any, loaded: Any) -> None:
     for name, value in attributes.items():
         if isinstance(value, torch.Tensor):
             old = current.get(name)
-            attributes[name] = value.to(old.device if isinstance(old, torch.Tensor) else live.device)
+            device = old.device if isinstance(old, torch.Tensor) else live.device
+            if value.device != device:  # The `to` of an inner wrapper may make a new one in any case.
+                attributes[name] = value.to(device)
     set_attributes(live, attributes)
 
 
