@@ -29,6 +29,7 @@ IN_A_CHILD = ("keras", "tensorflow")
 NEEDS = {
     "accelerate": ["accelerate"],
     "gymnasium": ["gymnasium", "stable_baselines3"],
+    "diffusers": ["diffusers"],
     "keras": ["keras"],
     "lightning": ["lightning"],
     "omegaconf": ["omegaconf"],
@@ -39,6 +40,7 @@ NEEDS = {
     "pyarrow": ["pyarrow"],
     "pytorch_lightning": ["pytorch_lightning"],
     "scipy": ["scipy"],
+    "sentence_transformers": ["sentence_transformers"],
     "sentencepiece": ["sentencepiece", "transformers", "google", "google.protobuf"],
     "sklearn": ["sklearn", "skops"],
     "tensorflow": ["tensorflow"],

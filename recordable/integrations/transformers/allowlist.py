@@ -1,15 +1,17 @@
 """The parts of transformers that load unasked. No loader, pipeline, retriever or hub helper is among them."""
 
+import transformers
+
 from recordable.trust.allowlist import allow
 from recordable.trust.versions import watch_version
 
-REOPEN_THEIR_FILES = (
-    "CpmTokenizer",
-    "M2M100Tokenizer",
-    "MarianTokenizer",
-    "SiglipTokenizer",
-    "Speech2TextTokenizer",
-)
+_REOPENING = "Cpm M2M100 Marian Siglip Speech2Text"
+if transformers.__version__.startswith("4."):
+    _REOPENING += """
+        Albert Barthez BertGeneration BigBird Camembert ErnieM FNet GPTSw3 MBart50 MT5 Pegasus Reformer RemBert
+        SPM SpeechT5 T5 Udop XLMProphetNet XLNet
+    """
+REOPEN_THEIR_FILES = tuple(f"{name}Tokenizer" for name in _REOPENING.split())
 """Their `__setstate__` reads a stored path, so they are not allowlisted, and have a codec that avoids it."""
 
 _NAME = r"_?[a-z]?[A-Z]\w*"
