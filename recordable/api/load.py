@@ -17,6 +17,7 @@ from recordable.engine.live import descend
 from recordable.engine.memory import uncollected
 from recordable.errors import NotFoundError
 from recordable.format.records import Tagged, container_base, has_field
+from recordable.logs import warn
 from recordable.paths import PathSpec, Selector, show
 from recordable.settings import Aliases, Device, Options, Where, passed_on, resolve
 from stores import locate
@@ -66,20 +67,29 @@ class _Load:
         with passed_on(self.options):
             context = sole_root(context_for(checkpoint, self.options))
             at = self.at and sole_meaning(self.at, context)
-            for spec in self.provided if checkpoint.has_manifest else ():
-                _check_is_a_gap(spec, at, checkpoint.manifest.gaps)
+            if self.provided and checkpoint.has_manifest:
+                _check_are_gaps(self.provided, at, checkpoint.manifest.gaps)
             return rebuild(context, at, self.only)
 
 
-def _check_is_a_gap(spec: PathSpec, at: Selector | None, gaps: Sequence[str]) -> None:
-    parts, start = Selector.parse(spec).parts, at.parts if at else ()
-    places = tuple("".join(f"{part}/" for part in path) for path in (parts, (*start, *parts)))
-    if not any(f"{gap}/".startswith(places) for gap in gaps):
-        raise NotFoundError(
-            f"provide={{{spec!r}: ...}} matches no gap.",
-            path=show(parts),
-            remedy=f"The checkpoint's gaps are: {', '.join(gaps) or 'none'}.",
-        )
+def _check_are_gaps(specs: Sequence[PathSpec], at: Selector | None, gaps: Sequence[str]) -> None:
+    """Beside a gap that is left open, a stray path is a typo. Otherwise a later release may have closed its gap."""
+    start = at.parts if at else ()
+
+    def gaps_below(*paths: Sequence[object]) -> set[str]:
+        places = tuple("".join(f"{part}/" for part in path) for path in paths)
+        return {gap for gap in gaps if f"{gap}/".startswith(places)}
+
+    paths = [Selector.parse(spec).parts for spec in specs]
+    filled = [gaps_below(parts, (*start, *parts)) for parts in paths]
+    for spec, parts, its_gaps in zip(specs, paths, filled, strict=True):
+        if not its_gaps:
+            problem = f"provide={{{spec!r}: ...}} matches no gap."
+            if gaps_below(start).difference(*filled):
+                raise NotFoundError(
+                    problem, path=show(parts), remedy=f"The checkpoint's gaps are: {', '.join(gaps)}."
+                )
+            warn(f"{problem} It is not used.")
 
 
 def load(

@@ -26,7 +26,6 @@ from recordable.engine.builder import Fields
 from recordable.engine.codec import Codec, Decoder, Encoder
 from recordable.engine.registry import Priority, add_variant, route
 from recordable.format.records import Tagged
-from recordable.integrations._patches import without_undone_patch
 from recordable.names import package_of
 from recordable.trust.allowlist import allow, allow_instances
 from recordable.trust.versions import watch_version
@@ -63,7 +62,7 @@ class LayerCodec(ModuleCodec):
             return state
         if all(name in state for name in _OF_THE_LAST_BATCH):
             state = state | dict.fromkeys(_OF_THE_LAST_BATCH)
-        return without_undone_patch(obj, state)
+        return state
 
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
         if type(live).__name__ == "SpladePooling" and str(name).endswith("embedding_dimension"):

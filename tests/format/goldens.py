@@ -12,6 +12,7 @@ import re
 import sys
 import zipfile
 from contextlib import chdir
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -50,11 +51,15 @@ NEEDS = {
     "transformers": ["transformers"],
     "unplugged": ["gymnasium", "stable_baselines3"],
 }
+OF_TRANSFORMERS_5 = ("sentencepiece", "transformers")
+"""They name classes and use features that transformers 4 lacks."""
 
 
 def lacking(name):
     """The first package that a case needs and that is not installed."""
-    return next((package for package in NEEDS.get(name, ()) if not find_spec(package)), None)
+    missing = next((package for package in NEEDS.get(name, ()) if not find_spec(package)), None)
+    is_too_old = not missing and name in OF_TRANSFORMERS_5 and version("transformers") < "5"
+    return "transformers 5" if is_too_old else missing
 
 
 def case(name):

@@ -153,9 +153,15 @@ def is_mark(name: str) -> bool:
     return name.startswith(_WRAPPING_MARKS) or name == _UNCAST_FORWARD
 
 
-def _unpatched_forward(state: dict[str, Any]) -> Any:
-    """From before accelerate added autocast, and before TRL added a fused loss, which only its trainers ask for."""
-    forward = state.get(_UNCAST_FORWARD, state["forward"])
+def _is_own_forward(forward: Any, state: dict[str, Any]) -> bool:
+    """Libraries replace a module's `forward` for a while, and then put the method back as an attribute."""
+    if not (inspect.ismethod(forward) and isinstance(module := forward.__self__, nn.Module)):
+        return False
+    return forward.__func__ is type(module).forward and module._parameters is state.get("_parameters")
+
+
+def _unpatched_forward(forward: Any) -> Any:
+    """From before TRL added a fused loss, which only its trainers ask for."""
     while inspect.ismethod(forward) and getattr(forward, "__globals__", {}).get("__name__", "").startswith(
         "trl."
     ):
@@ -168,10 +174,9 @@ def _unpatched_forward(state: dict[str, Any]) -> Any:
 def without_disposables(state: dict[str, Any]) -> dict[str, Any]:
     """A module's state, less the hooks that need not be stored and the marks that sharding and compiling leave."""
     state = {name: value for name, value in state.items() if not name.startswith(_WRAPPING_MARKS)}
-    if "forward" in state and (forward := _unpatched_forward(state)) is not state["forward"]:
-        state.pop(_UNCAST_FORWARD, None)
-        state["forward"] = forward
-        if inspect.ismethod(forward) and forward.__func__ is getattr(type(forward.__self__), "forward", None):
+    if "forward" in state:
+        state["forward"] = _unpatched_forward(state.pop(_UNCAST_FORWARD, state["forward"]))
+        if _is_own_forward(state["forward"], state):
             del state["forward"]
     if "extra_repr" in state and _home_of(state["extra_repr"]).startswith("torchao."):
         # It only describes a quantized weight, and as a gap would stand in the way of `load`.

@@ -22,7 +22,7 @@ from recordable.paths import TreePath
 class LightningModuleCodec(DeviceNoteCodec):
     def module_state(self, obj: Any) -> Any:
         state = super().module_state(obj)
-        return private.detached_module(obj, state) if isinstance(state, dict) else state
+        return private.detached_module(state) if isinstance(state, dict) else state
 
 
 class PartCodec(StatefulCodec):

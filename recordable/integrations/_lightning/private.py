@@ -19,12 +19,10 @@ _PART_LINKS = ("_fs", "_experiment", "_trainer", "_metric_component", "_last_tim
 _FOLDER_NAMES = ("_root_dir", "_save_dir")
 
 
-def detached_module(module: Any, state: dict[str, Any]) -> dict[str, Any]:
+def detached_module(state: dict[str, Any]) -> dict[str, Any]:
     """A `LightningModule`'s state as it would be had no trainer or compiler seen it."""
     compiled = _COMPILED_METHODS if state.get("_compiler_ctx") else ()
     kept = {name: value for name, value in state.items() if name not in compiled}
-    if kept.get("forward") == type(module).forward.__get__(module):  # Left by each step under DDP.
-        del kept["forward"]
     return kept | {name: None for name in _MODULE_LINKS if name in state} | {"_fabric_optimizers": []}
 
 

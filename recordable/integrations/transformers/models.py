@@ -15,7 +15,6 @@ from recordable.engine.codec import Decoder, Encoder
 from recordable.engine.registry import add
 from recordable.format.records import Tagged
 from recordable.integrations._offload import refuse_offloaded
-from recordable.integrations._patches import without_undone_patch
 from recordable.integrations.transformers import private
 from recordable.names import module_name, package_of
 
@@ -31,9 +30,7 @@ class ModelCodec(ModuleCodec):
 
     def module_state(self, obj: Any) -> Any:
         state = super().module_state(obj)
-        return (
-            private.without_transients(without_undone_patch(obj, state)) if isinstance(state, dict) else state
-        )
+        return private.without_transients(state) if isinstance(state, dict) else state
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         module = super().decode(node, decoder)
