@@ -63,6 +63,12 @@ def test_providing_for_no_gap_is_an_error(saved, tmp_path):
         recordable.load(tmp_path, provide={"model/akt": torch.relu})
 
 
+def test_providing_for_what_is_stored_after_all_only_warns():
+    """A later release may store what was a gap, and the program that provides it has to keep working."""
+    with pytest.warns(UserWarning, match="'forward'.*It is not used"):
+        assert copy_of(nn.Linear(1, 2), provide={"forward": torch.relu}).out_features == 2
+
+
 def test_a_part_without_gaps_loads_by_itself(saved, tmp_path):
     assert_same(saved["model"].encoder, recordable.load(tmp_path, at="model/encoder"))
 

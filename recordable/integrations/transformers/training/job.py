@@ -24,43 +24,45 @@ _NOT_FOR_A_MODEL_ALONE = ("optimizer", "scheduler", "scaler")
 
 
 class Job:
-    def __init__(self, trainer: Any, keywords: Mapping[str, Any]) -> None:
-        self._trainer, self._run = trainer, TrainerRun(trainer.args, keywords)
-        self.position, self.best = Position(trainer), Best(trainer, self._run)
-        self.start: StoredStep | str | None = None
+    def __init__(self, trainer: Any, keywords: Mapping[str, Any], request: Any) -> None:
+        """`request` is what `train` was given as `resume_from_checkpoint`."""
+        self._trainer = trainer
+        self._run = run = TrainerRun(trainer.args, keywords)
+        self.position, self.best = Position(trainer), Best(trainer, run)
+        start = run.collective.on_rank0(find_start, request, run, trainer.args.output_dir)
+        numbers = run.collective.on_rank0(run.steps)
+        if trainer.args.save_strategy != "no" or run.has_interval:
+            self._refuse_to_spoil(start, numbers)
+        self._resumer = Resumer(trainer, run, self.position, self.best, start, is_new=not numbers)
         self.scratch = ""
 
-    @contextmanager
-    def running(self, request: Any) -> Iterator[Self]:
-        run, args, callbacks = self._run, self._trainer.args, self._trainer.callback_handler
-        with run, tempfile.TemporaryDirectory() as self.scratch:
-            self.start, numbers = run.collective.on_rank0(self._look, request)
-            if args.save_strategy != "no" or run.has_interval:
-                self._refuse_to_spoil(numbers)
-            resumer = Resumer(self._trainer, run, self.position, self.best, self.start, is_new=not numbers)
-            self.resumer = resumer
-            first, last = [resumer], [self.position, _Timing(run, self.position)]
-            callbacks.callbacks = [*first, *callbacks.callbacks, *last]
-            try:
-                yield self
-            finally:
-                callbacks.callbacks = [each for each in callbacks.callbacks if each not in (*first, *last)]
-
-    def _look(self, request: Any) -> tuple[StoredStep | str | None, list[int]]:
-        return find_start(request, self._run, self._trainer.args.output_dir), self._run.steps()
-
-    def _refuse_to_spoil(self, numbers: list[int]) -> None:
+    def _refuse_to_spoil(self, start: StoredStep | str | None, numbers: list[int]) -> None:
         """The first save would refuse too, but only after training up to it."""
-        is_own = isinstance(self.start, StoredStep) and not self.start.elsewhere
-        if numbers and not is_own and (self.start is None or max(numbers) > step_of(self.start)):
+        is_own = isinstance(start, StoredStep) and not start.elsewhere
+        if numbers and not is_own and (start is None or max(numbers) > step_of(start)):
             raise MismatchError(
                 f"{self._run.where} already has step {max(numbers)}, so this job would spoil that run.",
                 remedy="Pass resume_from_checkpoint=True, or use another `output_dir`.",
             )
 
-    def folder_to_resume(self) -> str | None:
+    @contextmanager
+    def running(self) -> Iterator[Self]:
+        handler = self._trainer.callback_handler
+        first, *last = ours = [self._resumer, self.position, _Timing(self._run, self.position)]
+        with self._run, tempfile.TemporaryDirectory() as self.scratch:
+            handler.callbacks = [first, *handler.callbacks, *last]
+            try:
+                yield self
+            finally:
+                handler.callbacks = [each for each in handler.callbacks if each not in ours]
+
+    @property
+    def resumes_a_step(self) -> bool:
+        return isinstance(self._resumer.start, StoredStep)
+
+    def write_folder_to_resume(self) -> str | None:
         """`Trainer` reads its state from a local folder itself, to work out which batches to skip."""
-        if not isinstance(start := self.resumer.start, StoredStep):
+        if not isinstance(start := self._resumer.start, StoredStep):
             return start
         state = start.books["trainer_state"] | {"best_model_checkpoint": None}  # It would not find a URL.
         Path(self.scratch, TRAINER_STATE_NAME).write_text(json.dumps(state))

@@ -13,7 +13,6 @@ from recordable.data.loader import ResumableLoader
 from recordable.integrations.transformers.training.job import Job
 from recordable.integrations.transformers.training.limits import refuse_unsupported
 from recordable.integrations.transformers.training.resumer import FellBack
-from recordable.integrations.transformers.training.start import StoredStep
 
 REPLACED = ("_save_checkpoint", "_load_from_checkpoint", "_load_best_model")
 """The mixin does not call these on the classes that come after it."""
@@ -89,10 +88,10 @@ class CheckpointMixin(_Trainer):  # type: ignore[misc]
             ...     return trainer.train(resume_from_checkpoint=True)
         """
         refuse_unsupported(self, trial, self._overriding_classes())
-        with Job(self, self._checkpoint_keywords).running(resume_from_checkpoint) as job:
+        with Job(self, self._checkpoint_keywords, resume_from_checkpoint).running() as job:
             self._checkpoint_job = job
             try:
-                return super().train(job.folder_to_resume(), trial, *args, **kwargs)
+                return super().train(job.write_folder_to_resume(), trial, *args, **kwargs)
             finally:
                 self._checkpoint_job = None
 
@@ -108,7 +107,7 @@ class CheckpointMixin(_Trainer):  # type: ignore[misc]
             return super()._inner_training_loop(*args, **kwargs)
         except FellBack:  # The loop has worked out what to skip from a step that then proved damaged.
             if self._checkpoint_job:
-                self._checkpoint_job.folder_to_resume()
+                self._checkpoint_job.write_folder_to_resume()
         # Otherwise it would replace the scheduler that has just been restored.
         was_created, self._created_lr_scheduler = self._created_lr_scheduler, False  # type: ignore[has-type]
         try:
@@ -117,7 +116,7 @@ class CheckpointMixin(_Trainer):  # type: ignore[misc]
             self._created_lr_scheduler = was_created
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        if not (self._checkpoint_job and isinstance(self._checkpoint_job.start, StoredStep)):
+        if not (self._checkpoint_job and self._checkpoint_job.resumes_a_step):
             super()._load_from_checkpoint(*args, **kwargs)
 
     def _determine_best_metric(self, metrics: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
