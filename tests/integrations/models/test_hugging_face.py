@@ -261,7 +261,7 @@ def test_a_trainer_is_refused_when_it_is_saved(tmp_path):
     trainer = transformers.Trainer(
         build("GPT2LMHeadModel"), transformers.TrainingArguments(tmp_path, use_cpu=True)
     )
-    with pytest.raises(recordable.UnsupportedError, match="save its model, optimizer and scheduler"):
+    with pytest.raises(recordable.UnsupportedError, match="use CheckpointMixin"):
         recordable.dumps({"trainer": trainer})
 
 
