@@ -216,6 +216,43 @@ def test_a_place_that_a_prepared_loader_cannot_go_back_to_is_warned_of_twice(tmp
         job(tmp_path, prepared_loader(**loading), 2, seed=0)
 
 
+def with_a_worker(*, is_reset=False, **keywords):
+    loader = accelerator(**EXACT).prepare(DataLoader(DATA, 3, True, num_workers=1, **keywords))
+    if is_reset:
+        loader.load_state_dict({})
+    return loader
+
+
+@pytest.mark.parametrize("generator", [None, torch.Generator().manual_seed(0)], ids=["global", "own"])
+def test_the_first_pass_of_workers_that_prepare_started_is_warned_of(tmp_path, generator):
+    with pytest.warns(UserWarning, match="loader is within an epoch.*With workers"):
+        job(tmp_path, lambda: with_a_worker(generator=generator), 2, seed=0)
+
+
+def test_a_loader_with_workers_resumes_after_its_first_pass_or_a_reset(tmp_path):
+    assert_resumes(tmp_path / "later", with_a_worker, [5, 10])
+    assert_resumes(tmp_path / "reset", lambda: with_a_worker(is_reset=True), [1, 3, 6])
+
+
+class Stateless(IterableDataset):
+    def __iter__(self):
+        return iter(DATA[torch.randperm(len(DATA))])
+
+
+@pytest.mark.parametrize(
+    ("make", "stop", "words"),
+    [
+        (lambda: accelerator(**EXACT).prepare(DataLoader(Stateless(), 3)), 2, "reads its stream again"),
+        (lambda: with_a_worker(persistent_workers=True), 4, "persistent workers"),
+    ],
+    ids=["stream", "workers"],
+)
+def test_a_resume_that_may_draw_other_numbers_warns(tmp_path, make, stop, words):
+    job(tmp_path, make, stop, seed=0)
+    with pytest.warns(UserWarning, match=words):
+        job(tmp_path, make, stop, seed=0)
+
+
 def test_a_prepared_loader_loads_as_its_position(tmp_path):
     list(loader := prepared_loader()())
     recordable.save({"loader": loader}, tmp_path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, SeedableRandomSampler
-from torch.utils.data import SequentialSampler
+from torch.utils.data import IterableDataset, SequentialSampler
 
 from recordable.codecs.python.stateful import match_state_dict
 from recordable.data.hugging_face import state_loses_samples
@@ -21,7 +21,8 @@ from recordable.paths import TreePath, show
 
 _REMEDY = (
     "Save at the end of an epoch, or use a recordable.ResumableLoader. For most data, a DataLoaderConfiguration "
-    "with use_stateful_dataloader=True and use_seedable_sampler=True does too."
+    "with use_stateful_dataloader=True and use_seedable_sampler=True does too. With workers, also call "
+    "loader.load_state_dict({}) after `prepare`."
 )
 
 
@@ -57,11 +58,30 @@ class PreparedLoaderCodec(Codec):
         (position,) = matcher.load(node["data"])
         if position["is_lost"] or (position["within"] and not live.use_stateful_dataloader):
             matcher.different((*path, "place in the epoch"))
+        _warn_if_inexact(live, position, path)
         return matcher.add(LoadState(path, live, _go_to, (AsStored(node),), Turn.LOAD))
 
 
 def _name(path: TreePath) -> str:
     return f"The prepared loader at {show(path)}" if path else "The prepared loader"
+
+
+def _warn_if_inexact(loader: Any, position: dict[str, Any], path: TreePath) -> None:
+    if (
+        position["within"]
+        and isinstance(loader.dataset, IterableDataset)
+        and not hasattr(loader.dataset, "state_dict")
+    ):
+        warn(
+            f"{_name(path)} reads its stream again up to its place, since that has no `state_dict`. If the stream "
+            "shuffles with the global generators, samples repeat and others are missed. A "
+            "recordable.ResumableLoader avoids that."
+        )
+    if loader.persistent_workers:
+        warn(
+            f"{_name(path)} starts its persistent workers again, which draws a random number, so this resume is "
+            "not bit-exact."
+        )
 
 
 def _seedable(loader: Any) -> Any:
@@ -70,11 +90,21 @@ def _seedable(loader: Any) -> Any:
 
 def _repeats_its_order(loader: Any) -> bool:
     """torchdata skips through the sampler, so that has to give the epoch's order again."""
+    if seedable := _seedable(loader):
+        return not loader.num_workers or _workers_follow(seedable, loader)
     innermost = [each for each in samplers_of(loader) if not any(samplers_of(each))]
-    return bool(_seedable(loader)) or all(
+    return all(
         isinstance(each, SequentialSampler) or hasattr(each, "set_epoch") or not hasattr(each, "__len__")
         for each in innermost
     )
+
+
+def _workers_follow(seedable: Any, loader: Any) -> bool:
+    """`prepare` starts the first pass's workers before it puts the seedable sampler in, which then lies unused."""
+    if loader.generator is not None and not loader.iteration:  # The user may have given it the same seed.
+        return False
+    seed = seedable.initial_seed + loader.iteration
+    return seedable.generator is not None and bool(seedable.generator.initial_seed() == seed)
 
 
 def _state_is_right(loader: Any) -> bool:

@@ -110,6 +110,11 @@ def crash(trainer, step, resume=True):
         trainer.train(resume_from_checkpoint=resume)
 
 
+def damage(folder, pattern):
+    for file in folder.glob(pattern):
+        file.write_bytes(file.read_bytes()[:-9] + b"corrupted")
+
+
 def digest(module):
     weights = torch.cat([each.detach().flatten().float() for each in module.parameters()])
     assert weights.isfinite().all()

@@ -8,7 +8,7 @@ import torch
 
 import recordable
 from tests.integrations.trainer import parts
-from tests.integrations.trainer.parts import build, crash, mixed, stock, trained, transformers
+from tests.integrations.trainer.parts import build, crash, damage, mixed, stock, trained, transformers
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:(tests|transformers.trainer)")
 
@@ -36,7 +36,11 @@ class Resumable(transformers.Trainer):
     def get_train_dataloader(self):
         workers, shuffles = self.args.dataloader_num_workers, hasattr(self.train_dataset, "__len__")
         return recordable.ResumableLoader(
-            self.train_dataset, 4, shuffles, collate_fn=self.data_collator, num_workers=workers
+            self.train_dataset,
+            self.args.train_batch_size,
+            shuffles,
+            collate_fn=self.data_collator,
+            num_workers=workers,
         )
 
 
@@ -45,6 +49,11 @@ class Drawing(transformers.TrainerCallback):
         torch.rand(1)
 
     on_train_begin = on_epoch_end = on_epoch_begin
+
+
+class EndingEpochs(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_epoch_stop = state.global_step == 4
 
 
 JOBS = {
@@ -110,11 +119,6 @@ def test_more_steps_stretch_the_schedule_as_in_a_stock_trainer(tmp_path):
         assert trained(build(tmp_path / "run", max_steps=6), True) == expected
 
 
-def damage(folder, pattern):
-    for file in folder.glob(pattern):
-        file.write_bytes(file.read_bytes()[:-9] + b"corrupted")
-
-
 @pytest.mark.parametrize("cls", [transformers.Trainer, Resumable])
 @pytest.mark.parametrize("files", ["**/optimizer/**/*.safetensors", "*/record.json", "manifest*"])
 def test_it_falls_back_past_a_damaged_step_into_an_earlier_epoch(tmp_path, files, cls):
@@ -157,15 +161,40 @@ def test_it_takes_over_from_a_stock_trainer(tmp_path, resume):
     assert trained(build(tmp_path), True) == stock(tmp_path)
 
 
+def test_it_passes_over_a_folder_that_a_stock_trainer_left_incomplete(tmp_path):
+    crash(build(tmp_path, transformers.Trainer), 9, resume=None)
+    (tmp_path / "checkpoint-8" / "trainer_state.json").unlink()
+    with pytest.warns(UserWarning, match="checkpoint-8 is incomplete.*from .*checkpoint-4"):
+        crash(build(tmp_path), 5)
+    (tmp_path / "checkpoint-4" / "trainer_state.json").unlink()
+    with pytest.raises(recordable.CorruptError, match="checkpoint-8 is incomplete"):
+        build(tmp_path).train(True)
+
+
 @pytest.mark.parametrize(
     ("before", "after", "words"),
     [
-        ({}, {"gradient_accumulation_steps": 2}, "samples may be repeated or skipped"),
+        ({}, {"gradient_accumulation_steps": 2}, "Samples may be repeated or skipped"),
+        ({}, {"per_device_train_batch_size": 2}, "batches from 6 to 12, batch_size from 4 to 2"),
+        ({}, {"parts": {"train_dataset": parts.data(23)}}, "samples from 24 to 23"),
+        ({}, {"data_seed": 7}, "seed from 42 to 7"),
+        ({"cls": mixed(Resumable)}, {"cls": mixed(Resumable), "per_device_train_batch_size": 2}, "6 to 12"),
+        ({"parts": {"callbacks": [EndingEpochs()]}}, {}, "saved at batch 0 of epoch 1"),
         ({}, {"learning_rate": 0.5}, "got the saved values back"),
         ({"save_only_model": True}, {}, "the optimizer and the learning rate schedule start afresh"),
         ({}, {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}, "persistent workers"),
     ],
-    ids=["batch size", "rate", "model alone", "workers"],
+    ids=[
+        "accumulation",
+        "batch size",
+        "data",
+        "seed",
+        "resumable",
+        "ended epoch",
+        "rate",
+        "model alone",
+        "workers",
+    ],
 )
 def test_a_resume_that_is_not_what_was_asked_for_warns(tmp_path, before, after, words):
     crash(build(tmp_path, **before), 5)
@@ -178,14 +207,14 @@ def test_a_later_pass_over_a_stream_warns(tmp_path):
         return build(tmp_path, parts={"train_dataset": parts.data().to_iterable_dataset()})
 
     crash(job(), 9)
-    with pytest.warns(UserWarning, match="batch 2 of epoch 1, but Trainer goes on at batch 8 of epoch 0"):
+    with pytest.warns(UserWarning, match="batch 2 of epoch 1, and Trainer goes on at batch 8 of epoch 0"):
         job().train(True)
 
 
 @pytest.mark.parametrize("rebuilds", [False, True])
 def test_early_stopping_keeps_its_count(tmp_path, rebuilds):
-    def job(folder):
-        callbacks = [transformers.EarlyStoppingCallback(5, early_stopping_threshold=10)]
+    def job(folder, patience=5):
+        callbacks = [transformers.EarlyStoppingCallback(patience, early_stopping_threshold=10)]
         changes = {
             "eval_strategy": "steps",
             "eval_steps": 2,
@@ -199,6 +228,9 @@ def test_early_stopping_keeps_its_count(tmp_path, rebuilds):
     crash(job("run"), 7)
     assert trained(resumed := job("run"), True) == expected
     assert resumed.state.global_step == unbroken.state.global_step == 12
+    assert trained(job("run"), True) == expected
+    if not rebuilds:
+        assert trained(job("run", patience=9), True) == trained(job("patient", patience=9)) != expected
 
 
 def test_other_callbacks_begin_with_the_restored_model(tmp_path):

@@ -77,6 +77,46 @@ def test_a_stock_trainers_best_model_counts_after_a_move_to_a_bucket(tmp_path, m
     assert trained(moved, True) == trained(build(tmp_path / "stock", cls, **changes))
 
 
+def test_a_stock_trainers_folders_are_never_pruned(tmp_path):
+    cls, changes = scored(1, 2, 9, 3, save_total_limit=1)
+    crash(build(tmp_path, cls, **changes), 2, resume=None)
+    trained(build(tmp_path, mixed(cls), **changes), True)
+    assert stock_steps(tmp_path) == [2]
+
+
+@pytest.mark.parametrize("first", ["stock", "run"])
+def test_a_best_checkpoint_that_is_gone_is_warned_of_and_the_next_best_takes_its_place(tmp_path, first):
+    cls, changes = scored(9, 1, 5, 3)
+    crash(build(tmp_path, cls if first == "stock" else mixed(cls), **changes), 2, resume=None)
+    shutil.rmtree(best := tmp_path / ("checkpoint-1" if first == "stock" else "step-000001"))
+    with pytest.warns(UserWarning, match=f"{best}, is gone"):
+        ended = trained(build(tmp_path, mixed(cls), **changes), True)
+    assert ended == parts.digest(recordable.Run(tmp_path).load(3, at="model"))
+
+
+def test_the_best_model_may_be_of_the_run_that_this_one_began_from(tmp_path):
+    cls, changes = scored(9, 1, 5, 3)
+    crash(build(tmp_path / "old", mixed(cls), **changes), 2)
+    crash(build(tmp_path / "new", mixed(cls), **changes), 3, resume=tmp_path / "old")
+    ended = trained(build(tmp_path / "new", mixed(cls), **changes), True)
+    assert ended == parts.digest(recordable.Run(tmp_path / "old").load(1, at="model"))
+
+
+def test_a_damaged_best_model_comes_from_the_mirror(tmp_path, memory_place):
+    cls, changes = scored(9, 1, 2)
+    keywords = {"checkpoint": {"mirror": memory_place.url, "reuse": False}}
+    expected = trained(build(tmp_path, mixed(cls), **keywords, **changes))
+    parts.damage(tmp_path / "step-000001", "**/model/**/*.safetensors")
+    with pytest.warns(UserWarning, match="best model from the mirror"):
+        assert trained(build(tmp_path, mixed(cls), **keywords, **changes), True) == expected
+
+
+def test_saving_the_best_does_not_cancel_the_saves_of_an_interval(tmp_path):
+    cls, changes = scored(1, 9, 2, 3, save_strategy="best")
+    trained(build(tmp_path, mixed(cls), checkpoint={"interval": 3600}, **changes))
+    assert recordable.Run(tmp_path).steps() == [1, 2, 4]
+
+
 def test_an_interval_saves_by_the_clock_and_at_the_end(tmp_path):
     for folder, interval, expected in (("often", 0, [1, 2, 3]), ("seldom", 3600, [3])):
         trained(build(tmp_path / folder, checkpoint={"interval": interval}, save_strategy="no", max_steps=3))

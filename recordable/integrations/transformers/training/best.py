@@ -11,8 +11,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from recordable.check import hooks
+from recordable.errors import CorruptError, problem_of
 from recordable.integrations.transformers.training.start import is_stock_folder
 from recordable.integrations.transformers.training.steps import TrainerRun
+from recordable.logs import warn
 
 _TIMINGS = ("_runtime", "_per_second", "_time")
 
@@ -29,31 +31,57 @@ class Best:
 
     def consider(self) -> dict[str, Any]:
         """Return the metrics of the step that is about to be saved, and note it if it is the best."""
-        metrics, run, state = self._metrics(), self._run, self._trainer.state
-        value, sign = metrics.get(run.metric or "", math.nan), 1 if run.mode == "min" else -1
-        if sign * value < (sign * self.kept["value"] if self.kept else math.inf):
-            self.take({"value": value, "path": run.path(state.global_step)})
+        metrics, run = self._metrics(), self._run
+        step = {
+            "value": metrics.get(run.metric or "", math.nan),
+            "path": run.path(self._trainer.state.global_step),
+        }
+        if self._is_better(step, self.kept):
+            self._take(step)
         return metrics
 
-    def take(self, kept: dict[str, Any] | None) -> None:
-        self.kept = kept
-        self._trainer.state.best_model_checkpoint = kept and kept["path"]
+    def resume(self, noted: dict[str, Any] | None) -> None:
+        """`noted` was the best when the step was saved. It may have been pruned or moved since."""
+        own = next(iter(self._run.collective.on_rank0(self._run.best_copies)), None)
+        if noted is None or not self._is_better(noted, own):
+            self._take(own)
+        elif self._run.collective.on_rank0(self._exists, noted["path"]):
+            self._take(noted)
+        else:
+            warn(
+                f"The best checkpoint so far, {noted['path']}, is gone. The best of the others takes its place."
+            )
+            self._take(own)
 
     def restore_model(self) -> bool:
         """Return False if the best is in a stock trainer's folder, which `Trainer` has to read."""
-        state, run = self._trainer.state, self._run
-        if is_stock_folder(state.best_model_checkpoint):
+        if self.kept is None or is_stock_folder(self.kept["path"]):
             return False
-        path = run.collective.on_rank0(self._path)
-        self.take(self.kept and self.kept | {"path": path})
-        run.restore_from(path, self._trainer.model, at="model")
+        own = self._run.collective.on_rank0(self._run.best_copies)
+        self._restore_any(own if own and not self._is_better(self.kept, own[0]) else [self.kept])
         return True
 
-    def _path(self) -> str:
-        """On a new machine it may be in the mirror alone. Before this run began, it was in another."""
-        path: str = self._trainer.state.best_model_checkpoint
-        names = {self._run.locate(self._run.path(number)).name for number in self._run.steps()}
-        return self._run.path("best") if self._run.locate(path).name in names else path
+    def _restore_any(self, copies: list[dict[str, Any]]) -> None:
+        nearest, *others = copies
+        try:
+            self._run.restore_from(nearest["path"], self._trainer.model, at="model")
+            self._take(nearest)
+        except CorruptError as error:
+            if not others:
+                raise
+            self._restore_any(others)
+            warn(f"Took the best model from the mirror, because {problem_of(error)}")
+
+    def _is_better(self, one: dict[str, Any], other: dict[str, Any] | None) -> bool:
+        sign = 1 if self._run.mode == "min" else -1
+        return bool(sign * one["value"] < (sign * other["value"] if other else math.inf))
+
+    def _exists(self, path: str) -> bool:
+        return bool(self._run.locate(path).list())
+
+    def _take(self, kept: dict[str, Any] | None) -> None:
+        self.kept = kept
+        self._trainer.state.best_model_checkpoint = kept and kept["path"]
 
     def _metrics(self) -> dict[str, Any]:
         state, (step, evaluated) = self._trainer.state, self._evaluated

@@ -17,7 +17,7 @@ from recordable.integrations.transformers.training.best import Best
 from recordable.integrations.transformers.training.contents import live_entries, stored_state
 from recordable.integrations.transformers.training.position import Position
 from recordable.integrations.transformers.training.resumer import Resumer
-from recordable.integrations.transformers.training.start import StoredStep, find_start, step_of
+from recordable.integrations.transformers.training.start import Start, StoredStep, find_start, step_of
 from recordable.integrations.transformers.training.steps import TrainerRun
 
 _NOT_FOR_A_MODEL_ALONE = ("optimizer", "scheduler", "scaler")
@@ -36,7 +36,7 @@ class Job:
         self._resumer = Resumer(trainer, run, self.position, self.best, start, is_new=not numbers)
         self.scratch = ""
 
-    def _refuse_to_spoil(self, start: StoredStep | str | None, numbers: list[int]) -> None:
+    def _refuse_to_spoil(self, start: Start | None, numbers: list[int]) -> None:
         """The first save would refuse too, but only after training up to it."""
         is_own = isinstance(start, StoredStep) and not start.elsewhere
         if numbers and not is_own and (start is None or max(numbers) > step_of(start)):
@@ -63,18 +63,24 @@ class Job:
     def write_folder_to_resume(self) -> str | None:
         """`Trainer` reads its state from a local folder itself, to work out which batches to skip."""
         if not isinstance(start := self._resumer.start, StoredStep):
-            return start
-        state = start.books["trainer_state"] | {"best_model_checkpoint": None}  # It would not find a URL.
+            return start.path if start else None
+        state = start.trainer_state | {"best_model_checkpoint": None}  # It would not find a URL.
         Path(self.scratch, TRAINER_STATE_NAME).write_text(json.dumps(state))
         return self.scratch
 
+    @property
+    def saves_by_the_clock(self) -> bool:
+        return self._run.has_interval
+
     def save(self) -> None:
+        if self.position.was_finished:
+            return
         trainer, step = self._trainer, self._trainer.state.global_step
         entries = live_entries(trainer, self.position)
         if trainer.args.save_only_model:
             entries = {name: each for name, each in entries.items() if name not in _NOT_FOR_A_MODEL_ALONE}
         metrics = self.best.consider()
-        progress = {"entries": list(entries), "position": self.position.to_store(), "best": self.best.kept}
+        progress = {"entries": list(entries), "place": self.position.to_store(), "best": self.best.kept}
         books = {"trainer_state": stored_state(trainer), "progress": progress}
         self._run.save(
             step, entries | books | {"processing_class": trainer.processing_class}, metrics=metrics
@@ -94,7 +100,7 @@ class _Timing(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._run.has_interval and (self._run.due or control.should_training_stop):
             control.should_save = True
-        if self._position.is_at_end_of_epoch:
+        if self._position.place.is_at_end_of_epoch:
             self._is_waiting, control.should_save = control.should_save, False
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -120,9 +119,12 @@ class CheckpointMixin(_Trainer):  # type: ignore[misc]
             super()._load_from_checkpoint(*args, **kwargs)
 
     def _determine_best_metric(self, metrics: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if self._checkpoint_job:
-            self._checkpoint_job.best.note_evaluation(metrics)
-        return super()._determine_best_metric(metrics, *args, **kwargs)
+        """With `save_strategy="best"`, the answer replaces any other reason to save."""
+        is_best = super()._determine_best_metric(metrics, *args, **kwargs)
+        if not (job := self._checkpoint_job):
+            return is_best
+        job.best.note_evaluation(metrics)
+        return is_best or (job.saves_by_the_clock and self.control.should_save)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if self._checkpoint_job:
@@ -136,9 +138,8 @@ class CheckpointMixin(_Trainer):  # type: ignore[misc]
             super()._load_best_model()
 
     def _get_output_dir(self, trial: Any) -> Any:
-        """At the end, `Trainer` compares its own folders with the best checkpoint, and fails if that is a URL."""
-        job, best = self._checkpoint_job, self.state.best_model_checkpoint
-        return job.scratch if job and best and not os.path.isdir(best) else super()._get_output_dir(trial)
+        """At the end, `Trainer` may delete all of its own folders there but the best checkpoint."""
+        return self._checkpoint_job.scratch if self._checkpoint_job else super()._get_output_dir(trial)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         if self._checkpoint_job:

@@ -1,4 +1,4 @@
-"""Where a trainer is in its data, and how a resumed one gets back there.
+"""How a resumed trainer gets back to its place in the data.
 
 `Trainer` skips the batches that are done, and only then sets the global RNG state. So a sampler that shuffles with
 that state gives another order, and a collator that masks at random gives other batches. The unbroken job drew the
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
@@ -16,11 +17,11 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator
 from transformers import TrainerCallback
-from transformers.trainer_utils import has_length
 
 from recordable.data.loader import ResumableLoader
 from recordable.data.rng import RngState
 from recordable.integrations._order import generators_of
+from recordable.integrations.transformers.training.place import Place
 from recordable.logs import warn
 
 
@@ -57,77 +58,69 @@ def _torch_generators(loader: object) -> dict[str, torch.Generator]:
 class Position(TrainerCallback):
     """It is the last callback, so that nothing draws a random number between it and the epoch's first batch."""
 
+    loader: Any
+    place: Place
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self.loader: Any = None
-        self._epoch = self._done = 0
         self._epoch_start, self._last_read = Moment(), Moment()
-        self._has_begun = False
-        self._rng: dict[str, Any] | None = None
-        """The global RNG state of a step within an epoch, to go on with once the loader has caught up."""
+        self._has_begun = self.was_finished = False
         self._catch_up: Callable[[], Iterator[Any]] | None = None
+        """Makes `_rest`, when the first batch is asked for."""
         self._rest: Iterator[Any] | None = None
         """The rest of a resumed epoch, which is read in place of the trainer's own iterator."""
+        self._rng: dict[str, Any] | None = None
+        """The global RNG state of a step within an epoch, to go on with once the loader has caught up."""
 
     @property
     def generators(self) -> dict[str, Any]:
         return {"epoch_start": self._epoch_start.generators, "last_read": self._last_read.generators}
 
-    @property
-    def is_at_end_of_epoch(self) -> bool:
-        return has_length(self.loader) and self._done == len(self.loader)
-
-    def to_store(self) -> list[int]:
-        """Return the epoch, and the number of its batches that are done."""
-        if not self.is_at_end_of_epoch:
-            return [self._epoch, self._done]
+    def to_store(self) -> dict[str, Any]:
+        if not (self.place.is_at_end_of_epoch or self._trainer.control.should_epoch_stop):
+            return asdict(self.place)
         self._epoch_start.take(self.loader)
-        return [self._epoch + 1, 0]
+        return asdict(self.place.next_epoch())
 
     def begin(self, loader: Any) -> None:
-        """Take the position that `Trainer` works out from the step."""
-        args, state, self.loader = self._trainer.args, self._trainer.state, loader
-        accumulation = args.gradient_accumulation_steps
-        steps_per_epoch = max(-(-len(loader) // accumulation), 1) if has_length(loader) else state.max_steps
-        self._epoch, steps = divmod(state.global_step, steps_per_epoch)
-        self._done = 0 if args.ignore_data_skip else steps * accumulation
-        if state.global_step >= state.max_steps:
-            self._catch_up = lambda: iter(())  # `Trainer` would take one more step before it noticed.
-        elif isinstance(loader, ResumableLoader) and self._done:
-            self._catch_up = lambda: islice(loader, self._done, None)
+        self.loader, self.place = loader, Place.worked_out_by(self._trainer, loader)
+        if isinstance(loader, ResumableLoader) and self.place.done:
+            self._catch_up = lambda: islice(loader, self.place.done, None)
 
-    def resume(self, stored: list[int], *, has_loader: bool) -> None:
+    def finish(self) -> None:
+        """Give it no batch. `Trainer` would take one more step before it noticed that there is nothing to do."""
+        self.was_finished, self._catch_up = True, lambda: iter(())
+
+    def resume(self, stored: dict[str, Any], *, has_loader: bool) -> None:
         """Call it once the step is restored, with the global RNG state."""
-        args, loader = self._trainer.args, self.loader
-        if self._trainer.state.global_step >= self._trainer.state.max_steps or args.ignore_data_skip:
+        loader, saved = self.loader, Place(**stored)
+        if self._trainer.args.ignore_data_skip:
             return
-        self._rng = RngState().state_dict() if self._done else None
+        self._rng = RngState().state_dict() if self.place.done else None
         if isinstance(loader, ResumableLoader):
-            self._catch_up = loader.__iter__ if has_loader else self._catch_up
-        elif stored != [self._epoch, self._done]:
-            warn(
-                f"The step was saved at batch {stored[1]} of epoch {stored[0]}, but Trainer goes on at batch "
-                f"{self._done} of epoch {self._epoch}, so samples may be repeated or skipped. That happens "
-                "when the batch size, the ranks or the data have changed, and after the first pass over a stream. "
-                "To avoid it, return a recordable.ResumableLoader from `get_train_dataloader`."
-            )
-        elif self._done:
-            self._catch_up = self._replay
-        else:
-            self._epoch_start.put_back(loader)
-        if getattr(loader, "persistent_workers", False) and not isinstance(loader, ResumableLoader):
+            if self.place.order["batches"]:  # Then `Trainer` ends the epoch by its own count.
+                self.place.check_against(saved)
+            if has_loader:
+                self._catch_up = loader.__iter__
+            return
+        if getattr(loader, "persistent_workers", False):
             warn(
                 "Starting the persistent workers again draws a random number, so this resume is not bit-exact. "
                 "To avoid that, turn `dataloader_persistent_workers` off."
             )
+        if self.place.check_against(saved):
+            if self.place.done:
+                self._catch_up = self._replay
+            else:
+                self._epoch_start.put_back(loader)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._has_begun:
-            self._epoch, self._done, self._rest = self._epoch + 1, 0, None
+            self.place, self._rest = self.place.next_epoch(), None
         self._has_begun = True
         if self._catch_up is None:
             self._epoch_start.take(self.loader)
-        control.should_training_stop |= state.global_step >= state.max_steps
+        control.should_training_stop |= self.was_finished
 
     def batches(self, trainers_own: Iterator[Any]) -> Iterator[Any]:
         """Count the batches of one optimizer step."""
@@ -136,22 +129,22 @@ class Position(TrainerCallback):
             if self._rng:
                 RngState().load_state_dict(self._rng)
         # A resumed transformers 4 reads on past the end, at which a sampler draws another random number.
-        while not self.is_at_end_of_epoch:
+        while not self.place.is_at_end_of_epoch:
             self._last_read.take()
             try:
                 batch = next(trainers_own if self._rest is None else self._rest)
             except StopIteration:
                 return
-            self._done += 1
+            self.place.done += 1
             yield batch
 
     def _replay(self) -> Iterator[Any]:
         """Read the last two batches again, since the next one was read with the last."""
-        again = min(self._done, 2)
-        shorter = self._trainer.get_resumed_dataloader(self.loader, self._done - again)
+        again = min(self.place.done, 2)
+        shorter = self._trainer.get_resumed_dataloader(self.loader, self.place.done - again)
         for loader in (self.loader, shorter):
             if hasattr(loader, "set_epoch"):
-                loader.set_epoch(self._epoch)
+                loader.set_epoch(self.place.epoch)
         self._epoch_start.put_back(self.loader)
         rest: Iterator[Any] = iter(shorter)
         if again == 2:

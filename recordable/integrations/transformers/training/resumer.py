@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
 
 from recordable.data.rng import RngState
 from recordable.integrations.transformers.training.best import Best
 from recordable.integrations.transformers.training.contents import live_entries, restore_callbacks
 from recordable.integrations.transformers.training.position import Position
-from recordable.integrations.transformers.training.start import BOOKS, StoredStep
+from recordable.integrations.transformers.training.start import BOOKS, Start, StoredStep, step_of
 from recordable.integrations.transformers.training.steps import TrainerRun
 from recordable.logs import warn
 
@@ -28,7 +28,7 @@ class Resumer(TrainerCallback):
         run: TrainerRun,
         position: Position,
         best: Best,
-        start: StoredStep | str | None,
+        start: Start | None,
         *,
         is_new: bool,
     ) -> None:
@@ -39,15 +39,19 @@ class Resumer(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:  # type: ignore[override]
         self._position.begin(train_dataloader)
+        if self.start is None:
+            if self._is_new:  # So that the steps note the settings, and the run takes its mirror over.
+                self._run.resume(self._entries() | dict.fromkeys(BOOKS))
+            return
         if isinstance(self.start, StoredStep):
-            self._resume(self.start)
-        elif self.start is not None:
-            path = state.best_model_checkpoint
-            self._best.take({"value": state.best_metric, "path": path} if path else None)
-        elif self._is_new:  # So that the steps note the settings, and the run takes its mirror over.
-            self._run.resume(self._entries() | dict.fromkeys(BOOKS))
-        if self.start is not None:
-            restore_callbacks(self._trainer.callback_handler.callbacks, state.stateful_callbacks)
+            self._restore(self.start)
+        self._best.resume(self.start.best)
+        callbacks = self._trainer.callback_handler.callbacks
+        restore_callbacks(callbacks, state.stateful_callbacks)
+        if state.global_step >= state.max_steps or any(map(_has_run_out_of_patience, callbacks)):
+            self._position.finish()
+        elif isinstance(self.start, StoredStep):
+            self._go_on(self.start)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Other callbacks, and `eval_on_start`, may have drawn random numbers since the step was restored."""
@@ -58,23 +62,13 @@ class Resumer(TrainerCallback):
     def _entries(self) -> dict[str, Any]:
         return live_entries(self._trainer, self._position)
 
-    def _resume(self, start: StoredStep) -> None:
-        progress = start.books["progress"]
+    def _restore(self, start: StoredStep) -> None:
         if self._restored is None:
-            self._restore(start)
+            self._read(start)
         elif "loader" in self._restored:  # The trainer has built another since.
             self._position.loader.load_state_dict(self._restored["loader"].state_dict())
-        RngState().load_state_dict(self._rng or {})
-        self._position.resume(progress["position"], has_loader="loader" in progress["entries"])
-        self._best.take(progress["best"])
-        if "optimizer" not in progress["entries"]:
-            warn(
-                f"Step {start.number} was saved with `save_only_model`, so the optimizer and the learning rate "
-                "schedule start afresh."
-            )
-        _warn_if_amid_generations(self._trainer.args, start.number)
 
-    def _restore(self, start: StoredStep) -> None:
+    def _read(self, start: StoredStep) -> None:
         run, stored = self._run, start.books["progress"]["entries"]
         self._restored = {name: each for name, each in self._entries().items() if name in stored}
         state = self._restored | dict.fromkeys(BOOKS)
@@ -83,9 +77,27 @@ class Resumer(TrainerCallback):
         else:
             run.resume(state, start.which, only=list(state))
         self._rng = RngState().state_dict()
-        if (taken := StoredStep({name: state[name] for name in BOOKS})).number != start.number:
+        if step_of(taken := StoredStep({name: state[name] for name in BOOKS})) != step_of(start):
             self.start = taken
             raise FellBack
+
+    def _go_on(self, start: StoredStep) -> None:
+        progress = start.books["progress"]
+        RngState().load_state_dict(self._rng or {})
+        self._position.resume(progress["place"], has_loader="loader" in progress["entries"])
+        if "optimizer" not in progress["entries"]:
+            warn(
+                f"Step {step_of(start)} was saved with `save_only_model`, so the optimizer and the learning rate "
+                "schedule start afresh."
+            )
+        _warn_if_amid_generations(self._trainer.args, step_of(start))
+
+
+def _has_run_out_of_patience(callback: object) -> bool:
+    """That another callback stopped the job says nothing: its reason may have been a time limit."""
+    return isinstance(callback, EarlyStoppingCallback) and (
+        callback.early_stopping_patience_counter >= max(callback.early_stopping_patience, 1)
+    )
 
 
 def _warn_if_amid_generations(args: Any, step: int) -> None:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import get_last_checkpoint
 
 from recordable.api.load import load
 from recordable.errors import CorruptError
@@ -32,19 +31,45 @@ class StoredStep:
     """Its path, if it is not of that run."""
 
     @property
-    def number(self) -> int:
-        return int(self.books["trainer_state"]["global_step"])
+    def trainer_state(self) -> Any:
+        return self.books["trainer_state"]
+
+    @property
+    def best(self) -> Any:
+        return self.books["progress"]["best"]
 
 
-def find_start(request: Any, run: TrainerRun, output_dir: str) -> StoredStep | str | None:
-    """A string is one of a stock trainer's folders."""
+@dataclass(frozen=True)
+class StockFolder:
+    """One of a stock trainer's `checkpoint-N` folders."""
+
+    path: str
+
+    @property
+    def trainer_state(self) -> Any:
+        return json.loads(Path(self.path, TRAINER_STATE_NAME).read_bytes())
+
+    @property
+    def best(self) -> Any:
+        value, path = (self.trainer_state.get(key) for key in ("best_metric", "best_model_checkpoint"))
+        return {"value": value, "path": path} if path else None
+
+
+Start: TypeAlias = StoredStep | StockFolder
+
+
+def step_of(start: Start) -> int:
+    return int(start.trainer_state["global_step"])
+
+
+def find_start(request: Any, run: TrainerRun, output_dir: str) -> Start | None:
     if not request:
         return None
     if request is True:
         return _newest(run, output_dir)
     path: str = os.fspath(request)
     if is_stock_folder(path):
-        return path
+        return StockFolder(path)
     location = run.locate(path)
     if run.is_in(location):
         return _newest_step(run)
@@ -54,19 +79,28 @@ def find_start(request: Any, run: TrainerRun, output_dir: str) -> StoredStep | s
     return StoredStep(load(path, only=BOOKS, storage_options=run.storage_options), elsewhere=path)
 
 
-def is_stock_folder(path: str) -> bool:
+def is_stock_folder(path: str | Path) -> bool:
+    """Whether it is a whole one: `Trainer` writes this file last."""
     return Path(path, TRAINER_STATE_NAME).is_file()
 
 
-def _newest(run: TrainerRun, output_dir: str) -> StoredStep | str | None:
-    stock: str | None = get_last_checkpoint(output_dir) if os.path.isdir(output_dir) else None  # type: ignore[no-untyped-call]
-    stock = stock if stock and is_stock_folder(stock) else None
-    if not run.steps():
-        return stock
-    step = _newest_step(run)
-    if stock and step_of(stock) > step.number:
-        warn(f"Resuming step {step.number} of the run. To take {stock} instead, pass that, with a new run.")
-    return step
+def _newest(run: TrainerRun, output_dir: str) -> Start | None:
+    numbered = {
+        each.name.removeprefix("checkpoint-"): each for each in Path(output_dir).glob("checkpoint-*/")
+    }
+    folders = [numbered[name] for name in sorted(filter(str.isdecimal, numbered), key=int, reverse=True)]
+    stock = next((StockFolder(str(each)) for each in folders if is_stock_folder(each)), None)
+    if run.steps():
+        step = _newest_step(run)
+        if stock and step_of(stock) > step_of(step):
+            warn(f"Resuming step {step_of(step)}. To take {stock.path} instead, pass that, with a new run.")
+        return step
+    if folders and not is_stock_folder(folders[0]):
+        problem = f"{folders[0]} is incomplete, since it has no {TRAINER_STATE_NAME}."
+        if stock is None:
+            raise CorruptError(problem, file=folders[0], remedy="To start afresh, use another `output_dir`.")
+        warn(f"{problem} Resuming from {stock.path}.")
+    return stock
 
 
 def _newest_step(run: TrainerRun) -> StoredStep:
@@ -76,9 +110,3 @@ def _newest_step(run: TrainerRun) -> StoredStep:
         with suppress(CorruptError):
             return StoredStep(run.load(number, only=BOOKS), "latest")
     return StoredStep(run.load(oldest or "latest", only=BOOKS), "latest")
-
-
-def step_of(start: StoredStep | str) -> int:
-    if isinstance(start, StoredStep):
-        return start.number
-    return int(TrainerState.load_from_json(os.path.join(start, TRAINER_STATE_NAME)).global_step)

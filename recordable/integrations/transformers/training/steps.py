@@ -54,6 +54,18 @@ class TrainerRun(Run):
         """Whether that is its folder or its mirror."""
         return str(location) in self._places
 
+    def best_copies(self) -> list[dict[str, Any]]:
+        """The metric's value and the path of each copy of its best step, the nearest first."""
+        if not (self.metric and self.mode):
+            return []
+        self.wait()
+        timeline = self._catalog_to_read().timeline(self._known_mirror())
+        return [
+            {"value": copy.metrics[self.metric], "path": str(copy.folder)}
+            for best in timeline.ranked(self.metric, self.mode)[:1]
+            for copy in timeline.copies(best)
+        ]
+
     def restore_from(self, where: str, target: object, **selectors: Any) -> None:
         """Restore from any checkpoint, with this run's ranks and credentials."""
         is_distributed = self.collective.size > 1
