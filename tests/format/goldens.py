@@ -48,6 +48,7 @@ NEEDS = {
     "tokenizers": ["tokenizers"],
     "torchdata": ["torchdata"],
     "torchmetrics": ["torchmetrics"],
+    "trainer": ["transformers", "accelerate"],
     "transformers": ["transformers"],
     "unplugged": ["gymnasium", "stable_baselines3"],
 }

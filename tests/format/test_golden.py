@@ -56,6 +56,7 @@ DIGESTS = {
     "tokenizers": "734f43e3330c5706f6be7f2d19d5b97d",
     "torchdata": "6c48c9ae5c89a79008fb8d5e1ddcbfd7",
     "torchmetrics": "831b8d4df0ee7244cdb6f335fecd92bf",
+    "trainer": "2f31ce2d757650d0151dd272f4de762c",
     "transformers": "ec89d8201da072abc4e5dfead15992ce",
     "unplugged": "3dc041d3c3fa3c479863c4323a4df2a4",
 }
@@ -115,7 +116,7 @@ def test_no_golden_checkpoint_is_ever_changed():
 
 
 @pytest.mark.parametrize(
-    "name", sorted(goldens.STORED.keys() - {*goldens.IN_A_CHILD, "mirrored", "run", "stream"})
+    "name", sorted(goldens.STORED.keys() - {*goldens.IN_A_CHILD, "mirrored", "run", "stream", "trainer"})
 )
 def test_load_and_restore_give_the_saved_values(name, tmp_path):
     require(name)
@@ -200,6 +201,16 @@ def test_a_steps_note_tells_a_changed_setting_from_a_counter(tmp_path):
     with pytest.warns(UserWarning, match="got the saved values back: limit"):
         stored.resume(state)
     assert stored.report == recordable.RestoreReport(overwritten=["limit"])
+
+
+def test_a_trainer_goes_on_from_its_step_and_knows_its_best(tmp_path):
+    require("trainer")
+    case, folder = goldens.case("trainer"), goldens.folder_of("trainer", tmp_path)
+    assert recordable.Run(folder).steps() == [3, 6]
+    (unbroken := case.build(tmp_path / "unbroken")).train()
+    (resumed := case.build(folder)).train(resume_from_checkpoint=True)
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict())
+    assert resumed.state.best_model_checkpoint == str(folder / "step-000003")
 
 
 @pytest.mark.slow
