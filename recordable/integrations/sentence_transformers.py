@@ -8,14 +8,10 @@ from __future__ import annotations
 import importlib
 import inspect
 from collections.abc import Hashable
+from pathlib import PurePath
 from typing import Any
 
-from sentence_transformers import (
-    CrossEncoderModelCardData,
-    SentenceTransformer,
-    SentenceTransformerModelCardData,
-    SparseEncoderModelCardData,
-)
+from sentence_transformers import SentenceTransformer, SentenceTransformerModelCardData
 from torch import nn
 
 from recordable.codecs.python.callables import GlobalCodec
@@ -23,10 +19,12 @@ from recordable.codecs.python.custom_save import saves_itself
 from recordable.codecs.python.objects import ObjectCodec
 from recordable.codecs.torch.modules import ModuleCodec
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Codec, Decoder, Encoder
+from recordable.engine.codec import Codec, Decoder, Encoder, Matcher
 from recordable.engine.registry import Priority, add_variant, route
+from recordable.errors import UntrustedError
 from recordable.format.records import Tagged
 from recordable.names import package_of
+from recordable.paths import TreePath
 from recordable.trust.allowlist import allow, allow_instances
 from recordable.trust.versions import watch_version
 
@@ -44,6 +42,15 @@ _ORIGIN = ("_model_config", "_model_card_text", "_model_card_vars", "trust_remot
 """What loading and exporting note in a model."""
 _OF_THE_LAST_BATCH = ("cache", "random_states")
 """What a loss with gradient caching keeps from its forward pass for the backward pass."""
+_LOCAL_PATHS = ("template_path", "save_dir")
+"""An export renders the first as a Jinja template and writes to the second, so no checkpoint may set them."""
+_UNSTORED = ("eval_results_dict", "code_carbon_callback")
+"""Evaluators with all their data, and a live meter."""
+
+_CARD = [cls for cls in SentenceTransformerModelCardData.__mro__ if cls.__name__.endswith("ModelCardData")][
+    -1
+]
+"""The base of all kinds of model card."""
 
 _losses = importlib.import_module("..losses", SentenceTransformer.__module__)
 _DISTANCES = {
@@ -64,6 +71,21 @@ class LayerCodec(ModuleCodec):
             state = state | dict.fromkeys(_OF_THE_LAST_BATCH)
         return state
 
+    def check_loaded(self, module: Any, node: Tagged) -> None:
+        if hazard := _hazard_to_an_export(module):
+            raise UntrustedError(
+                f"{node.record} could lead an export out of its folder: {hazard}.",
+                file=node.record,
+                remedy="Build the model, and `restore` into it.",
+            )
+
+    def live_part(self, live: Any, name: str) -> Any:
+        """`restore` never sets an attribute that is shown here but that the module lacks. It only compares it."""
+        part = super().live_part(live, name)
+        if name == "attributes" and hasattr(live, "config_file_name"):
+            return part | {"config_file_name": live.config_file_name}
+        return part
+
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
         if type(live).__name__ == "SpladePooling" and str(name).endswith("embedding_dimension"):
             return True  # It notes the width of its first input.
@@ -73,16 +95,16 @@ class LayerCodec(ModuleCodec):
 class ModelCardCodec(ObjectCodec):
     """What a model collects for its README. The fields that are left out get their defaults when it is loaded."""
 
-    types = (SentenceTransformerModelCardData, CrossEncoderModelCardData, SparseEncoderModelCardData)
+    types = (_CARD,)
 
     def stored_state(self, obj: Any, state: Any) -> Any:
-        left_out = {
-            "eval_results_dict",
-            "code_carbon_callback",
-        }  # Evaluators with all their data; a live meter.
-        if obj.template_path == type(obj).template_path:  # A file of this installation.
-            left_out.add("template_path")
-        return {name: value for name, value in state.items() if name not in left_out}
+        return {name: value for name, value in state.items() if name not in _LOCAL_PATHS + _UNSTORED}
+
+    def fill(self, obj: Any, node: Tagged, decoder: Decoder) -> None:
+        super().fill(obj, _without_paths(node), decoder)
+
+    def match_state(self, live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> None:
+        super().match_state(live, _without_paths(node), path, matcher)
 
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
         return True
@@ -99,6 +121,21 @@ class DistanceCodec(Codec):
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return _DISTANCES[node["data"]]
+
+
+def _hazard_to_an_export(module: nn.Module) -> str | None:
+    """An export takes its template from whatever is in the card's place, and builds paths from these names."""
+    if not isinstance(card := getattr(module, "model_card_data", None), _CARD | None):
+        return f"model_card_data is a {type(card).__name__}, not a model card"
+    for name in (getattr(module, "config_file_name", ""), *getattr(module, "sub_modules", ())):
+        if (path := PurePath(str(name))).anchor or ".." in path.parts:
+            return f"a file or a route is named {name!r}"
+    return None
+
+
+def _without_paths(card: Tagged) -> Tagged:
+    attributes = {name: each for name, each in card.get("attributes", {}).items() if name not in _LOCAL_PATHS}
+    return Tagged(card.tag, {"class": card.class_name, "attributes": attributes}, card.record)
 
 
 def _is_layer(cls: type) -> bool:
@@ -120,6 +157,7 @@ allow_instances(
     rf"{_KIND}(model|SentenceTransformer|CrossEncoder|SparseEncoder)\.(SentenceTransformer|(Cross|Sparse)Encoder)",
     rf"{_KIND}(modules|models|losses)\.\w+\.(?!Cached){_CLASS}",
     rf"{_KIND}model_card\.\w+ModelCardData",
+    rf"{_KIND}(modules|models)\.tokenizer\.\w+\.(WhitespaceTokenizer|PhraseTokenizer|TransformersTokenizerWrapper)",
     r"base\.modality\.InputFormatter",
 )
 allow(

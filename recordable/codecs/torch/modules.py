@@ -17,7 +17,7 @@ from recordable.codecs.torch.wrappers import PLAIN_VERSION, Weights, refuse_olde
 from recordable.engine.builder import Fields
 from recordable.engine.codec import ABSENT, Decoder, Encoder, Matcher, Unstorable
 from recordable.engine.plan import Value
-from recordable.engine.registry import codec
+from recordable.engine.registry import codec, codec_for
 from recordable.format.records import Node, Tagged, follow, has_tag
 from recordable.format.strict_json import is_plain_key
 from recordable.paths import TreePath
@@ -135,7 +135,12 @@ class ModuleCodec(StatefulCodec):
         private.reserve_hook_ids(vars(module))
         if "parametrized" in node:
             private.parametrize_again(module, node["parametrized"])
+        if isinstance(writer := codec_for(type(module)), ModuleCodec):
+            writer.check_loaded(module, node)
         return module
+
+    def check_loaded(self, module: Any, node: Tagged) -> None:
+        """A plugin raises here for a state that its classes must not be given."""
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         return match_module(live, node, path, matcher)
