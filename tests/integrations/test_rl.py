@@ -93,6 +93,15 @@ def test_a_callback_saves_and_resumes_exactly_at_the_start_of_a_rollout(tmp_path
     assert callback.n_calls * second.n_envs == 16
 
 
+@pytest.mark.parametrize("algorithm", [sb3.PPO, sb3.DQN])
+def test_the_schedules_of_an_extended_job_run_to_its_new_total(tmp_path, algorithm):
+    for total in (24, 40):
+        agent = rl_jobs.agent(algorithm, POLE(), learning_rate=lambda progress: 0.01 + progress / 10)
+        with pytest.warns(UserWarning, match="Saved without") if total == 24 else nullcontext():
+            agent.learn(total, Checkpoints(Run(tmp_path)))
+    assert (agent.num_timesteps, agent.policy.optimizer.param_groups[0]["lr"]) == (40, 0.01)
+
+
 @pytest.mark.parametrize("name", ["PPO", "SAC"])
 @pytest.mark.parametrize("event", ["_on_step", "_on_rollout_end"])
 def test_a_save_later_in_a_rollout_warns(name, event):

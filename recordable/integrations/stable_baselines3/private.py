@@ -36,6 +36,8 @@ TRAITS.update(
                 "tensorboard_log": none,
                 "start_time": lambda _: time.time_ns(),
                 "_num_timesteps_at_start": lambda agent: agent.num_timesteps,
+                # The goal of the running `learn`, by which an off-policy agent's schedules measure its progress.
+                "_total_timesteps": lambda agent: agent.num_timesteps,
             }
         ),
         BaseCallback: Traits({"locals": lambda _: {}, "globals": lambda _: {}}),
