@@ -138,6 +138,7 @@ class Matcher(Protocol):
     orphans: set[int]
     former_names: dict[int, str]
     adopted: dict[Hashable, Any]
+    resizable: set[int]
 
     def match(
         self, live: Any, node: Node, path: TreePath, *, in_place: bool = False, always: bool = False

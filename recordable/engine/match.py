@@ -74,6 +74,8 @@ class TreeMatcher:
         """The stored names of live weights that have others now, by their ids."""
         self.adopted: dict[Hashable, Any] = {}
         """For each live part of an object that saved itself, the loaded part whose state it takes on."""
+        self.resizable: set[int] = set()
+        """The ids of live arrays and tensors that give way to stored ones of another shape."""
         self._targets: list[object] = []
         self._supplied: set[type] = set()
         self._first_nodes: dict[Hashable, Node] = {}
@@ -168,6 +170,8 @@ class TreeMatcher:
         if is_taken and not (codec.checks_ties or isinstance(live, tuple)):
             if holds_state(live, counts_arrays=False):
                 return self.mismatch(live, path, "one object in the target, but stored as two")
+            return self.replace(live, node, path)
+        if id(live) in self.resizable and has_field(node, "shape") and node["shape"] != list(live.shape):
             return self.replace(live, node, path)
         pending = Pending(Keep(live))
         self._paired.add(id(live))

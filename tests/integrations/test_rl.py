@@ -6,6 +6,7 @@ import threading
 from contextlib import closing, nullcontext
 from functools import partial
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -158,6 +159,35 @@ def test_another_number_of_environments_is_a_mismatch(tmp_path):
     recordable.save(gym.make_vec("CartPole-v1", 2, "sync"), tmp_path)
     with pytest.raises(recordable.MismatchError, match=r"_rewards: stored with shape \[2\]"):
         recordable.restore(gym.make_vec("CartPole-v1", 3, "sync"), tmp_path)
+
+
+class Snake(gym.Env):
+    def __init__(self, size=1):
+        self.observation_space = gym.spaces.Box(0, 1, (size,))
+        self.body, self.head = np.zeros((1, 2)), np.zeros(2)
+        self.world = SimpleNamespace(food=[np.arange(9)], scores=torch.zeros(1))
+
+    def step(self, action):
+        self.head += action
+        self.body = np.vstack([self.body, self.head])
+        self.world.food[0], self.world.scores = self.world.food[0][1:], torch.ones(len(self.body))
+        return self.body.tolist(), self.world.food[0].tolist(), self.world.scores.tolist()
+
+
+def test_the_arrays_of_a_users_environment_may_grow_and_shrink(tmp_path):
+    (saved := gym.Wrapper(Snake())).step(1)
+    Run(tmp_path).save(1, {"env": saved})
+    env = gym.Wrapper(Snake())
+    head, world = env.env.head, env.env.world
+    Run(tmp_path).resume({"env": env})
+    assert env.env.head is head and env.env.world is world
+    assert env.env.world.scores.tolist() == [1, 1] and env.step(2) == saved.step(2)
+
+
+def test_but_its_spaces_must_fit(tmp_path):
+    recordable.save(Snake(2), tmp_path)
+    with pytest.raises(recordable.MismatchError, match=r"observation_space/low: stored with shape \[2\]"):
+        recordable.restore(Snake(3), tmp_path)
 
 
 def test_a_changed_setting_of_an_agent_is_reported(tmp_path):

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium import Env
+from gymnasium.vector import VectorEnv
 
 from recordable.codecs.numpy.dtypes import describe
 from recordable.codecs.python.entries import match_entries, match_unsaved
@@ -19,6 +21,7 @@ from recordable.codecs.python.objects import ObjectCodec
 from recordable.codecs.python.state import attributes_of, set_attributes
 from recordable.engine.builder import Fields
 from recordable.engine.codec import ABSENT, Decoder, Encoder, Matcher
+from recordable.engine.live import children_of, is_array, is_trained, reachable
 from recordable.engine.plan import Update
 from recordable.format.records import Node, Tagged, follow, has_kind, has_tag
 from recordable.format.tags import Kind
@@ -26,7 +29,7 @@ from recordable.integrations.gymnasium import sealed
 from recordable.names import module_name, package_of
 from recordable.paths import TreePath
 
-_LIBRARIES = ("builtins", "gymnasium", "stable_baselines3")
+_LIBRARIES = ("gymnasium", "stable_baselines3")
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,7 @@ class AttributesCodec(ObjectCodec):
                 set_attributes(obj, {name: value})
 
     def match_state(self, live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> None:
+        matcher.resizable |= _resizable(live)
         if has_own_state_methods(live) or "state" in node:
             return super().match_state(live, node, path, matcher)
         own, stored, kept = attributes_of(live), node.get("attributes", {}), self.kept(live)
@@ -113,7 +117,7 @@ class AttributesCodec(ObjectCodec):
     def is_rebound(self, live: object, node: Node) -> bool:
         """Whether an array has become something that cannot be copied into it, such as a wider dtype or a tuple.
 
-        One of another size is left to be a mismatch: that comes of another number of environments, say.
+        Another size comes of another number of environments, say, and is a mismatch but for `_resizable` arrays.
         """
         if type(live) is not np.ndarray or has_kind(node, Kind.GAP):
             return False
@@ -133,8 +137,24 @@ class AttributesCodec(ObjectCodec):
 def has_own_state_methods(obj: object) -> bool:
     """Whether a class from outside the two libraries says what the object's state is."""
     hooks = {"__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"}
-    others = (base for base in type(obj).__mro__ if package_of(module_name(base)) not in _LIBRARIES)
-    return any(hooks & vars(base).keys() for base in others)
+    return any(hooks & vars(base).keys() for base in type(obj).__mro__ if _is_foreign(base))
+
+
+def _is_foreign(cls: type) -> bool:
+    return package_of(module_name(cls)) not in ("builtins", *_LIBRARIES)
+
+
+def _resizable(obj: object) -> set[int]:
+    """Return the ids of the arrays that a user's environment may grow, as a snake does its body.
+
+    Those in the libraries' own objects, such as the bounds of a space, have the shapes that the settings give them.
+    """
+    if not (isinstance(obj, Env | VectorEnv) and _is_foreign(type(obj))):
+        return set()
+    parts = list(reachable(obj))
+    holders = (each for each in parts if package_of(module_name(type(each))) in _LIBRARIES)
+    fixed = {id(each) for holder in holders for each in children_of(holder).values()}
+    return {id(each) for each in parts if is_array(each) and not is_trained(each)} - fixed
 
 
 def _traits(obj: object) -> list[Traits]:
