@@ -43,10 +43,13 @@ class Selection:
         """Whether any part of the value at `path` is wanted."""
         if self.is_everything:
             return True
-        self.matched.update(selector for selector in self.selectors if selector.covers(path))
-        if any(each.covers(path) for each in self.exclude):
+        if self.excludes(path):
             return False
         return self.only is None or any(each.agrees_with(path) for each in self.only)
+
+    def excludes(self, path: TreePath) -> bool:
+        self.matched.update(selector for selector in self.selectors if selector.covers(path))
+        return any(each.covers(path) for each in self.exclude)
 
     def check_all_matched(self) -> None:
         excluding = [each for each in self.exclude if each in self.matched or isinstance(each, _Paths)]
@@ -76,11 +79,11 @@ class Survey(Selection):
     def _both(self, pickers: Sequence[_Picker]) -> list[_Picker]:
         return [*pickers, *(each.pattern for each in pickers if isinstance(each, Selector) and each.pattern)]
 
-    def includes(self, path: TreePath) -> bool:
+    def excludes(self, path: TreePath) -> bool:
         for pattern, hits in self._hits.items():
             if (start := pattern.start_of(path)) is not None:
                 hits.add(start)
-        return super().includes(path)
+        return super().excludes(path)
 
     def check_all_matched(self) -> None:
         """That is for the real match to say."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from recordable.engine.attempts import Attempt, Operations, flattened
 from recordable.engine.codec import Codec, Scope, has_state_dict
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
+from recordable.engine.exclusions import SharedExclusions
 from recordable.engine.live import PLAIN, holds_state, is_module, is_trained, reachable
 from recordable.engine.memory import uncollected
 from recordable.engine.plan import (
@@ -83,6 +84,7 @@ class TreeMatcher:
         self._paired: set[int] = set()
         self._left_out: list[object] = []
         self._left_alone: dict[int, object] = {}
+        self._exclusions = SharedExclusions(scope.selection)
         self._homes: dict[int, set[int]] = {}
         self._operations: Operations = []
         self._adding_to = self._operations
@@ -90,8 +92,9 @@ class TreeMatcher:
         self._attempt: Attempt | None = None
         self._deferred = {stage: deque[_Deferred]() for stage in Stage}
 
-    def match_all(self, targets: Iterable[tuple[object, Node]]) -> RestorePlan:
+    def match_all(self, targets: Sequence[tuple[object, Node]]) -> RestorePlan:
         with uncollected():
+            self._exclusions = SharedExclusions(self.scope.selection, targets[0][0])
             for index, (live, node) in enumerate(targets):  # Selectors are for the first alone.
                 self._targets.append(live)
                 value = self.match(live, node, (), in_place=True, always=index > 0)
@@ -138,6 +141,7 @@ class TreeMatcher:
             in_place: The caller could not put another object in its place.
             always: Selectors cannot leave it out.
         """
+        self._exclusions.note(live, path)
         if not (always or self.selects(path)):
             self.leave_alone(live)
             return Keep(live)
@@ -224,7 +228,8 @@ class TreeMatcher:
 
     def selects(self, path: TreePath) -> bool:
         is_all_or_nothing = self._attempt is not None and not self._attempt.obeys_selectors
-        return is_all_or_nothing or self.scope.selection.includes(path)
+        is_selected = is_all_or_nothing or self.scope.selection.includes(path)
+        return is_selected and not self._exclusions.covers(path)
 
     def leave_alone(self, live: object) -> None:
         """Note that the selectors leave a value out, so that nothing which merely refers to it fills it."""

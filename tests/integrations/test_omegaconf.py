@@ -4,6 +4,7 @@ import json
 import math
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Optional
 
 import pytest
@@ -326,6 +327,19 @@ def test_a_part_that_is_stored_with_its_whole_stays_a_part_of_it(order, tmp_path
         assert state["model"].cfg is state["cfg"].model and state["sizes"] is state["cfg"].model.sizes
         assert state["model"].cfg.width == 8
     assert recordable.load(tmp_path, at="model").cfg.width == 8
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("holder", [holding, lambda part: SimpleNamespace(cfg=part)])
+@pytest.mark.parametrize(("exclude", "depth"), [("cfg", 4), ("cfg/model", 4), ("cfg.model.noise", 8)])
+def test_what_is_excluded_is_not_restored_through_a_holder_of_a_part(exclude, depth, holder, order, tmp_path):
+    def build(size):
+        cfg = create({"model": {"noise": size, "depth": size}})
+        return dict([("cfg", cfg), ("model", holder(cfg.model))][::order])
+
+    with pytest.warns(UserWarning, match="not as they were saved: model/cfg"):
+        restored(live := build(4), build(8), tmp_path, exclude=[exclude], attributes=True)
+    assert live["model"].cfg is live["cfg"].model and live["cfg"].model == {"noise": 4, "depth": depth}
 
 
 REFERENCES = [
