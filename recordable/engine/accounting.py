@@ -99,6 +99,11 @@ def _fields_of(node: Node) -> list[tuple[str, Role, Node]]:
     return [*node.content(), *((name, Role.NAMED, {}) for name in named if "state" not in node)]
 
 
+def _is_lost_state(gap: _Visit) -> bool:
+    """Whether a gap stands for state, such as an environment's, rather than code. Only its first mention counts."""
+    return codec_for(type(gap.live)).is_training_state and not has_tag(gap.node, "ref")
+
+
 def _has_attribute(owner: object, name: str, loaded: object) -> bool:
     return are_equal(getattr(owner, name), loaded)
 
@@ -150,7 +155,7 @@ class _Audit:
         node = follow(visit.node)
         node = self._plan.redirected.get(id(node), node)
         if has_kind(node, Kind.GAP):
-            return has_tag(visit.node, "ref") or not codec_for(type(visit.live)).is_training_state
+            return not _is_lost_state(visit)
         if self._replaced.get(visit.path, ABSENT) is node:
             return True
         if is_plain(node):

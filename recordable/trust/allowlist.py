@@ -1,4 +1,15 @@
-"""The default allowlist: names that load without `trusted=`, although they are not the user's own code."""
+"""The default allowlist: names that load without `trusted=`, although they are not the user's own code.
+
+There are three ways to let a class load:
+
+| Way | As a value, to be called | As an instance | For a class whose |
+|---|---|---|---|
+| `allow` | Yes | Yes | constructor and state only compute |
+| `allow_instances` | No | Yes, with any state | constructor downloads or opens files |
+| gymnasium's `seal` | No | Only as its codec has checked it | state also names files or modules |
+
+A sealed class is not on this list. It is stored under a tag of its own, whose codec drops or checks such names.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +31,9 @@ def allow(package: str, *patterns: str) -> None:
 
 
 def allow_instances(package: str, *patterns: str) -> None:
-    """The same for classes whose constructor does such things, such as loading a model by its name.
+    """Allow classes to be rebuilt, which runs no constructor, but not to be called by a stored `partial`.
 
-    Their instances are rebuilt, which runs no constructor. The class itself is refused as a value, which a
-    stored `partial` could call. That holds even if `allow` matches it too.
+    That holds even if `allow` matches them too.
     """
     allow(package, *patterns)
     _for_instances.extend(_patterns[package][-len(patterns) :])

@@ -1,7 +1,6 @@
-"""Classes whose instances load with default trust, although their names are not on the allowlist.
+"""Classes that load with default trust only through their codec, which drops or checks the names in their state.
 
-A checkpoint can have any allowlisted name called, and the constructors of these open files or import modules. So
-their nodes give a `type`, which is looked up here, and from which nothing but an instance is made.
+Their nodes give a `type`, which is looked up here. `trust/allowlist.py` compares this with the other ways.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """What only computes.
 
-Left out are loggers, callbacks, the video recorder and the vector environment that starts processes. An agent's
-constructor imports the module in an environment's id, and a monitor's opens a file, so those are sealed.
+Left out are loggers, callbacks, the video recorder and the vector environment that starts processes. Agents and
+monitors are sealed, since their state says where logs go.
 """
 
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
