@@ -47,9 +47,9 @@ _LOCAL_PATHS = ("template_path", "save_dir")
 _UNSTORED = ("eval_results_dict", "code_carbon_callback")
 """Evaluators with all their data, and a live meter."""
 
-_CARD = [cls for cls in SentenceTransformerModelCardData.__mro__ if cls.__name__.endswith("ModelCardData")][
-    -1
-]
+*_, _CARD = (
+    cls for cls in SentenceTransformerModelCardData.__mro__ if cls.__name__.endswith("ModelCardData")
+)
 """The base of all kinds of model card."""
 
 _losses = importlib.import_module("..losses", SentenceTransformer.__module__)
