@@ -39,6 +39,7 @@ def training_loop() -> TrainingLoop | None:
             break
         if module.endswith(("fit_loop", "training_epoch_loop")):
             fit = frame.f_locals["self"].trainer.fit_loop
+            # No hook reaches a loader, so this is its last chance to get its state before it yields a batch.
             _load_skipped_states(fit)
             # While it sets its data up, it may still have the count of an epoch that is over.
             is_counting = fit.restarting or module.endswith("training_epoch_loop")
