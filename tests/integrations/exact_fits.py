@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+import recordable
 from recordable import ResumableLoader
 from tests.integrations.models.lightning_parts import INPUTS, CheckpointIO, pl
 from tests.integrations.models.replay import digest
@@ -37,6 +38,7 @@ LOADERS = {
         Augmented(), 2, shuffle=True, generator=torch.Generator().manual_seed(3)
     ),
     "workers": lambda: DataLoader(Augmented(), 2, shuffle=True, num_workers=1),
+    "persistent": lambda: DataLoader(INPUTS[:8], 2, num_workers=1, persistent_workers=True),
     "plain stream": lambda: DataLoader(AugmentedStream(), 2),
     "resumable": lambda: ResumableLoader(Augmented(), 2, shuffle=True),
     "resumable stream": lambda: ResumableLoader(AugmentedStream(), 2),
@@ -73,6 +75,45 @@ class Dropping(pl.LightningModule):
         return [optimizer], [steady, watching]
 
 
+class Averaging(Dropping):
+    """It logs `mean` from what the epoch's steps have collected. The mean of nothing would be the best."""
+
+    def on_fit_start(self):
+        self.losses = []
+
+    def training_step(self, batch):
+        self.losses.append(loss := super().training_step(batch))
+        return loss
+
+    def on_train_epoch_end(self):
+        self.log("mean", sum(self.losses) / max(len(self.losses), 1), sync_dist=True)
+        self.losses.clear()
+
+
+class Saving(pl.Callback):
+    """In one hook, it saves the trainer with the plugin, or as an entry."""
+
+    def __init__(self, hook, step, as_entry=False):
+        self.hook, self.step, self.as_entry = hook, step, as_entry
+
+    def save(self, hook, trainer):
+        if (hook, trainer.global_step) == (self.hook, self.step):
+            self.hook = None
+            recordable.save(trainer, "saved") if self.as_entry else trainer.save_checkpoint("saved")
+
+    def on_train_batch_start(self, trainer, *_):
+        self.save("batch start", trainer)
+
+    def on_train_batch_end(self, trainer, *_):
+        self.save("batch", trainer)
+
+    def on_validation_end(self, trainer, *_):
+        self.save("validation", trainer)
+
+    def on_train_epoch_end(self, trainer, *_):
+        self.save("epoch", trainer)
+
+
 def new_trainer(*callbacks, **arguments):
     defaults = {
         "accelerator": "cpu",
@@ -91,10 +132,10 @@ def seed(number):
     torch.manual_seed(number)
 
 
-def fit(trainer, loader="resumable", *, start=None, module=Dropping, **keywords):
+def fit(trainer, loader="resumable", *, start=None, module=Dropping, validation="plain", **keywords):
     """A fit that resumes begins with other weights and generators, as in a new process."""
     seed(trainer.global_rank + (0 if start is None else 100))
-    trainer.fit(module(), LOADERS[loader](), LOADERS["plain"](), ckpt_path=start, **keywords)
+    trainer.fit(module(), LOADERS[loader](), LOADERS[validation](), ckpt_path=start, **keywords)
     return trainer
 
 

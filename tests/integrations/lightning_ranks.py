@@ -10,7 +10,7 @@ import torch.multiprocessing
 from torch.distributed.fsdp import fully_shard
 
 import recordable
-from tests.integrations.exact_fits import Dropping, fit, keeping_all, new_trainer, outcome
+from tests.integrations.exact_fits import Averaging, Dropping, fit, keeping_all, new_trainer, outcome
 from tests.integrations.models.lightning_parts import pl
 
 
@@ -30,13 +30,15 @@ class EntrySaver(pl.Callback):
 
 def under_ddp():
     def trainer(*callbacks):
-        return new_trainer(*callbacks, devices=2, strategy="ddp", max_epochs=2)
+        return new_trainer(*callbacks, devices=2, strategy="ddp", max_steps=4)
 
     unbroken = outcome(fit(trainer(keeping_all("all", every_n_train_steps=1), EntrySaver())))
     loaded = recordable.load("entry")
     return {
         "within an epoch": (unbroken, outcome(fit(trainer(), start="all/step=01.ckpt"))),
         "last batch": (unbroken, outcome(fit(trainer(), start="all/step=02.ckpt"))),
+        "own hook": (unbroken, outcome(fit(trainer(), start="all/step=02.ckpt", module=Averaging))),
+        "last step": (unbroken, outcome(fit(trainer(), start="all/step=04.ckpt"))),
         "entry": (unbroken, outcome(fit(loaded, module=lambda: loaded.lightning_module))),
     }
 

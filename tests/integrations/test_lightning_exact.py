@@ -1,8 +1,11 @@
-"""A resumed fit is bit-identical to an unbroken one. These guard the private names in `_lightning/loops.py`."""
+"""A resumed fit is bit-identical to an unbroken one. These guard the private names of Lightning's loops."""
 
 import functools
+import os
 import signal
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -16,6 +19,7 @@ from tests.format import goldens
 from tests.integrations.exact_fits import (
     LOADERS,
     Dropping,
+    Saving,
     fit,
     keeping_all,
     new_trainer,
@@ -26,7 +30,7 @@ from tests.integrations.exact_fits import (
 from tests.integrations.models.lightning_parts import CheckpointIO, pl
 
 pytestmark = pytest.mark.filterwarnings(
-    "error:.*(unbroken|ResumableLoader|being accumulated|misses one step)",
+    "error:.*(unbroken|ResumableLoader|being accumulated|misses one step|seed_everything|no batches left)",
     "ignore:.*does not have many workers",
     "ignore:.*sampler has shuffling enabled",
     "ignore:Checkpoint directory",
@@ -84,6 +88,26 @@ def test_the_next_epoch_has_the_seeds_and_the_order_of_an_unbroken_fit(loader):
     check_every_checkpoint(loader, EPOCH, {"max_epochs": 3})
 
 
+@pytest.mark.parametrize(
+    ("hook", "step", "arguments"),
+    [
+        ("batch", 2, {}),
+        ("batch", 2, {"num_sanity_val_steps": 0}),
+        ("epoch", 4, {"num_sanity_val_steps": 0}),
+        ("batch", 2, {"check_val_every_n_epoch": 2}),
+    ],
+    ids=str,
+)
+def test_persistent_workers_of_a_validation_draw_a_seed_only_if_the_unbroken_fits_would(
+    hook, step, arguments
+):
+    def fitted(*callbacks, start=None):
+        trainer = new_trainer(*callbacks, max_epochs=2, **arguments)
+        return outcome(fit(trainer, start=start, validation="persistent"))
+
+    assert fitted(Saving(hook, step)) == fitted(start="saved")
+
+
 @pytest.mark.parametrize("loader", ["resumable", "resumable stream"])
 @pytest.mark.parametrize(("when", "arguments"), WITHIN_EPOCHS.values(), ids=WITHIN_EPOCHS)
 def test_a_fit_resumes_exactly_within_an_epoch_with_a_resumable_loader(loader, when, arguments):
@@ -99,6 +123,15 @@ def test_a_plateau_scheduler_sees_the_average_of_an_epoch_whose_batches_all_came
 def test_a_plateau_scheduler_that_counts_steps_misses_none(when):
     arguments = {"max_epochs": 2, "val_check_interval": 2}
     check_every_checkpoint("resumable", when, arguments, functools.partial(Dropping, interval="step"))
+
+
+def test_a_plateau_scheduler_sees_a_metric_that_is_not_logged_in_every_epoch():
+    class Occasional(Dropping):
+        def on_train_epoch_end(self):
+            if self.current_epoch == 0:
+                self.log("score", noise())
+
+    check_every_checkpoint("plain", EPOCH, {"max_epochs": 3}, functools.partial(Occasional, monitor="score"))
 
 
 def test_a_schedule_of_gradient_accumulation_holds_within_an_epoch():
@@ -125,13 +158,14 @@ def test_a_module_that_asks_for_the_number_of_steps_resumes_exactly_with_a_strea
     check_every_checkpoint("resumable stream", STEP, {"max_steps": 7}, Scheduled)
 
 
+class Steady(Dropping):
+    def on_train_epoch_start(self):
+        """Lightning has ended the epoch that it stopped in, so this is called again."""
+
+
 @pytest.mark.parametrize("stops", [(2, 7), (4, 4, 8), (6, 6)], ids=str)
 @pytest.mark.parametrize("loader", ["resumable", "resumable stream"])
 def test_a_fit_that_max_steps_stopped_goes_on_exactly(loader, stops):
-    class Steady(Dropping):
-        def on_train_epoch_start(self):
-            """Lightning has ended the epoch that it stopped in, so this is called again."""
-
     start = None
     for steps in stops:
         fit(new_trainer(max_steps=steps), loader, start=start, module=Steady).save_checkpoint(
@@ -139,6 +173,30 @@ def test_a_fit_that_max_steps_stopped_goes_on_exactly(loader, stops):
         )
     resumed = outcome(fit(new_trainer(max_epochs=3), loader, start=start, module=Steady))
     assert resumed == outcome(fit(new_trainer(max_epochs=3), loader, module=Steady))
+
+
+@pytest.mark.parametrize(
+    ("loader", "when", "steps"),
+    [("plain", STEP, 4), ("plain", STEP, 2), ("resumable", VALIDATION, 4)],
+    ids=str,
+)
+def test_a_fit_resumed_at_max_steps_does_what_was_still_due(loader, when, steps):
+    arguments = {"max_steps": steps, "val_check_interval": 2}
+    unbroken = fit(new_trainer(keeping_all("all", **when), **arguments), loader)
+    expected = outcome(unbroken)
+    resumed = fit(new_trainer(**arguments), loader, start=f"all/step=0{steps}.ckpt")
+    assert outcome(resumed) == expected
+    assert resumed.callback_metrics == unbroken.callback_metrics
+
+
+@pytest.mark.parametrize("loader", ["resumable", "resumable stream"])
+def test_a_fit_resumed_at_max_steps_keeps_its_place_for_a_longer_one(loader):
+    fit(new_trainer(keeping_all("all", **STEP), max_steps=2), loader, module=Steady)
+    fit(new_trainer(max_steps=2), loader, start="all/step=02.ckpt", module=Steady).save_checkpoint(
+        "last.ckpt"
+    )
+    resumed = outcome(fit(new_trainer(max_epochs=2), loader, start="last.ckpt", module=Steady))
+    assert resumed == outcome(fit(new_trainer(max_epochs=2), loader, module=Steady))
 
 
 def preempt(step, **arguments):
@@ -229,6 +287,34 @@ def test_a_hook_that_drops_the_progress_starts_a_fit_of_its_own():
     assert fit(new_trainer(max_epochs=2), start="last.ckpt", module=Anew).global_step == 8
 
 
+def branch(number, module):
+    pl.seed_everything(number, verbose=False)
+    trainer = new_trainer(max_epochs=2)
+    trainer.fit(module(), LOADERS["plain"](), LOADERS["plain"](), ckpt_path="last.ckpt")
+    return outcome(trainer)
+
+
+@mock.patch.dict(os.environ)
+def test_a_module_that_drops_the_note_branches_a_checkpoint_into_seeds():
+    class Branching(Dropping):
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["recordable"] = None
+
+    fit(new_trainer(max_epochs=1), "plain").save_checkpoint("last.ckpt")
+    first, second, again = (branch(number, Branching) for number in (1, 2, 1))
+    assert first == again
+    assert first["weights"] != second["weights"]
+
+
+@mock.patch.dict(os.environ)
+def test_a_new_seed_that_the_checkpoints_generators_replace_gives_a_warning():
+    pl.seed_everything(1, verbose=False)
+    fit(new_trainer(max_epochs=1), "plain").save_checkpoint("last.ckpt")
+    expected = branch(1, Dropping)
+    with pytest.warns(UserWarning, match=r"replaces that of seed_everything\(2\)"):
+        assert branch(2, Dropping) == expected
+
+
 def test_the_learning_rate_finder_leaves_a_fit_as_it_would_without_the_plugin():
     class Tunable(Dropping):
         lr = 0.1
@@ -249,30 +335,6 @@ def test_a_trainer_saves_its_own_place_after_another_has_used_its_module():
 
 
 # What cannot be exact.
-
-
-class Saving(pl.Callback):
-    """In one hook, it saves the trainer with the plugin, or as an entry."""
-
-    def __init__(self, hook, step, as_entry=False):
-        self.hook, self.step, self.as_entry = hook, step, as_entry
-
-    def save(self, hook, trainer):
-        if (hook, trainer.global_step) == (self.hook, self.step):
-            self.hook = None
-            recordable.save(trainer, "saved") if self.as_entry else trainer.save_checkpoint("saved")
-
-    def on_train_batch_start(self, trainer, *_):
-        self.save("batch start", trainer)
-
-    def on_train_batch_end(self, trainer, *_):
-        self.save("batch", trainer)
-
-    def on_validation_end(self, trainer, *_):
-        self.save("validation", trainer)
-
-    def on_train_epoch_end(self, trainer, *_):
-        self.save("epoch", trainer)
 
 
 @pytest.mark.parametrize(
@@ -301,23 +363,6 @@ def test_a_modules_own_hook_that_misses_a_batch_gives_a_warning():
         fit(new_trainer(max_epochs=1), start="saved", module=Hooked)
 
 
-def test_a_hook_that_needs_the_epochs_batches_does_not_stop_a_fit_that_resumes_after_the_last():
-    class Averaging(Dropping):
-        def on_fit_start(self):
-            self.losses = []
-
-        def training_step(self, batch):
-            self.losses.append(loss := super().training_step(batch))
-            return loss
-
-        def on_train_epoch_end(self):
-            self.log("mean", torch.stack(self.losses).mean())
-
-    unbroken = outcome(fit(new_trainer(Saving("batch", 4), max_epochs=3), module=Averaging))
-    with pytest.warns(UserWarning, match="on_train_epoch_end raised RuntimeError"):
-        assert outcome(fit(new_trainer(max_epochs=3), start="saved", module=Averaging)) == unbroken
-
-
 def test_a_checkpoint_without_generators_resumes_with_a_warning():
     fit(new_trainer(max_epochs=1, plugins=None)).save_checkpoint("file.ckpt")
     recordable.save(torch.load("file.ckpt"), "last.ckpt")  # This is all that the first release's plugin did.
@@ -331,6 +376,8 @@ def test_a_checkpoint_without_generators_resumes_with_a_warning():
 
 @pytest.mark.parametrize(("hook", "step"), [("batch", 2), ("batch", 4), ("validation", 4), ("epoch", 4)])
 def test_a_trainer_saved_as_an_entry_resumes_exactly(hook, step):
+    warnings.filterwarnings("ignore", ".*no batches left")  # It cannot know that `Saving` needs none.
+
     def trainer(*callbacks):
         return new_trainer(*callbacks, max_epochs=3, plugins=None)
 

@@ -325,7 +325,7 @@ def on_two_ranks(job, package):
 @pytest.mark.slow
 def test_each_rank_of_ddp_resumes_with_its_own_generators():
     first, second = on_two_ranks("ddp", "lightning")
-    assert first.keys() == {"within an epoch", "last batch", "entry"}
+    assert first.keys() == {"within an epoch", "last batch", "own hook", "last step", "entry"}
     assert first["entry"]["next draw"] != second["entry"]["next draw"]
     with pytest.warns(UserWarning, match=r"of 2 rank\(s\), and this fit has 1"):
         fit(new_trainer(max_epochs=3), start="all/step=02.ckpt")

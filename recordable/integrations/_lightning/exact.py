@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch import Tensor
 
-from recordable.integrations._lightning import loops
+from recordable.integrations._lightning import continuation, loops, monitors
 from recordable.integrations._lightning.generators import read_generators, set_generators
 from recordable.logs import warn
 
 KEY = "recordable"
+"""A hook may set it to None in a loaded checkpoint. The fit then resumes as in Lightning, with the live seeds."""
 
-_unused: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+_unused: WeakKeyDictionary[Any, dict[str, Any] | None] = WeakKeyDictionary()
 """The note that each trainer has loaded, until it trains. A fit with nothing left to do passes it on."""
 
 
@@ -45,7 +45,19 @@ def _note(trainer: Any, on_all_ranks: bool, is_in_handler: bool) -> dict[str, An
     }
     if gathers:
         dist.all_gather_object(ranks, own)
-    return {"step": trainer.global_step, "place": place, "ranks": ranks}
+    return {
+        "step": trainer.global_step,
+        "place": place,
+        "ranks": ranks,
+        "seed": _chosen_seed(),
+        "unranked": monitors.unranked(trainer, place, metrics) if place else [],
+        "stopped_early": monitors.has_stopped_early(trainer),
+    }
+
+
+def _chosen_seed() -> str | None:
+    """What `seed_everything` was given."""
+    return os.environ.get("PL_GLOBAL_SEED")
 
 
 def expect_resume(trainer: Any, checkpoint: dict[str, Any], *, should_have_note: bool) -> None:
@@ -60,38 +72,48 @@ def expect_resume(trainer: Any, checkpoint: dict[str, Any], *, should_have_note:
         )
 
 
-@contextmanager
-def resuming(trainer: Any, pl: Any) -> Iterator[None]:
+def resuming(trainer: Any, pl: Any) -> AbstractContextManager[None]:
     """Around a fit's loop, once Lightning has restored all that it knows of."""
-    note = _unused.get(trainer)
-    if note and note["place"] and loops.has_nothing_left(trainer, note["place"]):
-        yield
-        return
-    _unused.pop(trainer, None)
+    note = _unused.pop(trainer, None)
     # The steps differ if a hook has dropped the progress, so as to start anew.
     if not note or note["step"] != trainer.global_step:
-        yield
-        return
-    own = _own_part(note["ranks"], trainer)
-
-    def set_own_generators() -> None:
-        if own:
-            set_generators(own["generators"], loops.training_loaders(trainer))
-
-    if note["place"]:
+        return nullcontext()
+    monitors.warn_of_unranked(note.get("unranked", []))
+    place = note["place"]
+    if place and continuation.has_nothing_left(trainer, place):
+        _unused[trainer] = note
+        return nullcontext()
+    own, rest = _own_part(note["ranks"], trainer), None
+    _warn_of_a_new_seed(note)
+    if place:
         metrics = (own or next(filter(None, note["ranks"])))["metrics"]
-        on_device = {name: value.to(trainer.strategy.root_device) for name, value in metrics.items()}
-        continuation = loops.Continuation(trainer, note["place"], on_device, pl)
-        continuation.prepare()
-        go_on: Any = functools.partial(continuation.run, set_own_generators)
+        rest = continuation.Continuation(trainer, place, metrics, pl)
+        rest.prepare()
     else:
         warn(
             "This fit will differ from an unbroken one. Its checkpoint was not saved at the end of a batch, a "
             "validation or an epoch, or it is of a fit that stopped within an epoch without a ResumableLoader."
         )
-        go_on = set_own_generators
-    with loops.after_train_start(trainer, go_on):
-        yield
+
+    def go_on() -> None:
+        if note.get("stopped_early"):
+            monitors.warn_if_it_trains_on(trainer)
+        if rest:
+            rest.enter()
+        if own:
+            set_generators(own["generators"], loops.training_loaders(trainer))
+        if rest:
+            rest.finish()
+
+    return continuation.after_train_start(trainer, go_on, even_at_max_steps=bool(rest))
+
+
+def _warn_of_a_new_seed(note: dict[str, Any]) -> None:
+    if (seed := _chosen_seed()) and seed != note.get("seed", seed):
+        warn(
+            f"The checkpoint's RNG state replaces that of seed_everything({seed}). To go on with the new seed, "
+            f"set checkpoint[{KEY!r}] = None in on_load_checkpoint."
+        )
 
 
 def _own_part(ranks: list[Any], trainer: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Every use of Lightning's private interface, besides `loops.py`, `patches.py` and the connector in `resume.py`."""
+"""Every use of Lightning's private interface, besides `patches.py` and the connector in `resume.py`.
+
+What an exact resume needs is apart too, in `loops.py`, `continuation.py`, `epoch_end.py` and `monitors.py`.
+"""
 
 from __future__ import annotations
 
