@@ -311,7 +311,9 @@ class _Audit:
             place = (*path, *codec.steps(step))
             value = current.get(key, ABSENT)
             if self._replaced.get(place, ABSENT) is not child and not self._is_just_copied(value, child):
-                is_quiet = arrays_only or (are_attributes and codec.is_bookkeeping(live, key))
+                is_quiet = arrays_only or (
+                    are_attributes and (codec.is_bookkeeping(live, key) or codec.comes_to(live, key, child))
+                )
                 below.append(_Visit(value, child, place, subject, is_handed, is_quiet))
         places = {key: (*path, *codec.steps(key)) for key in (() if arrays_only else current.keys() - keys)}
         return [

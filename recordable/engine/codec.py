@@ -204,6 +204,9 @@ class Codec:
     A resume fills one that a module merely holds, and reports one that was left out as a gap.
     """
 
+    is_config = False
+    """Whether its objects hold only settings. What is excluded of one stays, whatever else holds a part of it."""
+
     goes_first = False
     """Whether its records are encoded ahead of others, so that what they share is described in them."""
 
@@ -253,6 +256,10 @@ class Codec:
 
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
         """Whether the plain values under an attribute can change no result. Its arrays always count."""
+        return False
+
+    def comes_to(self, live: Any, name: Hashable, stored: Node) -> bool:
+        """Whether an attribute that is not set yet will take the stored value when the object is used."""
         return False
 
     def settings(self, live: Any) -> Mapping[Any, Any]:

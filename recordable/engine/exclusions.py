@@ -1,4 +1,4 @@
-"""Excluded data that the target also holds in another place, as a trainer holds a part of a config.
+"""An excluded config that the target also holds in another place, as a model holds `cfg.model`.
 
 It is filled in place, so restoring it there would undo the exclusion. The accounting does not know of this, and
 so reports the other place if it is not as it was saved.
@@ -6,14 +6,11 @@ so reports the other place if it is not as it was saved.
 
 from __future__ import annotations
 
-import argparse
-import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Iterator
 
-from recordable.engine.live import PLAIN, children_of, entries_of, holds_weights, is_array, is_immutable
+from recordable.engine.live import PLAIN, entries_of
+from recordable.engine.registry import codec_for
 from recordable.paths import TreePath
 from recordable.selection import Selection
 
@@ -21,12 +18,10 @@ from recordable.selection import Selection
 class SharedExclusions:
     def __init__(self, selection: Selection, target: object = None) -> None:
         self._selection = selection
-        self._found = list(_concerned(target, selection))  # This keeps their ids in use.
         self._homes = defaultdict[int, list[TreePath]](list)
-        """By the id of an object, the paths under which the exclusions know it."""
-        for value, path in self._found:
-            if not isinstance(value, tuple):  # Constants are shared by chance.
-                self._homes[id(value)].append(path)
+        """By the id of a config or a part of one, the paths under which the exclusions know it."""
+        for config, path in _configs(target, selection):
+            self._homes[id(config)].append(path)
         self._other_places: dict[TreePath, list[TreePath]] = {}
 
     def note(self, live: object, path: TreePath) -> None:
@@ -43,27 +38,18 @@ class SharedExclusions:
         )
 
 
-def _concerned(target: object, selection: Selection) -> Iterator[tuple[object, TreePath]]:
-    """Yield the objects on the way to each exclusion, and the data in it. Tied weights stay tied."""
-    stack: list[tuple[object, TreePath, set[int]]] = [(target, (), set())]
-    excluded: set[int] = set()
+def _configs(target: object, selection: Selection) -> Iterator[tuple[object, TreePath]]:
+    """Yield those that an exclusion names or passes through, and their parts. No other excluded data is read."""
+    stack: list[tuple[object, TreePath]] = [(target, ())]
+    seen: set[int] = set()
     while stack:
-        value, path, holders = stack.pop()
-        selectors = [each for each in selection.exclude if each.agrees_with(path)]
-        if not selectors or id(value) in holders or is_array(value) or is_immutable(value):
+        value, path = stack.pop()
+        if not (selectors := [each for each in selection.exclude if each.agrees_with(path)]):
             continue
-        if any(each.covers(path) for each in selectors):
-            if id(value) in excluded or holds_weights(value):
-                continue
-            excluded.add(id(value))
-            parts = _own_parts(value)
-        else:
-            holders, parts = holders | {id(value)}, entries_of(value) or children_of(value)
-        yield value, path
-        stack += [(each, (*path, key), holders) for key, each in parts.items() if type(each) not in PLAIN]
-
-
-def _own_parts(value: object) -> Mapping[Any, Any]:
-    """Any other object, such as a logger that was given the config, may merely refer to its attributes."""
-    is_record = dataclasses.is_dataclass(value) or isinstance(value, argparse.Namespace | SimpleNamespace)
-    return children_of(value) if is_record else entries_of(value) or {}
+        if codec_for(type(value)).is_config:
+            yield value, path
+        elif id(value) in seen or not isinstance(value, dict) or any(each.covers(path) for each in selectors):
+            continue
+        seen.add(id(value))
+        parts = entries_of(value) or {}
+        stack += [(each, (*path, key)) for key, each in parts.items() if type(each) not in PLAIN]

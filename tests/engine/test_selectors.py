@@ -1,9 +1,8 @@
-import argparse
 import collections
 import copy
 import json
-import re
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -162,55 +161,6 @@ def test_selectors_reach_into_lists_and_dataclasses(tmp_path):
     assert live == {"items": [1, 0, 3], "settings": kinds.Settings(0, ["a"])}
 
 
-class Holder:
-    def __init__(self, part):
-        self.part = part
-
-
-def with_shared_settings(size, make=dict):
-    part = make(rate=size, tags=[size])
-    return {"holder": Holder(part), "config": make(rate=size, tags=part)}
-
-
-@pytest.mark.parametrize("make", [dict, kinds.Settings, argparse.Namespace])
-@pytest.mark.parametrize(
-    ("exclude", "tags"),
-    [("config", [1]), ("config/tags", [1]), ("config/tags/rate", [2]), ("config.*.rate", [2])],
-)
-def test_excluded_data_is_kept_and_reported_where_another_entry_holds_it(exclude, tags, make, tmp_path):
-    part = (live := with_shared_settings(1, make))["holder"].part
-    with pytest.warns(UserWarning, match="not as they were saved: holder/part"):
-        restored(live, with_shared_settings(2, make), tmp_path, exclude=[exclude])
-    assert live["holder"].part is part and part == make(rate=1, tags=tags)
-
-
-def test_excluded_data_that_is_as_it_was_saved_is_not_reported(tmp_path):
-    report = restored(with_shared_settings(1), with_shared_settings(1), tmp_path, exclude=["config"])
-    assert report == NOTHING_TO_REPORT
-
-
-@pytest.mark.parametrize("pair", [((1, 2), (3, 4)), (torch.float16, torch.float32), (re.ASCII, re.DOTALL)])
-def test_a_constant_is_restored_although_an_excluded_entry_has_the_same_one(pair, tmp_path):
-    live, saved = ({"config": {"kept": each}, "kept": each, "other": each} for each in pair)
-    with recordable.options(trusted=["re"]):
-        restored(live, saved, tmp_path, exclude=["config", "kept"])
-    assert live == {"config": {"kept": pair[0]}, "kept": pair[0], "other": pair[1]}
-
-
-def test_an_excluded_part_does_not_hold_back_the_whole_that_it_points_to(tmp_path):
-    live, saved = ({"config": {"rate": size, "part": {"rate": size}}} for size in (1, 2))
-    for each in (live, saved):
-        each["config"]["part"]["parent"] = each["config"]
-    assert restored(live, saved, tmp_path, exclude=["config/part"]) == NOTHING_TO_REPORT
-    assert (live["config"]["rate"], live["config"]["part"]["rate"]) == (2, 1)
-
-
-def test_an_excluded_object_does_not_hold_back_the_data_that_it_refers_to(tmp_path):
-    live = with_shared_settings(1)
-    assert restored(live, with_shared_settings(2), tmp_path, exclude=["holder"]) == NOTHING_TO_REPORT
-    assert live["holder"].part == {"rate": 2, "tags": [2]}
-
-
 def test_a_selector_inside_something_that_is_replaced_whole_raises(tmp_path):
     with pytest.raises(recordable.NotFoundError, match="extra/a"):
         restored({"extra": None}, {"extra": {"a": 1, "b": 2}}, tmp_path, only=["extra/a"])
@@ -219,3 +169,18 @@ def test_a_selector_inside_something_that_is_replaced_whole_raises(tmp_path):
 def test_leaving_out_an_item_that_the_target_lacks_never_shifts_the_others(tmp_path):
     with pytest.raises(recordable.MismatchError, match="items/0"):
         restored({"items": []}, {"items": [1, 2]}, tmp_path, only=["items/1"])
+
+
+def test_excluded_data_is_not_read(tmp_path):
+    np.savez(tmp_path / "data.npz", rows=np.ones(2))
+    with np.load(tmp_path / "data.npz") as closed:
+        live = {"step": 1, "data": closed}
+    assert restored(live, {"step": 2, "data": {}}, tmp_path / "exp", exclude=["data"]) == NOTHING_TO_REPORT
+    assert live["step"] == 2
+
+
+def test_a_generator_is_restored_although_excluded_settings_hold_it_too(tmp_path):
+    generators = [torch.Generator().manual_seed(seed) for seed in (1, 2)]
+    live, saved = ({"settings": {"generator": each}, "generator": each} for each in generators)
+    assert restored(live, saved, tmp_path, exclude=["settings"]) == NOTHING_TO_REPORT
+    assert generators[0].initial_seed() == 2

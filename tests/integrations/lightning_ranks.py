@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import torch.distributed as dist
@@ -32,6 +33,8 @@ def under_ddp():
     def trainer(*callbacks):
         return new_trainer(*callbacks, devices=2, strategy="ddp", max_steps=4)
 
+    pl.seed_everything(dist.get_rank(), verbose=False)
+    warnings.filterwarnings("error", ".*seed_everything")
     unbroken = outcome(fit(trainer(keeping_all("all", every_n_train_steps=1), EntrySaver())))
     loaded = recordable.load("entry")
     return {

@@ -192,6 +192,29 @@ def test_a_fit_that_early_stopping_ended_trains_to_its_end_without_that_callback
     assert epochs_after_a_stop() == 3
 
 
+@pytest.mark.skipif(pl.__version__ < "2.6", reason="EarlyStopping keeps no reason")
+def test_a_fit_that_a_threshold_ended_in_its_first_epoch_warns_too():
+    def threshold():
+        return pl.callbacks.EarlyStopping("val_loss", stopping_threshold=100)
+
+    start = fit(new_trainer(threshold(), keeping_all("all")), module=Scripted).checkpoint_callback
+    with pytest.warns(UserWarning, match="EarlyStopping had stopped"):
+        fit(new_trainer(threshold()), start=start.best_model_path, module=Scripted)
+
+
+def test_a_finished_fit_warns_that_it_does_not_average_its_weights_again():
+    class Unscheduled(Scripted):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    def averaging(*callbacks):
+        return new_trainer(pl.callbacks.StochasticWeightAveraging(0.01, 1), *callbacks, max_epochs=2)
+
+    start = fit(averaging(keeping_all("all")), module=Unscheduled).checkpoint_callback
+    with pytest.warns(UserWarning, match="averaged weights"):
+        fit(averaging(), start=start.best_model_path, module=Unscheduled)
+
+
 def test_a_hook_keeps_a_fit_stopped():
     class StaysStopped(pl.Callback):
         def on_train_start(self, trainer, module):

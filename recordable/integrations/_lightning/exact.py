@@ -39,6 +39,7 @@ def _note(trainer: Any, on_all_ranks: bool, is_in_handler: bool) -> dict[str, An
     ranks: list[Any] = [None] * trainer.world_size
     ranks[trainer.global_rank] = own = {
         "generators": read_generators(loops.training_loaders(trainer)),
+        "seed": _chosen_seed(),
         "metrics": {
             name: each.detach().cpu().clone() for name, each in metrics.items() if type(each) is Tensor
         },
@@ -49,7 +50,6 @@ def _note(trainer: Any, on_all_ranks: bool, is_in_handler: bool) -> dict[str, An
         "step": trainer.global_step,
         "place": place,
         "ranks": ranks,
-        "seed": _chosen_seed(),
         "unranked": monitors.unranked(trainer, place, metrics) if place else [],
         "stopped_early": monitors.has_stopped_early(trainer),
     }
@@ -82,9 +82,10 @@ def resuming(trainer: Any, pl: Any) -> AbstractContextManager[None]:
     place = note["place"]
     if place and continuation.has_nothing_left(trainer, place):
         _unused[trainer] = note
+        _warn_if_weights_are_not_averaged(trainer)
         return nullcontext()
     own, rest = _own_part(note["ranks"], trainer), None
-    _warn_of_a_new_seed(note)
+    _warn_of_a_new_seed(own or {})
     if place:
         metrics = (own or next(filter(None, note["ranks"])))["metrics"]
         rest = continuation.Continuation(trainer, place, metrics, pl)
@@ -108,8 +109,18 @@ def resuming(trainer: Any, pl: Any) -> AbstractContextManager[None]:
     return continuation.after_train_start(trainer, go_on, even_at_max_steps=bool(rest))
 
 
-def _warn_of_a_new_seed(note: dict[str, Any]) -> None:
-    if (seed := _chosen_seed()) and seed != note.get("seed", seed):
+def _warn_if_weights_are_not_averaged(trainer: Any) -> None:
+    """Lightning's callbacks put the average in the module in `on_train_end`, which such a fit does not call."""
+    kinds = {cls.__name__ for each in trainer.callbacks for cls in type(each).__mro__}
+    if kinds & {"WeightAveraging", "StochasticWeightAveraging"}:
+        warn(
+            "This fit has nothing left to do, so the module may not get the averaged weights that an unbroken one "
+            "ends with. Resume from an earlier checkpoint."
+        )
+
+
+def _warn_of_a_new_seed(own: dict[str, Any]) -> None:
+    if (seed := _chosen_seed()) and seed != own.get("seed", seed):
         warn(
             f"The checkpoint's RNG state replaces that of seed_everything({seed}). To go on with the new seed, "
             f"set checkpoint[{KEY!r}] = None in on_load_checkpoint."

@@ -79,7 +79,9 @@ def warn_of_unranked(names: list[str]) -> None:
 def has_stopped_early(trainer: Any) -> bool:
     """`should_stop` is not in Lightning's checkpoint, and `max_time` sets it too."""
     return bool(trainer.should_stop) and any(
-        each.stopped_epoch or each.wait_count >= max(each.patience, 1)
+        each.stopped_epoch
+        or each.wait_count >= max(each.patience, 1)
+        or getattr(each, "stopping_reason_message", None)  # Before Lightning 2.6, epoch 0 leaves no trace.
         for each in trainer.early_stopping_callbacks
     )
 

@@ -28,7 +28,7 @@ _CLASSES = {full_classname(cls): cls for cls in (DictConfig, ListConfig)}
 class ConfigCodec(Codec):
     tag = "omegaconf.config"
     types = (DictConfig, ListConfig)
-    takes_subclasses = True
+    takes_subclasses = is_config = True
     checks_ties = True  # A part that a module holds is also stored inside the whole.
 
     def folder(self, obj: Any) -> Folder:

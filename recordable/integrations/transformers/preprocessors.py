@@ -12,7 +12,7 @@ from transformers.image_processing_base import ImageProcessingMixin
 from recordable.codecs.python.registered import Converter
 from recordable.engine.codec import Unstorable
 from recordable.engine.registry import add
-from recordable.format.records import Tagged
+from recordable.format.records import Node, Tagged
 from recordable.integrations._entries import EntryCodec
 from recordable.integrations.tokenizers import Backend
 from recordable.integrations.transformers import private
@@ -37,6 +37,18 @@ class PreprocessorCodec(EntryCodec):
             return name == "deprecation_warnings"  # Those that it has given already.
         is_config = isinstance(live, transformers.PretrainedConfig | transformers.GenerationConfig)
         return is_config and name in (private.HASH_OF_THIS_PROCESS, *private.ORIGIN_OF_A_CONFIG)
+
+    def comes_to(self, live: Any, name: Hashable, stored: Node) -> bool:
+        """A classifier's first loss notes the kind of its labels, and `Seq2SeqTrainer` writes the defaults in."""
+        if vars(live).get(name) is not None:
+            return False
+        if isinstance(live, transformers.GenerationConfig):
+            return (name, stored) in private.generation_defaults(live).items()
+        return (
+            isinstance(live, transformers.PretrainedConfig)
+            and name == "problem_type"
+            and (stored == "regression") == (live.num_labels == 1)
+        )
 
 
 class SentencePieceCodec(Converter):

@@ -19,6 +19,7 @@ HASH_OF_THIS_PROCESS = "_original_object_hash"
 ORIGIN_OF_A_CONFIG = (
     "_name_or_path",
     "_commit_hash",
+    "_from_model_config",
     "transformers_version",
     "architectures",
     "dtype",
@@ -109,3 +110,8 @@ def _forwards(cls: type) -> Iterator[Any]:
         while inspect.isfunction(forward):
             yield forward
             forward = getattr(forward, "__wrapped__", None)
+
+
+def generation_defaults(config: Any) -> dict[str, Any]:
+    """What None stands for in a `GenerationConfig`. In transformers 4, the attributes start with these values."""
+    return dict(getattr(config, "_get_default_generation_params", dict)())

@@ -243,8 +243,40 @@ def test_other_callbacks_begin_with_the_restored_model(tmp_path):
     assert watcher.seen == parts.digest(recordable.load(tmp_path, at="model"))
 
 
-def test_an_ordinary_resume_gives_no_warning(tmp_path):
-    crash(build(tmp_path), 5)
+def classifier(folder, **config):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes, **config))
+    rows = parts.data().add_column("label", [0, 1] * 12)
+    return build(folder, parts={"model": model, "train_dataset": rows, "data_collator": None})
+
+
+def translator(folder, **generation):
+    sizes = {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(vocab_size=16, decoder_start_token_id=0, **sizes)
+    )
+    model.generation_config.update(**generation)
+    changes = parts.settings(folder, predict_with_generate=True, eval_strategy="steps", eval_steps=4)
+    rows = [{"input_ids": row[:4], "labels": row[:4]} for row in parts.rows(8)]
+    return mixed(transformers.Seq2SeqTrainer)(
+        model,
+        transformers.Seq2SeqTrainingArguments(**changes),
+        train_dataset=rows,
+        eval_dataset=rows[:1],
+        compute_metrics=lambda _: {},
+    )
+
+
+@pytest.mark.parametrize("job", [build, classifier, translator])
+def test_an_ordinary_resume_gives_no_warning(tmp_path, job):
+    crash(job(tmp_path), 5)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        build(tmp_path).train(True)
+        crash(job(tmp_path), 5)
     assert [each.message for each in caught if each.category is UserWarning] == []
+
+
+def test_a_setting_that_the_script_no_longer_makes_is_warned_of(tmp_path):
+    crash(translator(tmp_path, num_beams=2), 5)
+    with pytest.warns(UserWarning, match="not as they were saved: model/generation_config"):
+        crash(translator(tmp_path), 5)
