@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import warnings
 import zipfile
 
 import keras
@@ -192,6 +193,21 @@ def test_trust_and_aliases_apply_to_the_names_in_the_file(tmp_path):
     with pytest.raises(recordable.UntrustedError, match=r"json\.dumps"):
         recordable.load(tmp_path)
     assert recordable.load(tmp_path, aliases={"json.dumps": parts.halved}).layers[1].function is parts.halved
+
+
+def relu(x):
+    return x / 2
+
+
+def test_a_function_with_the_name_of_one_of_keras_is_never_loaded_as_that(tmp_path):
+    saved = sequential(keras.layers.Activation(relu))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        recordable.save({"model": saved}, tmp_path)
+    if any(each.category is UserWarning for each in caught):
+        with pytest.raises(recordable.RebuildError, match="cannot tell its two relu apart"):
+            recordable.load(tmp_path)
+    else:
+        assert predictions(recordable.load(tmp_path)["model"]) == predictions(saved)
 
 
 def test_a_file_with_a_name_that_its_record_does_not_declare_is_refused(monkeypatch, tmp_path):

@@ -6,6 +6,7 @@ trust and aliases apply to them, and are handed to Keras as `custom_objects`.
 
 from __future__ import annotations
 
+import inspect
 import json
 import sys
 import warnings
@@ -16,6 +17,7 @@ import keras
 
 from recordable.engine.codec import Unstorable
 from recordable.errors import UntrustedError
+from recordable.integrations.keras.private import all_layers
 from recordable.names import importable_name, package_of
 from recordable.trust.allowlist import allow, is_allowlisted
 
@@ -24,6 +26,7 @@ _FAMILIES = (
     "activations|constraints|dtype_policies|initializers|layers|losses|metrics|ops|optimizers|quantizers|"
     "regularizers"
 )
+_HOLD_FUNCTIONS = ("activation", "recurrent_activation", "function")
 _NOT_FOR_MODELS = "TorchModuleWrapper|TFSMLayer|JaxLayer|FlaxLayer|get|serialize|deserialize"
 
 allow(
@@ -71,6 +74,7 @@ def describe(obj: Any) -> tuple[Any, dict[str, Any]]:
         first_line = str(error).strip().partition("\n")[0]
         raise Unstorable(f"Keras cannot write its config ({first_line})") from error
     custom: dict[str, Any] = {}
+    functions = _own_functions(obj)
     for symbol in _symbols(config):
         if symbol.name == "__lambda__":
             raise Unstorable("it holds a lambda")
@@ -79,12 +83,34 @@ def describe(obj: Any) -> tuple[Any, dict[str, Any]]:
         if package_of(symbol.module or "") == "keras":
             raise Unstorable(f"Keras cannot rebuild its {symbol.name} in safe mode")
         module = sys.modules.get("__main__" if symbol.module in (None, "builtins") else str(symbol.module))
-        found = keras.saving.get_registered_object(symbol.key) or getattr(module, symbol.name, None)
+        held = [each for each in functions if symbol.module == "builtins" and each.__name__ == symbol.name]
+        found = keras.saving.get_registered_object(symbol.key) or (
+            held[0] if held else getattr(module, symbol.name, None)
+        )
         if found is None or importable_name(found) is None:
             raise Unstorable(f"{symbol.name} cannot be imported by its name")
         if custom.setdefault(symbol.key, found) is not found:
             raise Unstorable(f"Keras cannot tell its two {symbol.name} apart")
+    if passed_over := [each.__name__ for each in functions if _is_passed_over(each, custom)]:
+        raise Unstorable(f"Keras cannot tell its two {passed_over[0]} apart")
     return config, custom
+
+
+def _own_functions(obj: Any) -> list[Any]:
+    """The user's, in Keras' layers or as a loss. Before version 3.16, a config has their names but no modules."""
+    layers = all_layers(obj) if isinstance(obj, keras.Layer) else []
+    stock = (each for each in layers if package_of(type(each).__module__) == "keras")
+    held = [vars(layer).get(name) for layer in stock for name in _HOLD_FUNCTIONS]
+    held += keras.tree.flatten(getattr(obj, "loss", None))
+    return [
+        each for each in held if inspect.isfunction(each) and package_of(each.__module__ or "") != "keras"
+    ]
+
+
+def _is_passed_over(function: Any, custom: Mapping[str, Any]) -> bool:
+    """Whether Keras would load another function of its name in its place."""
+    name = keras.saving.get_registered_name(function)
+    return function not in custom.values() and (name in custom or _is_built_in(name))
 
 
 def _is_built_in(function: str) -> bool:
