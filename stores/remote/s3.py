@@ -50,7 +50,12 @@ class S3Driver(BucketDriver):
 
     def split(self, path: str) -> tuple[str, str]:
         bucket, key, _ = self.fs.split_path(path)  # an access point's name holds a slash
-        return bucket, key
+        # Older releases of s3fs drop the slash at the end of a folder's placeholder.
+        return bucket, key + "/" if key and path.endswith("/") and not key.endswith("/") else key
+
+    def remove_file(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._call("delete_object", path)
 
     def keys(self, bucket: str, prefix: str, *, deep: bool, page_size: int) -> Iterator[str]:
         query = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": page_size}

@@ -20,9 +20,13 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from fsspec.asyn import get_loop
+from fsspec.asyn import get_loop, reset_lock
 
 from stores import system
+
+if hasattr(os, "register_at_fork"):
+    # The loop's thread does not survive a fork. Older releases of fsspec would wait for it for ever.
+    os.register_at_fork(after_in_child=reset_lock)
 
 
 class StalledError(Exception):

@@ -170,8 +170,12 @@ def test_another_clients_changes_are_seen_at_once(cloud, root):
 
 
 def test_placeholders_are_folders(cloud, root):
+    fs, (bucket, _, key) = client(cloud), root.path.partition("/")
     for name in ["", "empty/", "full/", "full/file"]:
-        client(cloud).pipe_file(f"{root.path}/{name}", b"")
+        if hasattr(fs, "call_s3"):  # Older releases of s3fs would strip the slash.
+            fs.call_s3("put_object", Bucket=bucket, Key=f"{key}/{name}")
+        else:
+            fs.pipe_file(f"{root.path}/{name}", b"")
     assert [*root.walk()] == [Entry("empty", True), Entry("full", True), Entry("full/file", False)]
     with pytest.raises(FileNotFoundError):
         root.store.stat((root / "empty").path)
@@ -206,7 +210,7 @@ def test_gcs_joins_more_parts_than_one_request_takes(gcs_place, monkeypatch):
 
 
 def test_the_class_that_gcsfs_gives_its_users_works_and_knows_the_kinds_of_bucket(gcs_place, monkeypatch):
-    from gcsfs.extended_gcsfs import ExtendedGcsFileSystem
+    ExtendedGcsFileSystem = pytest.importorskip("gcsfs.extended_gcsfs").ExtendedGcsFileSystem
 
     # With a plain HTTP endpoint, it takes every bucket for a flat one without asking Google.
     monkeypatch.setattr(fsspec, "filesystem", lambda scheme, **options: ExtendedGcsFileSystem(**options))
