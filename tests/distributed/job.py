@@ -9,6 +9,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from tests.distributed.old_torch import HAS_FSDP_ON_CPU
+
 
 class Net(nn.Module):
     def __init__(self):
@@ -28,7 +30,7 @@ class Net(nn.Module):
 
 def _fully_sharded(model, mesh=None):
     mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
-    fully_shard(model.block, mesh=mesh)
+    fully_shard(model.block, mesh=mesh, reshard_after_forward=HAS_FSDP_ON_CPU)
     return fully_shard(model, mesh=mesh)
 
 

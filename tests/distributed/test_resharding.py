@@ -12,6 +12,7 @@ import recordable
 from stores.local import LocalStore
 from tests.distributed import job
 from tests.distributed.launch import on_ranks
+from tests.distributed.old_torch import HAS_FSDP_ON_CPU
 
 
 def train_and_save(layout, where, options=None):
@@ -45,7 +46,13 @@ def on(size, function, *arguments):
         (1, "fsdp", 2, "ddp"),
         (0, "plain", 2, "fsdp"),
         (2, "ddp", 3, "fsdp"),
-        (4, "hybrid", 4, "fsdp+tp"),
+        pytest.param(
+            4,
+            "hybrid",
+            4,
+            "fsdp+tp",
+            marks=pytest.mark.skipif(not HAS_FSDP_ON_CPU, reason="gloo cannot average"),
+        ),
         (4, "fsdp+tp", 3, "fsdp"),
     ],
 )
@@ -74,19 +81,24 @@ def test_two_ranks_save_to_a_bucket_and_three_restore(request, store):
     assert on_ranks(3, restore_and_train, "fsdp", place.url, place.options) == [saved] * 3
 
 
+def placed(whole, mesh, placements):
+    """Each rank cuts its own part out, since not every gloo can scatter these."""
+    return DTensor.from_local(whole.clone(), mesh, [Replicate()] * mesh.ndim).redistribute(mesh, placements)
+
+
 def every_placement(where):
     mesh = init_device_mesh("cpu", (2, 2))
     choices = [Replicate(), Shard(0), Shard(1), Shard(2)]
     placements = [(first, second) for first in choices for second in choices]
     whole = torch.arange(15.0).view(5, 1, 3).bfloat16()
-    saved = [distribute_tensor(whole, mesh, each, src_data_rank=None) for each in placements]
+    saved = [placed(whole, mesh, each) for each in placements]
     recordable.save(saved, where, distributed=True)
     for shift in (1, 6):
         moved = placements[shift:] + placements[:shift]
-        live = [distribute_tensor(whole * 0, mesh, each, src_data_rank=None) for each in moved]
+        live = [placed(whole * 0, mesh, each) for each in moved]
         recordable.restore(live, where, distributed=True)
         for tensor, placement in zip(live, moved, strict=True):
-            expected = distribute_tensor(whole, mesh, placement, src_data_rank=None)
+            expected = placed(whole, mesh, placement)
             assert torch.equal(tensor.to_local(), expected.to_local()), placement
     return whole
 
@@ -101,7 +113,7 @@ def traffic(where, saves):
     """How many bytes this rank writes or reads of a state with 24 MiB sharded and 12 MiB replicated."""
     mesh, sizes = init_device_mesh("cpu", (dist.get_world_size(),)), []
     torch.manual_seed(0)
-    sharded = {"sharded": distribute_tensor(torch.rand(6144, 1024), mesh, [Shard(0)], src_data_rank=None)}
+    sharded = {"sharded": distribute_tensor(torch.rand(6144, 1024), mesh, [Shard(0)])}
     write, read = LocalStore.write, LocalStore.read
     LocalStore.write = lambda *arguments: sizes.append(arguments[2]) or write(*arguments)
     LocalStore.read = lambda *arguments: sizes.extend(map(len, arguments[3])) or read(*arguments)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import recordable
+import recordable.distributed.group
 from recordable import Run
 from stores.local import LocalStore
 from tests.distributed import job
@@ -257,3 +258,16 @@ def test_every_rank_finds_a_best_step_that_only_the_mirror_has(tmp_path):
     assert (
         on_ranks(2, best_on_a_new_machine, tmp_path / "second", tmp_path / "far") == [([1, 4], {"n": 1})] * 2
     )
+
+
+def close_right_after_talking(times):
+    answers = []
+    for _ in range(times):
+        group = recordable.distributed.group.ProcessGroup()
+        answers.append(group.on_rank0(dist.get_rank))
+        group.close()
+    return answers
+
+
+def test_closing_a_group_does_not_deadlock_with_its_threads():
+    assert on_ranks(3, close_right_after_talking, 40) == [[0] * 40] * 3

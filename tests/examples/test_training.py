@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import recordable
+from tests.distributed.old_torch import HAS_FSDP_ON_CPU
 from tests.processes import ROOT, run
 
 
@@ -22,6 +23,7 @@ def test_the_demo_resumes_bit_for_bit(request, tmp_path, store):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.skipif(not HAS_FSDP_ON_CPU, reason="the example needs FSDP2 on the CPU")
 def test_a_torchrun_job_whose_rank_is_killed_restarts_and_ends_bit_identical(tmp_path):
     def torchrun(*arguments):
         launcher = "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --local-addr 127.0.0.1"

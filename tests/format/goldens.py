@@ -16,6 +16,8 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from packaging.version import Version
+
 import recordable
 from recordable.engine import registry
 from tests.codecs.likeness import assert_same
@@ -52,15 +54,20 @@ NEEDS = {
     "transformers": ["transformers"],
     "unplugged": ["gymnasium", "stable_baselines3"],
 }
-OF_TRANSFORMERS_5 = ("sentencepiece", "transformers")
-"""They name classes and use features that transformers 4 lacks."""
+LEAST_VERSIONS = {
+    "keras": ("keras", "3.15"),
+    "sentencepiece": ("transformers", "5"),
+    "transformers": ("transformers", "5"),
+}
+"""These cases name classes or settings that earlier releases of the package lack."""
 
 
 def lacking(name):
     """The first package that a case needs and that is not installed."""
     missing = next((package for package in NEEDS.get(name, ()) if not find_spec(package)), None)
-    is_too_old = not missing and name in OF_TRANSFORMERS_5 and version("transformers") < "5"
-    return "transformers 5" if is_too_old else missing
+    package, least = LEAST_VERSIONS.get(name, (None, None))
+    is_too_old = not missing and package and Version(version(package)) < Version(least)
+    return f"{package} {least}" if is_too_old else missing
 
 
 def case(name):

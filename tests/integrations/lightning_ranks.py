@@ -11,6 +11,7 @@ import torch.multiprocessing
 from torch.distributed.fsdp import fully_shard
 
 import recordable
+import tests.distributed.old_torch  # noqa: F401
 from tests.integrations.exact_fits import Averaging, Dropping, fit, keeping_all, new_trainer, outcome
 from tests.integrations.models.lightning_parts import pl
 

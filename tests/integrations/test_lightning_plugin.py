@@ -332,9 +332,6 @@ def test_each_rank_of_ddp_resumes_with_its_own_generators():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on the CPU"
-)
 def test_model_parallel_checkpoints_are_folders_that_resume_exactly_and_are_pruned():
     on_two_ranks("model parallel", "pytorch_lightning")
     for name in ("sharded", "whole", "adopted"):

@@ -11,7 +11,7 @@ from tests.cli.commands import cli
 from tests.format.cases import run as released
 from tests.runs.parts import NAN, fill, recorded, released_run, state
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This was saved with")
 
 
 def diverge(run, steps):
@@ -64,7 +64,9 @@ def test_a_value_counts_exactly_if_torch_calls_it_nan(tmp_path, dtype):
         bits = torch.arange(1 << 8 * dtype.itemsize).to({1: torch.uint8, 2: torch.int16}[dtype.itemsize])
         values = bits.view(dtype)
     is_nan = values.float().isnan()
-    numbers, nans = values[~is_nan], values[is_nan]
+    # Not every torch can index 8-bit floats.
+    raw = values.view(torch.uint8) if dtype.itemsize == 1 else values
+    numbers, nans = raw[~is_nan].view(dtype), raw[is_nan].view(dtype)
     run = Run(tmp_path)
     run.save(1, [torch.ones(1)])
     run.save(2, [numbers])

@@ -38,7 +38,7 @@ from tests.runs.parts import (
 )
 from tests.servers import Fault, proxy
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This was saved with")
 
 BEST = {"keep_last": 1, "keep_best": 1, "metric": "loss", "mode": "min"}
 
@@ -353,7 +353,6 @@ def test_a_run_is_not_its_own_mirror(disk):
 
 
 @pytest.mark.parametrize("is_copied", [False, True])
-@pytest.mark.filterwarnings("ignore:This was saved with")
 def test_a_released_run_gets_a_mirror_and_an_id(disk, far, is_copied):
     released_run(disk)
     if is_copied:

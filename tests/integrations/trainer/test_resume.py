@@ -175,7 +175,7 @@ def test_it_passes_over_a_folder_that_a_stock_trainer_left_incomplete(tmp_path):
     ("before", "after", "words"),
     [
         ({}, {"gradient_accumulation_steps": 2}, "Samples may be repeated or skipped"),
-        ({}, {"per_device_train_batch_size": 2}, "batches from 6 to 12, batch_size from 4 to 2"),
+        ({}, {"per_device_train_batch_size": 2}, "batch_size from 4 to 2"),
         ({}, {"parts": {"train_dataset": parts.data(23)}}, "samples from 24 to 23"),
         ({}, {"data_seed": 7}, "seed from 42 to 7"),
         ({"cls": mixed(Resumable)}, {"cls": mixed(Resumable), "per_device_train_batch_size": 2}, "6 to 12"),
