@@ -58,6 +58,11 @@ def s3_server():
 
 
 @pytest.fixture
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def local_place(tmp_path):
     return servers.Place(str(tmp_path / "place" / "exp"))
 

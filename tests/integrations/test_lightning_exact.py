@@ -29,20 +29,18 @@ from tests.integrations.exact_fits import (
 )
 from tests.integrations.models.lightning_parts import CheckpointIO, pl
 
-pytestmark = pytest.mark.filterwarnings(
-    "error:.*(unbroken|ResumableLoader|being accumulated|misses one step|seed_everything|no batches left)",
-    "ignore:.*does not have many workers",
-    "ignore:.*sampler has shuffling enabled",
-    "ignore:Checkpoint directory",
-    "ignore:Be aware that when using `ckpt_path`",
-    "ignore:ReduceLROnPlateau conditioned",
-    "ignore:'set_vital' is deprecated",
-)
-
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = [
+    pytest.mark.usefixtures("in_an_empty_folder"),
+    pytest.mark.filterwarnings(
+        "error:.*(unbroken|ResumableLoader|being accumulated|misses one step|seed_everything|no batches left)",
+        "ignore:.*does not have many workers",
+        "ignore:.*sampler has shuffling enabled",
+        "ignore:Checkpoint directory",
+        "ignore:Be aware that when using `ckpt_path`",
+        "ignore:ReduceLROnPlateau conditioned",
+        "ignore:'set_vital' is deprecated",
+    ),
+]
 
 
 def check_every_checkpoint(loader, when, arguments, module=Dropping, callbacks=list):

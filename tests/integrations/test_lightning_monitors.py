@@ -15,21 +15,19 @@ import torchmetrics
 from tests.integrations.exact_fits import Averaging, Dropping, Saving, fit, keeping_all, new_trainer, outcome
 from tests.integrations.models.lightning_parts import pl
 
-pytestmark = pytest.mark.filterwarnings(
-    "error:.*(unbroken|ResumableLoader|misses one step|had not yet ranked|EarlyStopping had)",
-    "ignore:.*does not have many workers",
-    "ignore:.*sampler has shuffling enabled",
-    "ignore:Checkpoint directory",
-    "ignore:Be aware that when using `ckpt_path`",
-    "ignore:ReduceLROnPlateau conditioned",
-    "ignore:The ``compute`` method",
-    "ignore:'set_vital' is deprecated",
-)
-
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = [
+    pytest.mark.usefixtures("in_an_empty_folder"),
+    pytest.mark.filterwarnings(
+        "error:.*(unbroken|ResumableLoader|misses one step|had not yet ranked|EarlyStopping had)",
+        "ignore:.*does not have many workers",
+        "ignore:.*sampler has shuffling enabled",
+        "ignore:Checkpoint directory",
+        "ignore:Be aware that when using `ckpt_path`",
+        "ignore:ReduceLROnPlateau conditioned",
+        "ignore:The ``compute`` method",
+        "ignore:'set_vital' is deprecated",
+    ),
+]
 
 
 def no_batches_left():

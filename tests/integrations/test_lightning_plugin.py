@@ -21,18 +21,16 @@ from tests.integrations.exact_fits import Dropping, fit, new_trainer, outcome
 from tests.integrations.models.lightning_parts import CheckpointIO, Classifier, batches, pl
 from tests.integrations.models.replay import digest
 
-pytestmark = pytest.mark.filterwarnings(
-    "error:Saved without",
-    "ignore:.*does not have many workers",
-    "ignore:.*sampler has shuffling enabled",
-    "ignore:Checkpoint directory",
-    "ignore:This checkpoint has no RNG state",
-)
-
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = [
+    pytest.mark.usefixtures("in_an_empty_folder"),
+    pytest.mark.filterwarnings(
+        "error:Saved without",
+        "ignore:.*does not have many workers",
+        "ignore:.*sampler has shuffling enabled",
+        "ignore:Checkpoint directory",
+        "ignore:This checkpoint has no RNG state",
+    ),
+]
 
 
 def saver(**arguments):

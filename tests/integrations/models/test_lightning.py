@@ -25,12 +25,10 @@ from tests.integrations.models.lightning_parts import (
 )
 from tests.integrations.models.replay import FORMS, digest, keys_of, replay, wrapped
 
-pytestmark = pytest.mark.filterwarnings("error:Saved without", "ignore:.*does not have many workers")
-
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = [
+    pytest.mark.usefixtures("in_an_empty_folder"),
+    pytest.mark.filterwarnings("error:Saved without", "ignore:.*does not have many workers"),
+]
 
 
 @pytest.fixture(scope="module")
