@@ -26,7 +26,7 @@ class SharedExclusions:
 
     def note(self, live: object, path: TreePath) -> None:
         """Note that the match has come to a live object by this path."""
-        if homes := [each for each in self._homes.get(id(live), ()) if each != path]:
+        if id(live) in self._homes and (homes := [each for each in self._homes[id(live)] if each != path]):
             self._other_places[path] = homes
 
     def covers(self, path: TreePath) -> bool:

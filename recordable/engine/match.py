@@ -94,6 +94,7 @@ class TreeMatcher:
 
     def match_all(self, targets: Sequence[tuple[object, Node]]) -> RestorePlan:
         with uncollected():
+            # A survey may have replaced the selection since this matcher was made.
             self._exclusions = SharedExclusions(self.scope.selection, targets[0][0])
             for index, (live, node) in enumerate(targets):  # Selectors are for the first alone.
                 self._targets.append(live)

@@ -6,6 +6,7 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -45,7 +46,7 @@ class StockFolder:
 
     path: str
 
-    @property
+    @cached_property
     def trainer_state(self) -> Any:
         return json.loads(Path(self.path, TRAINER_STATE_NAME).read_bytes())
 
