@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 MAIN = ("__main__", "__mp_main__")
+STORED_PACKAGE = "recordable_code_"
+"""With a digest after it, the package that the code from a checkpoint runs in. It is no part of a stored name."""
 
 
 def script_name() -> str:
@@ -28,7 +30,17 @@ def module_name(obj: Any) -> str:
         return "numpy"  # Its functions say so themselves only from NumPy 2.2 on.
     if module == "pathlib._local":  # Only Python 3.13 has its classes there.
         return "pathlib"
-    return script_name() if module in MAIN else str(module)
+    return script_name() if module in MAIN else without_stored_package(str(module))
+
+
+def without_stored_package(module: str) -> str:
+    return module.partition(".")[2] if module.startswith(STORED_PACKAGE) else module
+
+
+def stored_package_of(obj: object) -> str | None:
+    """The package of a class or function whose code came from a checkpoint."""
+    package = package_of(str(getattr(obj, "__module__", "")))
+    return package if package.startswith(STORED_PACKAGE) else None
 
 
 def full_classname(cls: type) -> str:

@@ -26,6 +26,7 @@ class Options:
     aliases: Aliases = dataclasses.field(default_factory=dict)
     provide: Mapping[PathSpec, object] = dataclasses.field(default_factory=dict)
     allow_pickle: bool = False
+    allow_code: bool = False
     device: Device | None = None
     mmap: bool = False
     metadata: Mapping[str, object] | None = None
@@ -33,12 +34,14 @@ class Options:
     pickle_fallback: bool = False
     nested_pickle_fallback: bool = False
     """For a save into the folder that a user's own `save` was given, which is part of the save around it."""
+    code: bool | None = None
+    """If None, only the code that came from a checkpoint is stored again."""
     storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     progress: bool = True
 
 
 _DEFAULTS = Options()
-_SWITCHES = ("allow_pickle", "mmap", "replace", "pickle_fallback", "progress")
+_SWITCHES = ("allow_pickle", "allow_code", "mmap", "replace", "pickle_fallback", "code", "progress")
 _enclosing: ContextVar[Options] = ContextVar("options", default=_DEFAULTS)
 
 
@@ -55,11 +58,13 @@ def options(
     aliases: Aliases | None = None,
     provide: Mapping[PathSpec, object] | None = None,
     allow_pickle: bool | None = None,
+    allow_code: bool | None = None,
     device: Device | None = None,
     mmap: bool | None = None,
     metadata: Mapping[str, object] | None = None,
     replace: bool | None = None,
     pickle_fallback: bool | None = None,
+    code: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: bool | None = None,
 ) -> Iterator[None]:
@@ -73,11 +78,13 @@ def options(
         aliases: New names, or the classes themselves, for stored names.
         provide: Values, by path, for the gaps: what was left out when saving, such as a lambda.
         allow_pickle: Load pickled parts, which can run any code.
+        allow_code: Run the source that was stored with `code=True`, in place of this program's. It can do anything.
         device: Put every tensor on this device, rather than where it was saved.
         mmap: Map local tensors copy-on-write instead of reading them. This skips their checksums.
         metadata: JSON values that `inspect` returns without loading anything.
         replace: Allow overwriting a checkpoint whose root has another class, and drop its entries in silence.
         pickle_fallback: Store with cloudpickle the values that cannot be stored otherwise.
+        code: Also store the source of your own modules that the classes need, and a requirements.txt.
         storage_options: Passed to the fsspec file system of a URL.
         progress: If false, hide the progress bar.
 
@@ -98,11 +105,13 @@ def options(
         aliases=aliases,
         provide=provide,
         allow_pickle=allow_pickle,
+        allow_code=allow_code,
         device=device,
         mmap=mmap,
         metadata=metadata,
         replace=replace,
         pickle_fallback=pickle_fallback,
+        code=code,
         storage_options=storage_options,
         progress=progress,
     )

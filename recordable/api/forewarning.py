@@ -33,6 +33,13 @@ class Forewarnings:
             )
         if cautions := self._new(dict.fromkeys(context.cautions)):
             warn(f"A resume from this save will not be exact: {listed(cautions, '; ')}.")
+        if external := self._new(context.external):
+            warn(
+                f"The checkpoint does not hold the files that {listed(external)} may read, "
+                "just their paths. `verify` does not check them, so keep them in place and unchanged."
+            )
+        if shortfalls := self._new(context.code_shortfalls):
+            warn(f"The stored code is not all that runs here: {listed(shortfalls, '; ')}.")
         if lost := self._new(name for name, each in context.classes.items() if not is_findable(each)):
             warn(
                 f"`load` will not find {listed(lost)} under that name, and will need it in `aliases=`. Define a "

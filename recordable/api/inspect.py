@@ -10,6 +10,7 @@ from typing import Any
 from recordable.api.open import read
 from recordable.checkpoint.handle import Checkpoint
 from recordable.format import layout
+from recordable.format.manifest import Provenance
 from recordable.logs import human_size
 from recordable.outline.build import outline
 from recordable.outline.draw import Line, counted, draw, labelled
@@ -40,6 +41,10 @@ class Description:
     pickled: list[str]
     files: Mapping[str, int]
     """The size of each file."""
+    provenance: Mapping[str, Any]
+    """`commit`, `dirty`, `script` and `python`, each None if it is not known."""
+    external: list[str]
+    """The paths of the values that depend on files outside the checkpoint."""
     _text: str = field(default="", compare=False)
 
     def __repr__(self) -> str:
@@ -82,6 +87,8 @@ def overview(checkpoint: Checkpoint) -> Overview:
         gaps=list(manifest.gaps),
         pickled=list(manifest.pickled),
         files={path: info.size for path, info in manifest.files.items()},
+        provenance=(manifest.provenance or Provenance())._asdict(),
+        external=list(manifest.external),
         _text="\n".join([*map(str, tree), "", *(labelled(label) + text for label, text in notes)]),
     )
     return Overview(description, root, tree, notes, untrusted, ranks)
@@ -105,10 +112,22 @@ def _notes(
         yield "step", [", ".join([str(run.step), *metrics])]
     described = (f"{key}: {value!r}" for key, value in manifest.metadata.items())
     yield "metadata", [shortened(each, _LONGEST_VALUE) for each in described]
+    yield "program", [_program(manifest.provenance or Provenance())]
+    if manifest.code:
+        modules = sum(path.startswith(f"{layout.CODE}/") and path.endswith(".py") for path in manifest.files)
+        lacks = [f"without {name}" for name in manifest.code.without]
+        yield "code", [f"{counted(modules, 'module')} in {layout.CODE}/", *lacks]
     yield "packages", [", ".join(f"{name} {version}" for name, version in packages.items())]
     yield "gaps", manifest.gaps
     yield "pickled", manifest.pickled
+    yield "external", manifest.external
     yield "needs trust", untrusted
+
+
+def _program(provenance: Provenance) -> str:
+    commit, dirty, script, python = provenance
+    at = commit and f"commit {commit[:12]}" + " with uncommitted changes" * bool(dirty)
+    return ", ".join(filter(None, [script, at, python and f"Python {python}"]))
 
 
 def inspect(where: Where, *, storage_options: Mapping[str, Any] | None = None) -> Description:
@@ -120,7 +139,7 @@ def inspect(where: Where, *, storage_options: Mapping[str, Any] | None = None) -
 
     Returns:
         A description with `created`, `size`, `files`, `metadata`, `step`, `metrics`, `classes`, `packages`,
-        `gaps` and `pickled`. It prints as the tree that `recordable show` prints.
+        `gaps`, `pickled`, `provenance` and `external`. It prints as the tree that `recordable show` prints.
 
     Raises:
         NotFoundError: The folder holds no checkpoint.

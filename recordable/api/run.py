@@ -19,7 +19,7 @@ from recordable.api.run_writer import RunWriter
 from recordable.check import hooks
 from recordable.data.rng import RngState
 from recordable.distributed import collective_for
-from recordable.distributed.collective import Collective, world_size
+from recordable.distributed.collective import Collective, rank, world_size
 from recordable.engine.builder import Fields, replace_node
 from recordable.engine.codec import Codec, Encoder
 from recordable.engine.encoder import Content
@@ -29,6 +29,8 @@ from recordable.format import layout, strict_json
 from recordable.logs import warn
 from recordable.paths import PathSpec, Rule
 from recordable.plugins import load_core_plugins
+from recordable.provenance.repository import provenance
+from recordable.provenance.running import read_own_modules
 from recordable.runs.catalog import Catalog, Which
 from recordable.runs.history import History
 from recordable.runs.ledger import Ledger
@@ -58,6 +60,7 @@ class Run:
         interval: The time between saves that `due` goes by, in seconds or as a `timedelta`.
         background: Save asynchronously: return once the state is copied, and write it on another thread.
         reuse: Link, or copy inside the bucket, the files that are the same as in the previous step.
+        code: Store with each step the source of your own modules that its classes need, as this job runs it.
         distributed: Whether all `torch.distributed` ranks call `save`, `resume`, `due` and `preempted`
             together. A job of several ranks has to say.
         storage_options: Passed to the fsspec file system of a URL.
@@ -89,10 +92,11 @@ class Run:
         interval: float | timedelta | None = None,
         background: bool = False,
         reuse: bool = True,
+        code: bool | None = None,
         distributed: bool | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        check_switches(background=background, reuse=reuse, distributed=distributed)
+        check_switches(background=background, reuse=reuse, code=code, distributed=distributed)
         retention = self._rules_class(keep_last, keep_best, keep_every, metric, mode)
         self._schedule = Schedule(interval, counts=hooks.IS_CHECKED)
         storage_options = resolve(storage_options=storage_options).storage_options
@@ -108,6 +112,10 @@ class Run:
         self._writer = RunWriter(folder, self._ledger, self._mirror, failures, background, reuse)
         self._distributed, self._has_saved = distributed, False
         self._check_told()
+        self._code = code
+        read_own_modules()
+        if not distributed or rank() == 0:
+            provenance()  # Now, before anyone commits or edits under the running job.
         self._preemption: Preemption | None = None
         self._forewarnings = Forewarnings()
         self._as_built: AsBuilt | None = None
@@ -293,7 +301,8 @@ class Run:
         collective, request = self._collective(), functools.partial(_checked, step, metrics or {})
         note = self._as_built.note(state) if self._as_built else {}
         content = Content(state, generators=RngState(), settings=note)
-        context = self._writer.save(request, content, resolve(replace=True, metadata=metadata), collective)
+        options = resolve(replace=True, metadata=metadata, code=self._code)
+        context = self._writer.save(request, content, options, collective)
         self._has_saved = True
         self._schedule.restart()
         self._forewarnings.after_encoding(context)

@@ -1,6 +1,6 @@
 """`save`, `dump` and `dumps`, and the one write path that they share with `Run`.
 
-A save goes straight through its stages: encode, partition (among ranks), pack, snapshot, write, commit.
+A save goes straight through its stages: encode, partition (among ranks), pack, stamp, snapshot, write, commit.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from recordable.api.forewarning import Forewarnings, warn_of_dropped_records
+from recordable.api.stamp import stamp
 from recordable.check import hooks
 from recordable.checkpoint.commit import Transaction
 from recordable.checkpoint.files import Files
@@ -111,6 +112,7 @@ class PendingSave:
             if earlier:  # Before anything is lost, so that a program may turn the warning into an error.
                 warn_of_dropped_records(folder, earlier, encoded.records())
             plan = partition(encoded, collective) if collective.is_collective else pack(encoded)
+            plan = collective.on_all(lambda: stamp(plan, self.context) if self._is_rank0 else plan)
             if snapshots:
                 plan, self.snapshot = collective.on_all(snapshots.take, plan)
             self._plan = plan
@@ -227,6 +229,7 @@ def save(
     metadata: Mapping[str, object] | None = None,
     replace: bool | None = None,
     pickle_fallback: bool | None = None,
+    code: bool | None = None,
     distributed: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
@@ -240,6 +243,7 @@ def save(
         metadata: JSON values that `inspect` returns without loading anything.
         replace: Allow overwriting a checkpoint whose root has another class, and drop its entries in silence.
         pickle_fallback: Store with cloudpickle the values that cannot be stored otherwise.
+        code: Also store the source of your own modules that the classes need, and a requirements.txt.
         distributed: Save on all `torch.distributed` ranks together, each writing its own share.
         storage_options: Passed to the fsspec file system of a URL.
 
@@ -254,7 +258,7 @@ def save(
         100
     """
     check_switches(distributed=distributed)
-    keywords = {"metadata": metadata, "replace": replace, "pickle_fallback": pickle_fallback}
+    keywords = {"metadata": metadata, "replace": replace, "pickle_fallback": pickle_fallback, "code": code}
     save_content(Content(obj), where, distributed=distributed, storage_options=storage_options, **keywords)
 
 
@@ -290,7 +294,7 @@ def dump(
     context = SaveContext(resolve(metadata=metadata, pickle_fallback=pickle_fallback), scratch.make)
     try:
         with storage_errors("write the stream"):
-            write_stream(pack(encode(Content(obj), context)), file)
+            write_stream(stamp(pack(encode(Content(obj), context)), context), file)
     finally:
         scratch.clear()
     Forewarnings().after_encoding(context)

@@ -44,5 +44,13 @@ class Collective:
 
 
 def world_size() -> int:
+    return dist.get_world_size() if (dist := _initialized()) else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if (dist := _initialized()) else 0
+
+
+def _initialized() -> Any:
     dist: Any = sys.modules.get("torch.distributed")
-    return dist.get_world_size() if dist and dist.is_available() and dist.is_initialized() else 1
+    return dist if dist and dist.is_available() and dist.is_initialized() else None

@@ -11,10 +11,12 @@ from pathlib import Path
 from recordable.checkpoint.handle import Checkpoint
 from recordable.format import layout
 from recordable.format.manifest import Package
-from recordable.logs import warn
+from recordable.logs import listed, warn
 from recordable.paths import TreePath
+from recordable.provenance.digests import changed_among
 from recordable.settings import Options
 from recordable.trust.importer import Importer
+from recordable.trust.stored_code import StoredCode
 from stores import Entry
 
 
@@ -26,6 +28,8 @@ class SaveContext:
     is_collective: bool = False
     classes: dict[str, object] = field(default_factory=dict)
     """The classes and functions that loading will import, by name."""
+    namesakes: dict[int, tuple[str, object]] = field(default_factory=dict)
+    """Others that have one of those names."""
     restored_classes: dict[str, None] = field(default_factory=dict)
     """The names of those that a restore will import too, unless the target holds them."""
     packages: set[str] = field(default_factory=set)
@@ -33,6 +37,10 @@ class SaveContext:
     cautions: list[str] = field(default_factory=list)
     """Clauses about state that a resume will not get back, although it leaves no gap."""
     pickled: list[str] = field(default_factory=list)
+    external: dict[str, None] = field(default_factory=dict)
+    """The places of the objects that depend on files outside the checkpoint."""
+    code_shortfalls: list[str] = field(default_factory=list)
+    """Clauses about what the stored code lacks."""
     ties: dict[Hashable, tuple[int, object]] = field(default_factory=dict)
     """Numbers for the objects that nested saves wrote a copy of, so that loading can unite them."""
 
@@ -62,10 +70,20 @@ class LoadContext:
         # What came with a step of a run is as foreign as what lies in it.
         if folder and layout.step_numbers([Entry(folder.name, True)]):
             folder = folder.parent
-        importer = Importer(self.options, self.packages, folder)
-        if any(path.endswith(layout.RECORD_SUFFIX) for path in self.checkpoint.files.listing):
+        files, code = self.checkpoint.files, self.checkpoint.manifest.code
+        importer = Importer(self.options, self.packages, folder, code and StoredCode(files, code))
+        if any(path.endswith(layout.RECORD_SUFFIX) for path in files.listing):
             importer.expected = self.checkpoint.manifest.classes
         return importer
+
+    def about_changed_code(self) -> str:
+        """Name the classes in use whose source is not what saved them. Empty if there are none."""
+        manifest = self.checkpoint.manifest
+        if not (changed := changed_among(self.importer.found, manifest.sources)):
+            return ""
+        commit = manifest.provenance and manifest.provenance.commit
+        saved = f"this was saved, at commit {commit[:12]}" if commit else "this was saved"
+        return f"The code of {listed(changed)} has changed since {saved}, so results may differ."
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned:

@@ -231,7 +231,8 @@ class TreeEncoder:
         """Note that loading will import a class, or a function of the given name."""
         name = name or full_classname(obj)
         # A resume keeps a module's attributes, and leaves a user's `load` to trust its own package.
-        self.context.classes.setdefault(name, obj)
+        if self.context.classes.setdefault(name, obj) is not obj:
+            self.context.namesakes[id(obj)] = name, obj
         if not (self.submodules or self._is_nested):
             self.context.restored_classes[name] = None
         if getattr(obj, "__module__", None) in MAIN:
@@ -382,7 +383,7 @@ class TreeEncoder:
         context = self.context
         tables = (self.seen, self.arrays, context.gaps, context.classes, context.restored_classes)
         queues = (self.builders, self._waiting, self._at_the_end, self._builder.files)
-        return Mark(*tables, *queues, context.pickled, context.cautions)
+        return Mark(*tables, *queues, context.pickled, context.cautions, context.namesakes, context.external)
 
     def _fall_back(self, value: object, node: Fields, failure: Unstorable) -> Fields:
         """Make the node a pickle or a gap, in place, since other records may refer to it."""

@@ -90,6 +90,7 @@ def pack(encoded: TreeEncoder, tensor_files: Iterable[File] | None = None) -> Wr
         unvetted=sorted(filter(is_off_the_allowlist, context.classes)),
         gaps=list(context.gaps),
         pickled=context.pickled,
+        external=list(context.external),
     )
     return WritePlan(files, manifest)
 

@@ -22,6 +22,11 @@ RECORD_SUFFIX = "." + RECORD
 GENERATORS = "generators"
 """The folder of the global RNG state, in a run's step."""
 
+CODE = "recordable.code"
+"""The folder of the stored source. The dot keeps any import from reaching it."""
+
+REQUIREMENTS = "requirements.txt"
+
 MAX_PATH = 4096
 """The most characters in a path inside a checkpoint."""
 
@@ -33,7 +38,8 @@ _CLASS_FOLDER = re.compile(r"([\w<>-]+\.)+[^\W\da-z]\w*")
 _PORTABLE = re.compile(r"\w(?:[\w.+@=, -]*[\w+@=-])?", re.ASCII)
 _UNSAFE = re.compile(r"[\\\x00\ud800-\udfff]|(^|/)[A-Za-z]:")
 _RESERVED = re.compile(
-    rf"(con|prn|aux|nul|com\d|lpt\d)(\..*)?|.*\.(json|safetensors|conf)|{_OF_A_SAVE.pattern}|{_STEP.pattern}",
+    rf"(con|prn|aux|nul|com\d|lpt\d)(\..*)?|.*\.(json|safetensors|conf)|{_OF_A_SAVE.pattern}|{_STEP.pattern}"
+    f"|{re.escape(CODE)}",
     re.IGNORECASE,
 )
 

@@ -48,6 +48,13 @@ _FIELDS: dict[str, Form] = {
     "empty_folders": [str],
     "files": {str: {"size": int, "xxh3": str}},
 }
+_LATER_FIELDS: dict[str, Form] = {
+    "provenance": {"commit": _TEXT, "dirty": (bool, NoneType), "script": _TEXT, "python": _TEXT},
+    "sources": {str: str},
+    "code": {"without": [str]},
+    "external": [str],
+}
+"""Release 1.0 wrote none of these, nor of those below."""
 _LATER_STEP_FIELDS: dict[str, Form] = {
     "settings": {str: str},
     "id": str,
@@ -88,6 +95,20 @@ class FileInfo(NamedTuple):
 class Package(NamedTuple):
     distribution: str
     version: str
+
+
+class Provenance(NamedTuple):
+    """The program that saved. Each field is None where it is not known."""
+
+    commit: str | None = None
+    dirty: bool | None = None
+    script: str | None = None
+    python: str | None = None
+
+
+class Code(NamedTuple):
+    without: Sequence[str]
+    """The user's classes and functions that the stored source does not provide."""
 
 
 class WriterSpan(NamedTuple):
@@ -144,6 +165,13 @@ class Manifest:
     pickled: Sequence[str] = ()
     metadata: Mapping[str, Any] = field(default_factory=dict)
     run: StepInfo | None = None
+    provenance: Provenance | None = None
+    sources: Mapping[str, str] = field(default_factory=dict)
+    """A digest of the source of each of the user's own `classes`."""
+    code: Code | None = None
+    """If it holds source code."""
+    external: Sequence[str] = ()
+    """The places of the objects that depend on files outside it."""
     created: datetime = field(default_factory=lambda: datetime.now(UTC))
     stored: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The JSON that it was read from. Writing it again keeps the fields that a later release has added."""
@@ -159,6 +187,12 @@ class Manifest:
                 file=stray,
                 remedy="Rename or shorten it.",
             )
+        later = {
+            "provenance": self.provenance and self.provenance._asdict(),
+            "sources": dict(self.sources),
+            "code": self.code and self.code._asdict(),
+            "external": list(self.external),
+        }
         document = {
             "format": FORMAT,
             "created": self.created.isoformat(),
@@ -172,6 +206,7 @@ class Manifest:
             "packages": {name: package._asdict() for name, package in self.packages.items()},
             "gaps": list(self.gaps),
             "pickled": list(self.pickled),
+            **{name: value for name, value in later.items() if value},
             "empty_folders": list(self.empty_folders),
             "files": {path: {"size": size, "xxh3": sums} for path, (size, sums) in self.files.items()},
         }
@@ -215,11 +250,13 @@ def check_format(document: Any, field: str, name: str) -> None:
 
 
 def _with_unknown_fields(document: dict[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
-    """They may be at the top, in `run`, and in the entry of a file or a package."""
+    """They may be at the top, in `run`, `provenance` and `code`, and in the entry of a file or a package."""
     if not stored:
         return document
-    merged = document | {name: value for name, value in stored.items() if name not in (*_FIELDS, "checksum")}
-    merged["run"] = document["run"] and (stored["run"] or {}) | document["run"]
+    known = (*_FIELDS, *_LATER_FIELDS, "checksum")
+    merged = document | {name: value for name, value in stored.items() if name not in known}
+    for name in filter(document.get, ("run", "provenance", "code")):
+        merged[name] = (stored.get(name) or {}) | document[name]
     for table in ("files", "packages"):
         merged[table] = {key: stored[table].get(key, {}) | each for key, each in document[table].items()}
     return merged
@@ -234,7 +271,7 @@ def _stray_path(paths: Iterable[str]) -> str | None:
 
 def _parse(document: dict[str, Any]) -> Manifest:
     """Raises only `ValueError`."""
-    for name, form in _FIELDS.items():
+    for name, form in (_FIELDS | {n: form for n, form in _LATER_FIELDS.items() if n in document}).items():
         if not strict_json.conforms(document, {name: form}):
             raise ValueError(f"its {name!r} is missing or has another form")
     files = {path: FileInfo(info["size"], info["xxh3"]) for path, info in document["files"].items()}
@@ -249,12 +286,17 @@ def _parse(document: dict[str, Any]) -> Manifest:
         raise ValueError("its metadata is no object")
     packages = {name: Package(p["distribution"], p["version"]) for name, p in document["packages"].items()}
     as_stored = ("root", "generators", "empty_folders", "classes", "unvetted", "gaps", "pickled")
+    provenance, code = document.get("provenance"), document.get("code")
     return Manifest(
         root_class=document["class"],
         files=files,
         packages=packages,
         metadata=metadata,
         run=document["run"] and _parse_step(document["run"]),
+        provenance=provenance and Provenance(*map(provenance.get, Provenance._fields)),
+        sources=document.get("sources", {}),
+        code=code and Code(code["without"]),
+        external=document.get("external", ()),
         created=datetime.fromisoformat(document["created"]),
         stored=document,
         **{name: document[name] for name in as_stored},

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from recordable.errors import RebuildError, RecordableError, UntrustedError, needs_consent
+from recordable.format import layout
 from recordable.format.manifest import Package
 from recordable.names import (
     MAIN,
@@ -24,10 +25,12 @@ from recordable.names import (
     module_name,
     package_of,
     script_name,
+    without_stored_package,
 )
 from recordable.settings import Options, options
 from recordable.trust import origins
 from recordable.trust.allowlist import is_allowlisted, is_only_for_instances
+from recordable.trust.stored_code import StoredCode
 
 _BUILT_IN_ALIASES = {
     "codenets.recordable": "recordable",
@@ -40,22 +43,30 @@ _BUILT_IN_ALIASES = {
     "recordable.training.run": "recordable.api.run",
 }
 _NAME = re.compile(r"[\w-]+(\.([\w-]+|<locals>))+")
+_IS_STORED = "The checkpoint holds the source: if you trust it, pass allow_code=True."
 _MANY_NAMES = 4
 """For so many refused names of one package, the error suggests the package."""
 
 
 class Importer:
     def __init__(
-        self, chosen: Options, packages: Mapping[str, Package] | None = None, checkpoint: Path | None = None
+        self,
+        chosen: Options,
+        packages: Mapping[str, Package] | None = None,
+        checkpoint: Path | None = None,
+        code: StoredCode | None = None,
     ) -> None:
         self._trusted = [*chosen.trusted, *re.findall(r"[^,\s]+", os.environ.get("RECORDABLE_TRUSTED", ""))]
         self._aliases = {**_BUILT_IN_ALIASES, **chosen.aliases}
         self._packages = packages or {}
         self._checkpoint = checkpoint and checkpoint.resolve()
         """No code in this folder is the user's own."""
+        self._code, self._allows_code = code, chosen.allow_code
         self._supplied: dict[str, Any] = {}
         self._resolved: dict[str, Any] = {}
         self._allowed: dict[str, bool] = {}
+        self.found: dict[str, Any] = {}
+        """What each stored name has stood for, in this call and those nested in it."""
         self.scripts: set[str] = set()
         """Modules that ran as a script when they were saved, so may do their work on import."""
         self.expected: Sequence[str] = ()
@@ -63,8 +74,8 @@ class Importer:
 
     def renewed(self, chosen: Options) -> Importer:
         """An importer for the same checkpoint, under the options of a nested call."""
-        importer = Importer(chosen, self._packages, self._checkpoint)
-        importer.scripts, importer.expected = self.scripts, self.expected
+        importer = Importer(chosen, self._packages, self._checkpoint, self._code)
+        importer.scripts, importer.expected, importer.found = self.scripts, self.expected, self.found
         importer._resolved.update(self._supplied)
         importer._supplied = self._supplied
         return importer
@@ -77,6 +88,7 @@ class Importer:
         """Let a name stand for something that the caller already holds, which needs no trust."""
         self._supplied.setdefault(name, obj)
         self._resolved.setdefault(name, obj)
+        self.found.setdefault(name, obj)
 
     def check(self, names: Iterable[str]) -> None:
         """Raise one error for all the names that may not be imported."""
@@ -90,6 +102,8 @@ class Importer:
         names = sorted(names)
         inside = set(filter(self._is_in_checkpoint, names))  # Trusting their package would not cover these.
         aside = f" Code inside {self._checkpoint} never counts as your own." if inside else ""
+        if any(map(self._is_stored, names)):
+            aside += f" {_IS_STORED}"
         packages = _packages_to_suggest(set(names) - inside)
         ending = (
             f". That trusts the whole {'package' if len(packages) == 1 else 'packages'} {', '.join(packages)}, "
@@ -119,13 +133,19 @@ class Importer:
 
     def is_trusted(self, name: str) -> bool:
         """Whether the caller vouches for a name, or wrote it. That is more than being on the default allowlist."""
-        if self._is_vouched_for(name) or self._in_script(name) is not None:
+        if self._runs_as_stored(name) or self._is_vouched_for(name) or self._in_script(name) is not None:
             return True
         if origins.is_never_own(package := package_of(name)):
             return False
         if package != "__main__" and origins.locations(package) is None:
             raise self._not_found(name, f"there is no module {package!r}")
         return origins.is_own_code(name) and not self._is_in_checkpoint(name)
+
+    def _is_stored(self, name: str) -> bool:
+        return self._code is not None and self._code.has(name)
+
+    def _runs_as_stored(self, name: str) -> bool:
+        return self._allows_code and self._is_stored(name)
 
     def _is_vouched_for(self, name: str) -> bool:
         """Trusting a package does not cover a checkpoint that happens to lie in its folder."""
@@ -168,7 +188,7 @@ class Importer:
                 self.check([stored])
                 name, found = found, self.import_name(found)
                 self.check_home(name, found)
-            self._resolved[stored] = found
+            self._resolved[stored] = self.found[stored] = found
         return self._resolved[stored]
 
     def resolve_class(self, stored: str, base: type = object) -> Any:
@@ -233,9 +253,11 @@ class Importer:
         """Import whatever a name means, with no regard to trust."""
         if "<locals>" in name:
             raise self._not_found(name, "it was defined inside a function")
-        if (found := self._in_script(name)) is not None:
-            return found
         parts = name.split(".")
+        if self._code and self._runs_as_stored(name):
+            parts.insert(0, self._code.package)
+        elif (found := self._in_script(name)) is not None:
+            return found
         module, depth = self._import_module(parts[0], name), 1
         while depth < len(parts) - 1:
             below = ".".join(parts[: depth + 1])
@@ -250,12 +272,15 @@ class Importer:
         except ImportError as error:  # A package that imports its contents lazily.
             raise self._not_found(name, str(error)) from error
         if found is None:
-            raise self._not_found(name, f"{module.__name__} has no {'.'.join(parts[depth:])}")
+            raise self._not_found(
+                name, f"{without_stored_package(module.__name__)} has no {'.'.join(parts[depth:])}"
+            )
         return found
 
     def _import_module(self, module: str, name: str) -> Any:
         try:
-            if module not in sys.modules and (module in self.scripts or module.endswith(".__main__")):
+            is_script = module in self.scripts or module.endswith(".__main__")
+            if is_script and module not in sys.modules:
                 spec = importlib.util.find_spec(module)
                 if spec and not origins.has_main_guard(spec.origin or ""):
                     raise RebuildError(
@@ -277,6 +302,12 @@ class Importer:
             remedy = (
                 f"It was saved with {saved.distribution} {saved.version}: install that, or use `aliases`."
             )
+        if self._runs_as_stored(name):
+            remedy = (
+                f"The stored code needs the packages in the checkpoint's {layout.CODE}/{layout.REQUIREMENTS}."
+            )
+        elif self._is_stored(name):
+            remedy = f"{_IS_STORED} Otherwise: {remedy[0].lower()}{remedy[1:]}"
         return RebuildError(f"Cannot import {name}: {reason}.", remedy=remedy)
 
 

@@ -10,20 +10,20 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import machinery, metadata
 from pathlib import Path
 
 from recordable.format.manifest import Package
-from recordable.names import package_of, script_name
-from recordable.plugins import is_namesake
+from recordable.names import STORED_PACKAGE, package_of, script_name
+from recordable.plugins import _LANDMARKS, is_namesake
 
 # The Hugging Face libraries keep the code that they download in these, in a folder that they add to `sys.path`.
 _DOWNLOADED = ("transformers_modules", "datasets_modules", "evaluate_modules", "diffusers_modules")
 
 
 def is_never_own(package: str) -> bool:
-    return package in ("recordable", "stores", *_DOWNLOADED)
+    return package in ("recordable", "stores", *_DOWNLOADED) or package.startswith(STORED_PACKAGE)
 
 
 def locations(package: str) -> list[Path] | None:
@@ -51,7 +51,7 @@ def is_in_environment(place: Path) -> bool:
     return any(place.is_relative_to(folder) for folder in _library_folders())
 
 
-def _is_installed(place: Path) -> bool:
+def is_installed(place: Path) -> bool:
     return bool({"site-packages", "dist-packages"} & {*place.parts}) or is_in_environment(place)
 
 
@@ -86,13 +86,28 @@ def is_own_code(name: str) -> bool:
         return False
     if package == "__main__":
         return True
-    places = trail(name)[-1]
+    return _are_own(package, trail(name)[-1])
+
+
+def _are_own(package: str, places: Sequence[Path]) -> bool:
     if any(map(_is_in_a_hub_cache, places)):
         return False
-    if not any(map(_is_installed, places)):
+    if not any(map(is_installed, places)):
         return bool(places)
     distributions = _distributions(package)
     return bool(distributions) and all(map(_depends_on_us, distributions))
+
+
+@functools.cache
+def is_own_source(package: str, file: str) -> bool:
+    """Whether a module's file is the user's to hash and store. A known library's is not, even in a clone."""
+    if is_never_own(package) or (package in _LANDMARKS and not is_namesake(package)):
+        return False
+    return _are_own(package, [Path(file).resolve()])
+
+
+def is_downloaded(package: str, file: str | None) -> bool:
+    return package in _DOWNLOADED or bool(file and _is_in_a_hub_cache(Path(file)))
 
 
 def _depends_on_us(distribution: metadata.Distribution) -> bool:
@@ -120,7 +135,7 @@ def _distributions(package: str) -> list[metadata.Distribution]:
     try:
         return [metadata.distribution(package)]
     except metadata.PackageNotFoundError:
-        if not any(map(_is_installed, locations(package) or ())):
+        if not any(map(is_installed, locations(package) or ())):
             return []
     # Few packages are named otherwise than their distribution, and the search for those is slow.
     return list(map(metadata.distribution, _distributions_by_package().get(package, ())))
@@ -137,5 +152,9 @@ def has_main_guard(file: str) -> bool:
         statements = ast.parse(Path(file).read_bytes()).body
     except (OSError, SyntaxError, ValueError):
         return False
-    guard = re.compile(r"(__name__ == '__main__'|'__main__' == __name__|__name__ in .*'__main__')")
-    return any(isinstance(each, ast.If) and guard.search(ast.unparse(each.test)) for each in statements)
+    return any(map(is_main_guard, statements))
+
+
+def is_main_guard(statement: ast.stmt) -> bool:
+    guard = r"(__name__ == '__main__'|'__main__' == __name__|__name__ in .*'__main__')"
+    return isinstance(statement, ast.If) and bool(re.search(guard, ast.unparse(statement.test)))

@@ -8,6 +8,7 @@ import inspect
 from typing import Any
 
 from recordable.codecs.python.entries import match_state
+from recordable.codecs.python.external import note_external_files
 from recordable.codecs.python.hidden import look_for_hidden_generators
 from recordable.codecs.python.state import blank, decode_state, encode_state, merged_slots, native_base
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
@@ -19,7 +20,7 @@ from recordable.engine.registry import codec, codec_by_type, codec_for
 from recordable.errors import UntrustedError
 from recordable.format.records import Node, Tagged, has_tag
 from recordable.format.tags import Kind
-from recordable.names import full_classname, importable_name, module_name, package_of
+from recordable.names import full_classname, importable_name, module_name, package_of, stored_package_of
 from recordable.paths import TreePath
 from recordable.trust.origins import is_own_code
 
@@ -75,7 +76,9 @@ class ObjectCodec(StatefulCodec):
             raise Unstorable(f"it is a {full_classname(cls)}, which only pickle knows how to rebuild")
         self.encode_class(cls, node, encoder)
         # A hole in the middle of another library's object is of no use: there the whole object is the gap.
-        keeps_gaps = has_state_dict(obj) or is_own_code(package_of(module_name(cls)))
+        keeps_gaps = (
+            has_state_dict(obj) or stored_package_of(cls) or is_own_code(package_of(module_name(cls)))
+        )
         with encoder.scope(allows_gaps=None if keeps_gaps else False, allows_code_gaps=True):
             with encoder.ingredients_of(obj):
                 if not is_new:
@@ -83,8 +86,10 @@ class ObjectCodec(StatefulCodec):
                 elif arguments[1:]:
                     node["new"] = encoder.encode_items(arguments[1:])
             encode_state(stored := self.stored_state(obj, state), node, encoder)
-        if _has_own_recipe(cls) or cls.__getstate__ is not object.__getstate__:
+        if chooses_state := _has_own_recipe(cls) or cls.__getstate__ is not object.__getstate__:
             look_for_hidden_generators(obj, stored, node, encoder)
+        if self.tag == ObjectCodec.tag:  # A library's own codec stores what its objects need.
+            note_external_files(obj, node, encoder, chooses_state=chooses_state)
 
     def encode_class(self, cls: type, node: Fields, encoder: Encoder) -> None:
         node["class"] = encoder.name(cls)

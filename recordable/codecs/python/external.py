@@ -1,0 +1,63 @@
+"""Objects that store where their contents are, rather than the contents, as a Hugging Face dataset on disk does."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from recordable.engine.builder import Fields
+from recordable.engine.codec import Encoder
+from recordable.paths import show
+
+_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|hf)://")
+_NAMES_A_FOLDER = re.compile(r"(root|dir|directory|folder|path)s?$", re.IGNORECASE)
+_FIRST_ITEMS = 3
+_MOST_IN_A_DATASET, _MOST_ELSEWHERE = 500, 20
+_LONGEST = 1024
+
+
+def note_external_files(obj: object, node: Fields, encoder: Encoder, *, chooses_state: bool) -> None:
+    """Note a dataset that holds the path of a file or folder, or another object that stores a file's to reopen it.
+
+    Most other objects that hold a path, such as a config, are whole without what it leads to.
+    """
+    is_dataset = isinstance(obj, getattr(sys.modules.get("torch.utils.data"), "Dataset", ()))
+    if not (is_dataset or chooses_state):
+        return
+    texts = _texts(node, _MOST_IN_A_DATASET if is_dataset else _MOST_ELSEWHERE)
+    if any(_is_file(text) or (is_dataset and _is_folder_or_url(key, text)) for key, text in texts):
+        # Users know `data`, not `data/_data/blocks/0`.
+        place = itertools.takewhile(lambda key: not str(key).startswith("_"), encoder.path)
+        encoder.context.external[show(tuple(place))] = None
+
+
+def _texts(node: Fields, most: int) -> Iterator[tuple[str, str]]:
+    """The strings nearest to the top of a node, each with the name that it is under, less other objects'."""
+    waiting: list[tuple[str, Any]] = [
+        ("", node.get("attributes")),
+        ("", node.get("state")),
+        ("", node.get("call")),
+    ]
+    for key, value in itertools.islice(waiting, most):
+        if isinstance(value, str) and len(value) < _LONGEST:
+            yield key, value
+        elif isinstance(value, list):
+            waiting += [(key, each) for each in value[:_FIRST_ITEMS]]
+        elif isinstance(value, dict) and "$" in value:
+            waiting += [
+                ("path" if value["$"] == "path" else key, value.get(name)) for name in ("value", "items")
+            ]
+        elif isinstance(value, dict):
+            waiting += itertools.islice(value.items(), most)
+
+
+def _is_file(text: str) -> bool:
+    return ("." in text or os.sep in text) and os.path.isfile(text)
+
+
+def _is_folder_or_url(key: str, text: str) -> bool:
+    return bool(_URL.match(text) or (_NAMES_A_FOLDER.search(key) and os.path.isdir(text)))

@@ -1,0 +1,105 @@
+"""Whether a source is that of the running code, or was edited between its import and its first reading."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.machinery import SourceFileLoader
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from recordable.provenance.source import Source
+
+
+def functions_of(obj: object) -> list[FunctionType]:
+    """The functions that are written in a class, or a function itself, without their decorators."""
+    if isinstance(obj, type):
+        inside = (function for each in list(vars(obj).values()) for function in _unwrapped(each))
+        return [each for each in inside if each.__code__.co_qualname.startswith(f"{obj.__qualname__}.")]
+    return _unwrapped(obj)
+
+
+def _unwrapped(member: object) -> list[FunctionType]:
+    """It goes by the type alone, since `isinstance` would wake a lazy proxy."""
+    kind: Any = type(member)
+    if issubclass(kind, property):
+        return [each for name in ("fget", "fset") for each in _unwrapped(getattr(member, name))]
+    if kind is functools.cached_property:
+        return _unwrapped(vars(member)["func"])
+    if kind in (FunctionType, staticmethod, classmethod, type(functools.cache(len))):
+        inner = inspect.unwrap(member)  # type: ignore[arg-type]
+        return [inner] if isinstance(inner, FunctionType) else []
+    return []
+
+
+def behaviour(code: CodeType) -> tuple[object, ...]:
+    """Bytecode without its file and line numbers."""
+    constants = (behaviour(each) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.co_code, code.co_names, code.co_varnames, *constants
+
+
+def compiles_plainly(module: ModuleType) -> bool:
+    """An import hook, such as pytest's or jaxtyping's, runs other bytecode than the source gives."""
+    return type(getattr(module, "__loader__", None)) is SourceFileLoader
+
+
+def defines(source: Source, code: CodeType) -> bool:
+    return behaviour(code) in map(behaviour, source.compiled.get(code.co_qualname, ()))
+
+
+def edited_names(source: Source, module: ModuleType) -> list[str]:
+    """The module's functions, default arguments and constants that are not as the source has them."""
+    if source.tree is None:
+        return ["its syntax"]
+    if not compiles_plainly(module):
+        return []
+    return list(dict.fromkeys(_edited(source, source.tree.body, vars(module), module.__file__, "")))
+
+
+def _edited(
+    source: Source, body: Sequence[ast.stmt], live: Mapping[str, Any], file: str | None, prefix: str
+) -> Iterator[str]:
+    for name, value in list(live.items()):
+        written = source.definitions.get(prefix + name, ())
+        for function in _unwrapped(value):
+            code = function.__code__
+            is_from_here = code.co_filename == file and code.co_qualname == prefix + name
+            if is_from_here and not (defines(source, code) and _has_defaults(function, written)):
+                yield prefix + name
+        is_class = issubclass(type(value), type) and value.__qualname__ == prefix + name
+        if is_class and (written or any(each.__code__.co_filename == file for each in functions_of(value))):
+            inside = [statement for each in written for statement in each.body]
+            yield from _edited(source, inside, vars(value), file, f"{prefix}{name}.")
+    for statement in body:
+        match statement:
+            case ast.Assign([ast.Name(name)], node) | ast.AnnAssign(ast.Name(name), _, ast.expr() as node):
+                if source.assignments[name] == 1 and name in live and _differs(node, live[name]):
+                    yield prefix + name
+
+
+def _has_defaults(function: FunctionType, written: Sequence[ast.AST]) -> bool:
+    """Whether one of the definitions of its name has its default arguments, as far as those are literals."""
+    live = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for each in written:
+        if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef):
+            nodes = [*each.args.defaults, *filter(None, each.args.kw_defaults)]
+            if len(nodes) == len(live) and not any(map(_differs, nodes, live)):
+                return True
+    return False
+
+
+def _differs(node: ast.expr, live: object) -> bool:
+    """Only numbers, strings and tuples of those can tell. A list may have grown, and an enum wraps its values."""
+    try:
+        written = ast.literal_eval(node)
+    except (ValueError, TypeError):
+        return False
+    return _is_constant(written) and _is_constant(live) and written != live
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return type(value) in (bool, int, float, str)
