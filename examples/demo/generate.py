@@ -10,7 +10,7 @@ import recordable
 
 @torch.no_grad()
 def main(where, storage_options="{}"):
-    pipeline = recordable.load(where, storage_options=json.loads(storage_options))
+    pipeline = recordable.load(where, allow_code=True, storage_options=json.loads(storage_options))
     model, vocabulary = pipeline["averaged"].eval(), pipeline["vocabulary"]
 
     torch.manual_seed(0)

@@ -36,7 +36,8 @@ def main(config_file, where, storage_options="{}"):
         "scheduler": scheduler,
         "loader": loader,
     }
-    with recordable.Run(where, storage_options=json.loads(storage_options), **config["checkpoint"]) as run:
+    access = json.loads(storage_options)
+    with recordable.Run(where, code=True, storage_options=access, **config["checkpoint"]) as run:
         step = run.resume(state)
         print(f"starting at step {step}", flush=True)
         while step < steps:

@@ -18,7 +18,7 @@ def test_the_demo_resumes_bit_for_bit(request, tmp_path, store):
     options = ["--config", config, "--storage-options", json.dumps(place.options)]
     printed = run(ROOT / "examples" / "demo" / "demo.py", place.url, *options).stdout
     assert re.search(r"killed\n.*\n *starting at step [1-4]0", printed)
-    assert "The function " in printed
+    assert re.search(r"source deleted.*\n *The function ", printed)
     assert "bit-identical" in printed
 
 
