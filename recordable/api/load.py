@@ -19,7 +19,7 @@ from recordable.errors import NotFoundError
 from recordable.format.records import Tagged, container_base, has_field
 from recordable.logs import warn
 from recordable.paths import PathSpec, Selector, show
-from recordable.settings import Aliases, Device, Options, Where, passed_on, resolve
+from recordable.settings import Aliases, Device, Options, Where, check_switches, passed_on, resolve
 from stores import locate
 
 
@@ -54,18 +54,26 @@ class _Load:
     at: Selector | None
     only: Sequence[Selector] | None
     provided: Sequence[PathSpec]
+    is_plain: bool
 
     @classmethod
-    def of(cls, at: PathSpec | None, only: Iterable[PathSpec] | None, **keywords: Any) -> _Load:
+    def of(cls, at: PathSpec | None, only: Iterable[PathSpec] | None, plain: bool, **keywords: Any) -> _Load:
+        check_switches(plain=plain)
+        if plain and (keywords["aliases"] or keywords["provide"]):
+            raise ValueError("plain=True builds no object, so it has no use for `aliases` or `provide`.")
         selectors = (
             None if at is None else Selector.parse(at),
             None if only is None else Selector.parse_all(only),
         )
-        return cls(resolve(**keywords), *selectors, list(keywords["provide"] or ()))
+        return cls(resolve(**keywords), *selectors, list(keywords["provide"] or ()), plain)
 
     def run(self, checkpoint: Checkpoint) -> Any:
         with passed_on(self.options):
             context = sole_root(context_for(checkpoint, self.options))
+            if self.is_plain:
+                from recordable.api.plain import load_plain  # It imports torch, which a `load` may not need.
+
+                return load_plain(context, self.at, self.only)
             at = self.at and sole_meaning(self.at, context)
             if self.provided and checkpoint.has_manifest:
                 _check_are_gaps(self.provided, at, checkpoint.manifest.gaps)
@@ -97,6 +105,7 @@ def load(
     *,
     at: PathSpec | None = None,
     only: Iterable[PathSpec] | None = None,
+    plain: bool = False,
     device: Device | None = None,
     trusted: Iterable[str] = (),
     aliases: Aliases | None = None,
@@ -111,6 +120,8 @@ def load(
         where: A local path or an fsspec URL, such as "gs://bucket/exp".
         at: Return just this part, such as "model/encoder".
         only: Return the mapping with just these entries. A `*` stands for any one step.
+        plain: Return tensors and plain values, such as a module's `state_dict`. This imports no stored class,
+            and needs no trust.
         device: Put every tensor on this device, rather than where it was saved.
         trusted: Packages or full names that may be imported, besides your own code and the default allowlist.
         aliases: New names, or the classes themselves, for stored names.
@@ -134,10 +145,13 @@ def load(
         >>> recordable.save({"model": torch.nn.Linear(4, 2), "step": 100}, "exp")
         >>> recordable.load("exp", at="model")
         Linear(in_features=4, out_features=2, bias=True)
+        >>> list(recordable.load("exp", at="model", plain=True))
+        ['weight', 'bias']
     """
     call = _Load.of(
         at,
         only,
+        plain,
         device=device,
         trusted=trusted,
         aliases=aliases,
@@ -155,6 +169,7 @@ def loads(
     *,
     at: PathSpec | None = None,
     only: Iterable[PathSpec] | None = None,
+    plain: bool = False,
     device: Device | None = None,
     trusted: Iterable[str] = (),
     aliases: Aliases | None = None,
@@ -167,6 +182,8 @@ def loads(
         data_or_file: The bytes, or a file opened with "rb", which is left just past the object that was read.
         at: Return just this part, such as "model/encoder".
         only: Return the mapping with just these entries. A `*` stands for any one step.
+        plain: Return tensors and plain values, such as a module's `state_dict`. This imports no stored class,
+            and needs no trust.
         device: Put every tensor on this device, rather than where it was saved.
         trusted: Packages or full names that may be imported, besides your own code and the default allowlist.
         aliases: New names, or the classes themselves, for stored names.
@@ -193,7 +210,14 @@ def loads(
     if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
         raise TypeError("`loads` takes bytes or a file opened with 'rb'. To read a folder, use `load`.")
     call = _Load.of(
-        at, only, device=device, trusted=trusted, aliases=aliases, provide=provide, allow_pickle=allow_pickle
+        at,
+        only,
+        plain,
+        device=device,
+        trusted=trusted,
+        aliases=aliases,
+        provide=provide,
+        allow_pickle=allow_pickle,
     )
     with reading("the stream"), open_stream(file) as checkpoint:
         return call.run(checkpoint)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from recordable.engine.context import LoadContext
@@ -45,19 +45,28 @@ def _spelled_out(selector: Selector, root: Any, below: Below[Any]) -> list[Selec
 
 
 def sole_meaning(at: Selector, context: LoadContext) -> Selector:
-    found = meanings(at, context.checkpoint.root, context)
+    refuse_several(at, found := meanings(at, context.checkpoint.root, context))
+    return found[0] if len(split(found[0].parts)) == len(split(at.parts)) else at
+
+
+def refuse_several(at: Selector, found: Sequence[Selector]) -> None:
     if len(found) > 1:
         raise NotFoundError(
             f"at='{at}' matches {listed(list(map(str, found)))}.", path=str(at), remedy="Name one of them."
         )
-    return found[0] if len(split(found[0].parts)) == len(split(at.parts)) else at
 
 
-def narrowed(node: Node, only: Sequence[Selector], context: LoadContext, depth: int = 0) -> Node:
-    """Return a copy of a mapping's node with just the selected entries."""
+def narrowed(
+    node: Node,
+    only: Sequence[Selector],
+    context: LoadContext,
+    depth: int = 0,
+    view: Callable[[Node], Node] = follow,
+) -> Node:
+    """Return a copy of a mapping's node with just the selected entries. Each node is seen through `view`."""
     if any(len(selector.parts) == depth for selector in only):
         return node
-    node = follow(node)
+    node = view(node)
     if has_field(node, "is_mapping"):  # A `ModuleDict`.
         return node.with_fields(modules=narrowed(node.get("modules", {}), only, context, depth))
     if container_base(node) != "dict":
@@ -66,7 +75,7 @@ def narrowed(node: Node, only: Sequence[Selector], context: LoadContext, depth: 
     by_key = dict(zip(TreeDecoder(context).load([key for key, _ in stored]), stored, strict=True))
     groups = _grouped(only, by_key, depth)
     pairs: list[Any] = [
-        [key, narrowed(value, groups[real], context, depth + 1)]
+        [key, narrowed(value, groups[real], context, depth + 1, view)]
         for real, (key, value) in by_key.items()
         if real in groups
     ]
