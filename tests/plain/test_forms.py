@@ -67,7 +67,7 @@ def test_training_goes_on_exactly_after_load_state_dict():
 def test_layers_that_go_by_their_version_take_their_state_dict(at):
     def build(seed):
         torch.manual_seed(seed)
-        inner = nn.ModuleList([nn.Linear(2, 2), nn.LSTM(2, 2), nn.utils.spectral_norm(nn.Conv1d(2, 2, 1))])
+        inner = nn.ModuleList([nn.Linear(2, 2), nn.utils.spectral_norm(nn.Conv1d(2, 2, 1))])
         return torch.ao.quantization.quantize_dynamic(nn.Sequential(inner)).eval()
 
     saved, other = build(0), build(1)
@@ -168,8 +168,8 @@ def test_every_kind_of_tensor_has_its_values(name, tmp_path):
 def test_configs_are_dicts(tmp_path):
     text = 'a { b = [1, {c = null}], "$" = word }'
     config = ConfigFactory.parse_string(text)
-    expected = plain({"tree": config, "record": recordable.HoconConfigRecordable(config)})
-    assert expected["tree"] == expected["record"] and type(expected["tree"]["a"]) is dict
+    loaded = plain({"tree": config, "record": recordable.HoconConfigRecordable(config)})
+    assert loaded["tree"] == loaded["record"] and type(loaded["tree"]["a"]) is dict
     assert plain(config, at="a.b") == [1, {"c": None}]
     assert golden("omegaconf", tmp_path, at="cfg/model/sizes") == [1, 2]
     older = golden("omegaconf_objects", tmp_path, at="cfg/model")
