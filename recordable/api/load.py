@@ -41,6 +41,8 @@ def rebuild(context: LoadContext, at: Selector | None = None, only: Sequence[Sel
     (obj,) = TreeDecoder(context, device=options.device, mapped=options.mmap).load([node])
     if is_whole:
         checkpoint.check_the_rest()
+    if context.outer is None and (message := context.about_changed_code()):
+        context.warn_once("changed code", message)
     if at is not None:
         obj = descend(obj, at, depth)
     return obj if only is None else narrow_loaded(obj, only)
@@ -111,6 +113,7 @@ def load(
     aliases: Aliases | None = None,
     provide: Mapping[PathSpec, object] | None = None,
     allow_pickle: bool | None = None,
+    allow_code: bool | None = None,
     mmap: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
@@ -127,6 +130,7 @@ def load(
         aliases: New names, or the classes themselves, for stored names.
         provide: Values, by path, for the gaps: what was left out when saving, such as a lambda.
         allow_pickle: Load pickled parts, which can run any code.
+        allow_code: Run the source that was stored with `code=True`, in place of this program's. It can do anything.
         mmap: Map local tensors copy-on-write instead of reading them. This skips their checksums.
         storage_options: Passed to the fsspec file system of a URL.
 
@@ -157,6 +161,7 @@ def load(
         aliases=aliases,
         provide=provide,
         allow_pickle=allow_pickle,
+        allow_code=allow_code,
         mmap=mmap,
         storage_options=storage_options,
     )
@@ -175,6 +180,7 @@ def loads(
     aliases: Aliases | None = None,
     provide: Mapping[PathSpec, object] | None = None,
     allow_pickle: bool | None = None,
+    allow_code: bool | None = None,
 ) -> Any:
     """Rebuild what `dump` or `dumps` wrote.
 
@@ -189,6 +195,7 @@ def loads(
         aliases: New names, or the classes themselves, for stored names.
         provide: Values, by path, for the gaps: what was left out when saving, such as a lambda.
         allow_pickle: Load pickled parts, which can run any code.
+        allow_code: Run the source that was stored with `code=True`, in place of this program's. It can do anything.
 
     Returns:
         New objects, as from `load`.
@@ -218,6 +225,7 @@ def loads(
         aliases=aliases,
         provide=provide,
         allow_pickle=allow_pickle,
+        allow_code=allow_code,
     )
     with reading("the stream"), open_stream(file) as checkpoint:
         return call.run(checkpoint)

@@ -60,6 +60,8 @@ class Outcome:
     note: Mapping[str, str]
     """The step's note of settings, if a `Run` saved it."""
     overwritten: Sequence[TreePath] = ()
+    changed_code: str = ""
+    """For a resume, a sentence about the classes whose source has changed."""
 
     def report(self) -> RestoreReport:
         replaced = [each.path for each in self.replaced]
