@@ -25,6 +25,7 @@ from recordable.names import STORED_PACKAGE, is_within, package_of
 
 _INIT = f"import {__name__}\n\n{__name__}.redirect_imports()\n"
 _lock = threading.Lock()
+_folder = functools.cache(lasting_folder)
 
 
 class StoredCode:
@@ -48,6 +49,8 @@ class StoredCode:
         sources = (f"{path} {checksum([files[path]])}\n" for path in files if path.endswith(".py"))
         name = STORED_PACKAGE + checksum(map(str.encode, sources))
         with _lock:
+            if str(_folder()) not in sys.path:
+                sys.path.append(str(_folder()))
             if name not in sys.modules:
                 for path, content in {**files, "__init__.py": _INIT.encode()}.items():
                     (file := _folder() / name / path).parent.mkdir(parents=True, exist_ok=True)
@@ -55,12 +58,6 @@ class StoredCode:
                 importlib.invalidate_caches()
                 importlib.import_module(name)
         return name
-
-
-@functools.cache
-def _folder() -> Path:
-    sys.path.append(str(folder := lasting_folder()))
-    return folder
 
 
 @functools.cache
