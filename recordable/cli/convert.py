@@ -11,13 +11,21 @@ from recordable.cli import screen
 from recordable.cli.arguments import AllowPickle, AsJson, StorageOptions, Trusted, located
 from recordable.logs import human_size
 from recordable.settings import options
-from recordable.tools import convert as converting
+from recordable.tools.convert import convert_location
+
+_SOURCES = {
+    "torch.save": "torch.save file",
+    "safetensors": "safetensors file",
+    "huggingface": "Hugging Face folder",
+    "dcp": "torch.distributed.checkpoint folder",
+    "trainer": "Trainer folder",
+    "accelerate": "accelerate folder",
+    "older": "older folder",
+}
 
 
 def convert(
-    source: Annotated[
-        str, typer.Argument(metavar="SRC", help="A torch.save or safetensors file, or an older folder.")
-    ],
+    source: Annotated[str, typer.Argument(metavar="SRC", help="The file or folder that another tool wrote.")],
     target: Annotated[str, typer.Argument(metavar="DST", help="The new checkpoint's folder.")],
     allow_pickle: AllowPickle = False,
     trusted: Trusted = None,
@@ -25,15 +33,19 @@ def convert(
     as_json: AsJson = False,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Make a checkpoint of a torch.save file, a safetensors file or an older folder."""
+    """Make a checkpoint of what another tool wrote.
+
+    It takes torch.save and safetensors files, and folders of Hugging Face models and adapters,
+    torch.distributed.checkpoint, Trainer, accelerate and older programs.
+    """
     origin, destination = located(storage_options, source, target)
-    with options(allow_pickle=allow_pickle, trusted=trusted or ()):
-        kind = converting.convert(origin, destination, replace=replace)
+    with options(allow_pickle=allow_pickle, trusted=trusted or (), replace=replace):
+        kind = convert_location(origin, destination)
     size = read(destination, lambda checkpoint: checkpoint.manifest.size)
     if as_json:
         screen.write_json({"source": kind, "size": size})
     else:
-        what = "older folder" if kind == "older" else f"{kind} file"
+        what = _SOURCES[kind]
         screen.say(
             ("Converted", "green"), f" the {what} to {screen.named(destination, target)}, {human_size(size)}"
         )

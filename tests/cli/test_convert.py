@@ -1,11 +1,17 @@
 import io
 import json
+import os
+import tempfile
+import zipfile
+from functools import partial
 
 import pytest
 import safetensors.torch
 import torch
 
 import recordable
+from recordable.api.save import save_content
+from recordable.tools.convert import convert, file_tensor
 from stores import locate
 from tests.cli.commands import Tied, cli, contents, put
 from tests.servers import Place
@@ -117,3 +123,83 @@ def test_convert_refuses_what_would_change_or_lose_something(tmp_path):
         assert "could change" in cli("convert", source, target, "--replace", code=2).err
     assert contents(locate(tmp_path)) == before
     cli("convert", tmp_path / "in", Place(str(tmp_path / "exp")), "--replace")
+
+
+def varied():
+    """Views, layouts and dtypes. Two tensors are longer than the pieces in which they are copied."""
+    base, long = torch.randn(6, 8), torch.randn(3, 5, 101, 1001)
+    kernel = torch.randn(4, 3, 1, 1).to(memory_format=torch.channels_last)
+    return {
+        "module": Tied().state_dict(),
+        "parameters": Tied().state_dict(keep_vars=True),
+        "views": [base, base[2:4], base.T, base[:, 3]],
+        "overlapping": tuple(torch.arange(9.0).unfold(0, 5, 4)),
+        "layouts": [torch.randn(4, 3).T, torch.randn(3).expand(2, 3), torch.randn(3).expand(1, 3), kernel],
+        "long": [long, long.clone().permute(3, 1, 0, 2)],
+        "dtypes": [torch.ones(3).to(each) for each in (torch.bfloat16, torch.bool, torch.complex128)],
+        "small": {0: torch.tensor(1.5), 1: torch.zeros(0, 3), "dtype": torch.float16, "betas": (0.9, None)},
+    }
+
+
+def stored(folder):
+    files = [each for each in folder.rglob("*") if each.is_file() and not each.name.startswith("manifest")]
+    return {each.relative_to(folder): each.read_bytes() for each in files}
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_streamed_file_gives_the_very_bytes_that_saving_its_loaded_value_does(
+    tmp_path, monkeypatch, is_zip
+):
+    value = varied() | ({"float8": torch.ones(3).to(torch.float8_e5m2)} if is_zip else {})
+    torch.save(value, tmp_path / "in", _use_new_zipfile_serialization=is_zip)
+    recordable.save(torch.load(tmp_path / "in"), tmp_path / "saved")
+    monkeypatch.delattr(torch, "load")  # Guards the private names and the layout that torch writes.
+    monkeypatch.setattr(file_tensor, "_LARGEST_MAPPED", 1 << 20)
+    convert(tmp_path / "in", tmp_path / "new")
+    assert stored(tmp_path / "new") == stored(tmp_path / "saved")
+
+
+def test_tensors_that_cannot_be_streamed_are_left_to_torch(tmp_path):
+    value = {"sparse": torch.eye(2).to_sparse(), "conjugate": torch.tensor([1j]).conj()}
+    for name, tensor in value.items():
+        torch.save(tensor, tmp_path / name)
+        convert(tmp_path / name, tmp_path / "new", replace=True)
+        torch.testing.assert_close(recordable.load(tmp_path / "new"), tensor)
+
+
+def test_an_archive_that_was_compressed_afterwards_keeps_its_values(tmp_path):
+    weights = {"w": torch.zeros(50), "after": torch.randn(500)}
+    with (
+        zipfile.ZipFile(io.BytesIO(pickled(weights))) as plain,
+        zipfile.ZipFile(tmp_path / "in", "w", zipfile.ZIP_DEFLATED) as packed,
+    ):
+        for name in plain.namelist():
+            packed.writestr(name, plain.read(name))
+    convert(tmp_path / "in", tmp_path / "new")
+    torch.testing.assert_close(recordable.load(tmp_path / "new"), weights, rtol=0, atol=0)
+
+
+def test_a_file_that_is_rewritten_meanwhile_is_not_converted(tmp_path, monkeypatch):
+    def rewrite_first(*arguments, **keywords):
+        torch.save({"other": torch.zeros(1000)}, tmp_path / "in")
+        save_content(*arguments, **keywords)
+
+    torch.save(WEIGHTS, tmp_path / "in")
+    monkeypatch.setitem(convert.__globals__, "save_content", rewrite_first)
+    with pytest.raises(recordable.StorageError, match="changed while"):
+        convert(tmp_path / "in", tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+
+
+def test_the_function_takes_urls_and_the_flags_and_leaves_no_download(place, tmp_path, monkeypatch):
+    put(place.location / "model.pt", pickled(model := Tied()))
+    monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=tmp_path))
+    run = partial(convert, f"{place.url}/model.pt", tmp_path / "new", storage_options=place.options)
+    with pytest.raises(recordable.UntrustedError, match="allow_pickle=True"):
+        run()
+    run(allow_pickle=True)
+    with pytest.raises(recordable.MismatchError, match="already holds"):
+        run(allow_pickle=True)
+    run(allow_pickle=True, replace=True)
+    assert torch.equal(recordable.load(tmp_path / "new").head.weight, model.head.weight)
+    assert not os.listdir(tempfile.tempdir)

@@ -17,7 +17,7 @@ from recordable.checkpoint import commit
 from recordable.errors import UntrustedError, problem_of, storage_errors
 from recordable.format import layout
 from recordable.settings import Device, options
-from recordable.tools.convert import read_torch_file
+from recordable.tools.convert.torch_file import read_torch_file
 from stores import Location
 
 _BESIDE_SHARDS = ({"meta.pt", ".metadata"}, {"checkpoint", "latest", "zero_to_fp32.py"})
