@@ -17,6 +17,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.optim.lr_scheduler import LambdaLR, MultiStepLR
 
 import recordable
+import tests.distributed.old_torch  # noqa: F401
 from recordable.tools.convert import convert
 from tests.cli.commands import cli, contents, put
 from tests.distributed.launch import on_ranks
@@ -47,7 +48,7 @@ def grid():
 
 def save_sharded(folder):
     """Return the whole weights of two steps later."""
-    model = fully_shard(network(0), mesh=init_device_mesh("cpu", (4,)))
+    model = fully_shard(network(0), mesh=init_device_mesh("cpu", (4,)), reshard_after_forward=False)
     train(model, optimizer := torch.optim.AdamW(model.parameters(), 0.1))
     weights, state = get_state_dict(model, optimizer)
     boxes = distribute_tensor(grid(), init_device_mesh("cpu", (2, 2)), [Shard(2), Shard(1)])

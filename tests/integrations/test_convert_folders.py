@@ -8,8 +8,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import recordable
 from recordable.tools.convert import convert
@@ -46,7 +48,7 @@ def saved(tmp_path_factory):
     root = tmp_path_factory.mktemp("saved")
     gpt(0).save_pretrained(root / "single")
     gpt(0).save_pretrained(root / "sharded", max_shard_size="2KB")
-    lora(0).save_pretrained(root / "adapter")
+    lora(0).save_pretrained(root / "adapter", save_embedding_layers=False)
     for name in ("single", "sharded"):  # transformers 5 no longer writes these.
         folder = shutil.copytree(root / name, root / f"{name}-bin")
         for file in list(folder.glob("model*")):
@@ -126,6 +128,12 @@ def test_an_adapter_keeps_its_hub_keys_and_its_config(saved, tmp_path):
     convert(saved / "adapter", tmp_path)
     same(recordable.load(tmp_path), load_file(saved / "adapter/adapter_model.safetensors"))
     assert recordable.inspect(tmp_path).metadata["adapter_config.json"]["r"] == 2
+
+
+def test_an_adapter_restores_into_the_live_peft_model(saved, tmp_path):
+    convert(saved / "adapter", tmp_path)
+    recordable.restore(model := lora(1), tmp_path)
+    same(model(TOKENS).logits, lora(0)(TOKENS).logits)
 
 
 def test_a_folder_in_a_bucket_converts_and_what_is_left_out_is_named(saved, place, tmp_path):
@@ -240,6 +248,29 @@ def test_each_ranks_generators_stay_apart_and_other_devices_are_named(saved, tmp
     recordable.restore(recordable.RngState(), tmp_path / "new", at="rng_1")
     same(torch.rand(1), expected)
     assert "rng" not in recordable.load(tmp_path / "new")
+
+
+@pytest.mark.parametrize("is_sharded", [True, False])
+def test_a_trainers_fsdp_files_restore_by_name(saved, tmp_path, is_sharded):
+    """FSDP needs an accelerator, so its files are written here as `accelerate.utils.save_fsdp_model` does."""
+    left_out = shutil.ignore_patterns("model.safetensors", "optimizer.pt")
+    folder = shutil.copytree(saved / "checkpoint-2", tmp_path / "in", ignore=left_out)
+    first = torch.optim.AdamW((model := gpt(0)).parameters())
+    model(TOKENS, labels=TOKENS).loss.backward()
+    first.step()
+    stems = {"model": "pytorch_model_fsdp", "optimizer": "optimizer"}
+    for (key, stem), state in zip(stems.items(), get_state_dict(model, first), strict=True):
+        if is_sharded:
+            dcp.save({key: state}, checkpoint_id=folder / f"{stem}_0")
+        else:
+            torch.save(state, folder / f"{stem}.bin")
+    convert(folder, tmp_path / "new", allow_pickle=is_sharded)
+    second = torch.optim.AdamW([*(live := gpt(1)).named_parameters()][::-1])
+    recordable.restore({"model": live, "optimizer": second}, tmp_path / "new", only=["model", "optimizer"])
+    same(live.state_dict(), model.state_dict())
+    same(
+        [second.state[each] for each in live.parameters()], [first.state[each] for each in model.parameters()]
+    )
 
 
 def test_a_trainer_that_saved_only_its_model_converts(saved, tmp_path):

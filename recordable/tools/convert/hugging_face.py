@@ -37,20 +37,22 @@ def has_weights(source: Source) -> bool:
 
 def read_model(source: Source, *, needs_config: bool = True) -> dict[str, Any]:
     """Return the weights under their hub keys. The configs go into the metadata."""
-    read_configs(source, _CONFIG, _GENERATION_CONFIG)
+    read_configs(source)
     chosen = source.metadata.get(_CONFIG, {}).get("transformers_weights")
     name = str(chosen or source.first_of(*_WEIGHTS) or _expected(source))
     source.require([name], listed_in=_CONFIG)
     if name in _ADAPTERS:
         source.require([_ADAPTER_CONFIG], remedy=WEIGHTS_ALONE)
-        read_configs(source, _ADAPTER_CONFIG)
+        source.metadata[_ADAPTER_CONFIG] = source.json(_ADAPTER_CONFIG)
     elif needs_config:
         source.require([_CONFIG], remedy=WEIGHTS_ALONE)
     return read_weights(source, name)
 
 
-def read_configs(source: Source, *names: str) -> None:
-    source.metadata.update({name: source.json(name) for name in names if name in source.names})
+def read_configs(source: Source) -> None:
+    for name in (_CONFIG, _GENERATION_CONFIG):
+        if name in source.names:
+            source.metadata[name] = source.json(name)
 
 
 def _expected(source: Source) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from recordable.logs import listed
 from recordable.paths import TreePath, show
 from recordable.tools.convert.source import Source
 
-_NUMBER = re.compile(r"-?[0-9]+")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 
 
 def mend_optimizer(state: Any, place: str, source: Source) -> None:
@@ -50,12 +51,9 @@ def _is_optimizer(state: Any) -> bool:
 
 
 def _mend_scheduler(state: dict[str, Any]) -> None:
-    if (
-        type(milestones := state.get("milestones")) is dict
-    ):  # `MultiStepLR` would never reach one that is text.
-        state["milestones"] = Counter(
-            {float(key) if "." in key else int(key): n for key, n in milestones.items()}
-        )
+    milestones = state.get("milestones")  # `MultiStepLR` would never reach one that is text.
+    if type(milestones) is dict and all(map(_NUMBER.fullmatch, milestones)):
+        state["milestones"] = Counter({json.loads(key): count for key, count in milestones.items()})
     # Only a `LambdaLR` has no settings but its functions. Each `partial`, as of transformers, was an empty dict.
     if {key for key in state if not key.startswith("_")} <= {"last_epoch", "base_lrs", "verbose"}:
         state["lr_lambdas"] = [{} for _ in state["base_lrs"]]

@@ -34,6 +34,7 @@ def read_model(source: Source, number: int = 0) -> Any:
         name = source.first_of(f"model{suffix}.safetensors", f"pytorch_model{suffix}.bin") or name
         return _read_state(source, name or f"model{suffix}.safetensors", "model")
     if name and not hugging_face.has_weights(source):
+        hugging_face.read_configs(source)
         return _read_state(source, name, "model")
     return hugging_face.read_model(source, needs_config=False)
 
@@ -65,12 +66,13 @@ def read_generators(source: Source, name: str, keys: RngKeys) -> dict[str, Any]:
     saved = _read_with_arrays(source, name)
     try:
         version, words, gauss = saved[keys.python]
-        numpy = np.random.RandomState()
-        numpy.set_state(saved[keys.numpy])
+        if isinstance(numpy := saved[keys.numpy], tuple):  # The older form, of the default generator.
+            (holder := np.random.RandomState()).set_state(numpy)
+            numpy = holder.get_state(legacy=False)
         cuda = saved.get(keys.cuda, [])
         state = {
             "python": {"version": version, "words": np.array(words, dtype=np.uint32), "gauss": gauss},
-            "numpy": numpy.get_state(legacy=False),
+            "numpy": numpy,
             "torch": saved[keys.torch],
             "cuda": cuda if isinstance(cuda, list) else [cuda],
         }
