@@ -13,8 +13,9 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.optim.lr_scheduler import LambdaLR, MultiStepLR
+from torch.utils._pytree import tree_map_only
 
 import recordable
 import tests.distributed.old_torch  # noqa: F401
@@ -46,16 +47,19 @@ def grid():
     return torch.arange(3 * 301 * 1501.0).reshape(3, 301, 1501)
 
 
+def by_name(model, optimizer):
+    return {name: [weight, optimizer.state[weight]] for name, weight in model.named_parameters()}
+
+
 def save_sharded(folder):
-    """Return the whole weights of two steps later."""
+    """Return what was saved, with each tensor whole."""
     model = fully_shard(network(0), mesh=init_device_mesh("cpu", (4,)), reshard_after_forward=False)
     train(model, optimizer := torch.optim.AdamW(model.parameters(), 0.1))
     weights, state = get_state_dict(model, optimizer)
     boxes = distribute_tensor(grid(), init_device_mesh("cpu", (2, 2)), [Shard(2), Shard(1)])
     extra = {"grid": boxes, "transposed": torch.arange(6).reshape(2, 3).T, "step": 2}
     dcp.save({"model": weights, "optimizer": state, "extra": extra}, checkpoint_id=folder)
-    train(model, optimizer)
-    return {name: each.full_tensor() for name, each in model.state_dict().items()}
+    return tree_map_only(DTensor, lambda each: each.detach().full_tensor(), by_name(model, optimizer))
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +69,7 @@ def sharded(tmp_path_factory):
 
 
 @pytest.mark.parametrize("place", ["local", "s3"], indirect=True)
-def test_the_shards_of_four_ranks_go_on_training_in_one_process(sharded, place, tmp_path):
+def test_the_shards_of_four_ranks_restore_in_one_process(sharded, place, tmp_path):
     for file in sharded[0].iterdir():
         put(place.location / file.name, file.read_bytes())
     before = contents(place.location)
@@ -73,8 +77,8 @@ def test_the_shards_of_four_ranks_go_on_training_in_one_process(sharded, place, 
     assert (result.json["source"], result.err) == ("dcp", "")
     state = {"model": (model := network(1)), "optimizer": torch.optim.AdamW(model.parameters()), "extra": {}}
     recordable.restore(state, tmp_path / "new")
-    train(model, state["optimizer"])
-    torch.testing.assert_close(model.state_dict(), sharded[1])
+    same(by_name(model, state["optimizer"]), sharded[1])
+    assert state["optimizer"].param_groups[0]["lr"] == 0.1
     same(state["extra"], {"grid": grid(), "transposed": torch.arange(6).reshape(2, 3).T, "step": 2})
     assert contents(place.location) == before
 
@@ -85,8 +89,7 @@ def test_optimizer_state_that_has_names_follows_them_into_another_order(sharded,
     model = network(1)
     optimizer = torch.optim.AdamW([*(model.named_parameters() if are_named else model.parameters())][::-1])
     recordable.restore({"model": model, "optimizer": optimizer}, tmp_path / "new", exclude="extra")
-    train(model, optimizer)
-    torch.testing.assert_close(model.state_dict(), sharded[1])
+    same(by_name(model, optimizer), sharded[1])
 
 
 def decay(step, rate):
