@@ -107,7 +107,7 @@ class _Elements:
         import numpy as np
 
         size = itemsize(self.tensor.dtype)
-        rest = np.frombuffer(target, f"u{size}" if size <= 8 else f"V{size}")  # Integers are copied faster.
+        rest = np.frombuffer(target, f"V{size}")
         for box in _boxes(self.tensor.shape, start // size, start // size + len(rest)):
             elements, rest = np.split(rest, [math.prod(box.sizes)])
             for piece in self.tensor.pieces:
