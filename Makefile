@@ -3,6 +3,8 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
+LAYER := $(VENV)/bigframes
+SITE_PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: demo test test-quick test-oldest check bench
 
@@ -10,7 +12,7 @@ demo: $(VENV)/core-installed
 	$(BIN)/python examples/demo/demo.py
 
 # One thread a worker: the tests' tensors are tiny, and more threads only fight over the cores.
-test: $(VENV)/all-installed
+test: $(VENV)/all-installed $(VENV)/bigframes-installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -rfEs
 
 test-quick: $(VENV)/all-installed
@@ -39,4 +41,13 @@ $(VENV)/core-installed: setup.cfg $(CONSTRAINTS) | $(BIN)/python
 # One call, so that s3fs and moto agree on a botocore.
 $(VENV)/all-installed: setup.cfg $(CONSTRAINTS) requirements-dev.txt | $(BIN)/python
 	$(INSTALL) --editable '.[all]' --requirement requirements-dev.txt
+	touch $@
+
+# bigframes wants an older rich than import-linter does, and an older polars than the newest. So it gets an environment
+# inside the other, which sees that one's packages and holds only what differs. tests/bigframes_layer.py finds it.
+$(VENV)/bigframes-installed: $(VENV)/all-installed
+	$(BIN)/python -m venv --clear --without-pip $(LAYER)
+	$(BIN)/python -c $(SITE_PACKAGES) > "$$($(LAYER)/bin/python -c $(SITE_PACKAGES))/outer.pth"
+	grep -Ev '^(rich|polars)==' $(CONSTRAINTS) > $(LAYER)/constraints.txt
+	$(LAYER)/bin/python -m pip install --quiet --no-warn-conflicts --constraint $(LAYER)/constraints.txt 'bigframes[polars]'
 	touch $@

@@ -22,6 +22,7 @@ _CORE = {
 _LANDMARKS = {
     "PIL": "ImageFile",
     "accelerate": "big_modeling",
+    "bigframes": "core.blocks",
     "diffusers": "configuration_utils",
     "einops": "_torch_specific",
     "gymnasium": "envs.registration",
@@ -32,6 +33,7 @@ _LANDMARKS = {
     "omegaconf": "dictconfig",
     "pandas": "_libs.tslibs",
     "peft": "peft_model",
+    "polars": "lazyframe.frame",
     "pyarrow": "ipc",
     "pytorch_lightning": "trainer.connectors",
     "scipy": "sparse.csgraph",

@@ -1,9 +1,13 @@
-"""A page's `python` blocks make one script. A block that needs a bucket, a hub or a cluster says `no-run`."""
+"""A page's `python` blocks make one script. A block that needs a bucket, a hub or a cluster says `no-run`.
+
+Those that say `bigframes` make a script of their own.
+"""
 
 import re
 
 import pytest
 
+from tests.bigframes_layer import run_with_bigframes
 from tests.processes import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,6 +34,13 @@ def anchors(page):
 def test_the_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(blocks(page, "python")))
     run("example.py", cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_the_examples_for_bigframes_run(tmp_path):
+    code = [block for page in PAGES for block in blocks(page, "python bigframes")]
+    assert code
+    run_with_bigframes("-c", "\n".join(code), cwd=tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

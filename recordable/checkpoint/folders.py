@@ -1,4 +1,4 @@
-"""Real local folders, for the `save` and `load` methods that users write."""
+"""Real local folders, for the `save` and `load` methods that users write, and for libraries that read files."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from recordable.checkpoint.plan import File, LocalFile
 from recordable.errors import UnsupportedError
 from recordable.format import layout
 from recordable.format.manifest import BLOCK, FileInfo
-from stores import Location
+from stores import Entry, Location
 from stores.pages import aligned_buffer
 
 _BATCH = 64 * BLOCK
@@ -106,6 +106,24 @@ def _holds_just(folder: Path, expected: set[str]) -> bool:
     """A link never counts: one in place of an empty folder would show the user's `load` what it leads to."""
     found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
     return folder.is_dir() and found.keys() == expected and not any(map(Path.is_symlink, found.values()))
+
+
+def safe_from_pruning(folder: Path) -> Path:
+    """The same files for as long as this process lasts, if they lie in a step that its run may delete."""
+    if not layout.step_numbers(Entry(name, True) for name in folder.parts):
+        return folder
+    kept = lasting_folder() / folder.name
+    try:
+        kept.mkdir()
+        for file in folder.iterdir():
+            try:
+                os.link(file, kept / file.name)
+            except OSError:  # Another file system, or one without links.
+                shutil.copyfile(file, kept / file.name)
+    except BaseException:
+        shutil.rmtree(kept.parent, ignore_errors=True)
+        raise
+    return kept
 
 
 def lasting_folder() -> Path:

@@ -255,6 +255,14 @@ _declare(
     values=_STEP,
     state=Field(Role.PART, {"flags": [[list, str, object]], "types": [[list, str, object]]}),
 )
+_declare(
+    "pyarrow.dataset",
+    Kind.OPAQUE,
+    rows=_NUMBER,
+    columns=_fact([[str, str]]),
+    schema=_PART,
+    parts=_fact([str]),
+)
 _declare("gymnasium.object", Kind.OBJECT, type=_TEXT, attributes=_NAMED)
 _declare("lightning.part pytorch_lightning.part", Kind.OBJECT, _CLASS | _STATE)
 _declare(

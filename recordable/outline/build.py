@@ -57,6 +57,8 @@ def facts(item: Item) -> dict[str, str]:
         return {}
     if _is_config(node):
         return _config_facts(node)
+    if _is_dataset(node):
+        return {}
     slots = {child.slot for child in item.children.values()}
     slots.update(PLACEMENT_FIELDS if _is_array(node) else ())
     found = {} if _is_array(node) else {"$": repr(node.tag)}
@@ -73,6 +75,10 @@ def facts(item: Item) -> dict[str, str]:
 def _is_config(node: Tagged) -> bool:
     """A later version of the tag is shown field by field, as any unknown one is."""
     return node.tag == "omegaconf.config" and "values" in node.fields and node.declared is not UNKNOWN
+
+
+def _is_dataset(node: Tagged) -> bool:
+    return node.tag == "pyarrow.dataset" and "parts" in node.fields and node.declared is not UNKNOWN
 
 
 def _config_facts(node: Tagged) -> dict[str, str]:
@@ -166,6 +172,8 @@ class _Builder:
             self._add_file(item, node["name"], path)
         elif _is_config(node):
             self._fill_config(item, node)
+        elif _is_dataset(node):
+            self._fill_dataset(item, node)
         else:
             item.sort, item.text = Sort.GROUP, node.class_name or node.tag
             self._add_fields(item, node, node.fields)
@@ -196,6 +204,15 @@ class _Builder:
         self._add_entries(item, entries(node.get("attributes", {})), "attributes")
         if "yaml" in node:
             self._used.add(node.record.resolve(node["yaml"]))
+
+    def _fill_dataset(self, item: Item, node: Tagged) -> None:
+        """Its parts go by their numbers, so that those of two saves pair up. Each says the schema again."""
+        item.sort, item.text = Sort.GROUP, node.class_name or node.tag
+        self._add(item, "rows", node["rows"], "rows")
+        self._add(item, "columns", dict(node["columns"]), "columns")
+        for number, name in enumerate(node["parts"]):
+            self._used.add(path := node.record.resolve(name))
+            self._add_file(item, f"part {number}", path)
 
     def _add_fields(self, item: Item, node: Tagged, names: Iterable[str]) -> None:
         for name in names:

@@ -32,6 +32,7 @@ IN_A_CHILD = ("keras", "tensorflow")
 NEEDS = {
     "accelerate": ["accelerate"],
     "gymnasium": ["gymnasium", "stable_baselines3"],
+    "dataset": ["pyarrow"],
     "diffusers": ["diffusers"],
     "keras": ["keras"],
     "lightning": ["lightning"],
@@ -39,6 +40,8 @@ NEEDS = {
     "omegaconf_objects": ["omegaconf"],
     "lightning_resumed": ["lightning"],
     "pandas": ["pandas", "pyarrow"],
+    "polars": ["polars"],
+    "polars_object": ["polars"],
     "protocol": ["dateutil"],
     "pyarrow": ["pyarrow"],
     "pytorch_lightning": ["pytorch_lightning"],

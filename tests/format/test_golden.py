@@ -23,6 +23,7 @@ from tests.processes import ROOT, run_code
 DIGESTS = {
     "accelerate": "3c2937a6a036385df3ce61bfd983712c",
     "cloud": "60193a604dfa94fc9e062b46ee45b8dd",
+    "dataset": "165b66cf6addf978f20340bbaf48ddc5",
     "diffusers": "75b4207e3b2be9c3d3c61e4b7abbb97d",
     "experiment": "a7413ba40f4c274467b03c30d38db607",
     "gymnasium": "77252ad79e979b35ee80490319b59b9f",
@@ -37,6 +38,8 @@ DIGESTS = {
     "omegaconf_objects": "d1eeb15ca50d1dbaefea571ccf312b38",
     "pandas": "00eec5d055ab45989846aff62c6a750b",
     "pickled": "7107a30a8d0c9fed1db8bacb571d5b95",
+    "polars": "607062e7c4c88f823bec24da855be614",
+    "polars_object": "44717780905a72326576d16d32744b22",
     "protocol": "d099c07333de012059cc4c77312e7df1",
     "pyarrow": "2e4e55a583b9fcd89d55c5618282a24d",
     "python": "0ffe979b92935dc0021042b0abe81259",

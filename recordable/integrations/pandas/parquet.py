@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recordable.integrations.pyarrow import (
+from recordable.integrations.pyarrow.parquet import (
     distinct_names,
     from_parquet,
     is_kept_by_parquet,

@@ -2,61 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from recordable.codecs.python.registered import Attachment
 from recordable.engine.codec import Folder
 from recordable.engine.registry import codec
 from recordable.integrations._contents import Replaced
 from recordable.integrations._values import value
-from recordable.trust.versions import watch_version
-
-__all__: list[str] = []
-
-_KEPT_BY_PARQUET = (
-    pa.types.is_boolean,
-    pa.types.is_integer,
-    pa.types.is_floating,
-    pa.types.is_string,
-    pa.types.is_large_string,
+from recordable.integrations.pyarrow.parquet import (
+    distinct_names,
+    from_parquet,
+    is_kept_by_parquet,
+    through_parquet,
+    to_parquet,
 )
-
-
-def to_parquet(table: Any, compression: str = "snappy") -> memoryview:
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression=compression)
-    return memoryview(sink.getvalue())
-
-
-def from_parquet(data: bytes | bytearray | memoryview) -> Any:
-    return pq.ParquetFile(pa.BufferReader(pa.py_buffer(data))).read()
-
-
-def is_kept_by_parquet(kind: Any) -> bool:
-    return any(test(kind) for test in _KEPT_BY_PARQUET)
-
-
-def through_parquet(column: Any) -> Any:
-    """What a reader would get back, or None if Parquet has no place for it."""
-    try:
-        return from_parquet(to_parquet(pa.table({"column": column}), "none")).column(0)
-    except (pa.ArrowException, OSError):
-        return None
-
-
-def distinct_names(labels: Iterable[object]) -> list[str]:
-    """Readers of Parquet want each column to have a text name of its own."""
-    names: dict[str, None] = {}
-    for position, label in enumerate(labels):
-        name = str(label).encode(errors="replace").decode()
-        while name in names:
-            name = f"{name}.{position}"
-        names[name] = None
-    return list(names)
 
 
 def _to_stream(table: Any) -> bytes:
@@ -152,5 +113,3 @@ value(
     write=lambda kind: _write_schema(pa.schema({"": kind})),
     read=lambda data: _read_schema(data).field(0).type,
 )
-
-watch_version("pyarrow", 0)  # Every release has a new major number, and the formats stay the same.
