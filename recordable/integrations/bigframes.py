@@ -21,7 +21,7 @@ __all__: list[str] = []
 
 
 def _rows(frame: Any) -> Rows:
-    """The index becomes columns. The schema has pandas's metadata, by which `to_pandas` makes it the index again."""
+    """The index becomes columns. By pandas's metadata in the schema, `to_pandas` makes it the index again."""
     levels = _index_names(frame)
     _check_labels(frame.columns, levels)
     pages = frame.to_pandas_batches(allow_large_results=True)  # Otherwise BigQuery stops at 10 GB.

@@ -28,7 +28,7 @@ class _ChangedError(Exception):
 
 @codec
 class FrameCodec(Contents):
-    """What Parquet cannot keep is stored as any object is, in polars's own serialization. Release 1.0 did so with all."""
+    """A frame that Parquet cannot keep is stored like any other object, as all were in release 1.0."""
 
     tag = "polars.frame"
     types = (pl.DataFrame,)

@@ -1,4 +1,4 @@
-"""A program that checks BigFrames frames in the current folder. They run on polars, and nothing contacts BigQuery."""
+"""A program that checks BigFrames frames in the current folder. They run on polars, not on BigQuery."""
 
 import functools
 import warnings

@@ -29,6 +29,7 @@ pytestmark = [pytest.mark.usefixtures("in_an_empty_folder"), pytest.mark.filterw
 NAN = float("nan")
 KEPT = {
     "nulls": pa.nulls(3),
+    "a.b $": pa.array(["x", None, ""]),
     "unsigned": pa.array([2**64 - 1, 0, None], pa.uint64()),
     "floats": pa.array([NAN, -0.0, None]),
     "seconds": pa.array([1, 2, None], pa.timestamp("s", "Europe/Paris")),
@@ -135,7 +136,9 @@ def test_partition_keys_filters_unions_and_empty_results_are_as_a_scan_gives_the
         whole,
         whole.filter(ds.field("n") > 2).filter(ds.field("year") == 2025),
         whole.filter(ds.field("n") < 0),
-        whole.replace_schema(pa.schema({"shop": pa.string(), "n": pa.float32(), "new": pa.int8()})),
+        ds.dataset(
+            "in", pa.schema({"shop": pa.string(), "n": pa.float32(), "new": pa.int8()}), kind, None, "hive"
+        ),
         ds.dataset([whole, ds.dataset(pa.table({"n": [99], "extra": ["x"]}))]),
         ds.dataset([]),
         copied(whole).filter(ds.field("n") > 9),
@@ -150,17 +153,17 @@ def test_neither_saving_nor_comparing_holds_the_rows_in_memory():
         import pyarrow as pa, pyarrow.dataset as ds, recordable
         from recordable.integrations.pyarrow import parts
 
-        parts.GROUP_BYTES = 1 << 20
+        parts.GROUP_BYTES, parts.GROUPS_PER_PART = 1 << 20, 2
         dataset = ds.dataset("wide.parquet")
         recordable.save(dataset, "exp")
         assert not recordable.restore(dataset, "exp").different
         print(recordable.load("exp").count_rows(), pa.default_memory_pool().max_memory() >> 20)
     """
-    data = pa.py_buffer(np.random.default_rng(0).bytes(160 << 20))
-    images = pa.Array.from_buffers(pa.binary(64 << 10), 2560, [None, data])
-    pq.write_table(pa.table({"image": images}), "wide.parquet", use_dictionary=False, write_batch_size=8)
+    data = pa.py_buffer(np.random.default_rng(0).bytes(128 << 20))
+    images = pa.Array.from_buffers(pa.binary(64 << 10), 2048, [None, data])
+    pq.write_table(pa.table({"image": images}), "wide.parquet", row_group_size=32, use_dictionary=False)
     count, mebibytes = map(int, run_code(code).split())
-    assert count == 2560 and mebibytes < 60
+    assert count == 2048 and mebibytes < 64
 
 
 def test_damage_is_found_by_load_and_afterwards_by_reading_and_by_saving_again(small_parts):

@@ -65,7 +65,7 @@ class DatasetCodec(Codec):
         return dataset
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-        """The live one stays, since it stands for data that is kept elsewhere. It is reported if its rows differ."""
+        """The live one stays, since it stands for data that is kept elsewhere. Other rows in it are reported."""
         if not has_tag(node, self.tag):
             return matcher.replace(live, node, path)
         matcher.pair(live, node, path)

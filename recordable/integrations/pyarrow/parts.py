@@ -1,8 +1,8 @@
 """Rows as a series of Parquet files.
 
-Arrow reads these by itself: with a file system written in Python, a process often hangs or aborts as it exits. So two
-things stand in for our checksums once `load` has returned. Each page has Parquet's own checksum. And each file is
-named after its content, so a later save can remove a file that a dataset reads, but never put other rows in it.
+Arrow reads these by itself: with a file system written in Python, a process often hangs or aborts as it exits.
+So two things stand in for our checksums once `load` has returned. Each page has Parquet's own checksum. And each
+file is named after its content, so a later save can remove one that a dataset reads, but not put other rows in it.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 from pyarrow.fs import LocalFileSystem
 
-from recordable.checkpoint.files import Files
 from recordable.engine.codec import Unstorable
 from recordable.errors import damaged, storage_errors
+from recordable.format.arrays import Readable
 from recordable.format.manifest import BLOCK, checksum
 from recordable.integrations.pyarrow.equality import are_same_rows
 from recordable.integrations.pyarrow.parquet import is_kept_by_parquet
@@ -42,7 +42,7 @@ def write_parts(rows: Rows, folder: Path) -> int:
     groups, count = in_groups(rows, GROUP_BYTES), 0
     for number, first in enumerate(itertools.chain([next(groups, empty)], groups)):
         draft = folder / "draft"
-        with pq.ParquetWriter(draft, rows.schema, write_page_checksum=True) as writer:
+        with _writer(draft, rows.schema) as writer:
             for group in itertools.chain([first], itertools.islice(groups, GROUPS_PER_PART - 1)):
                 _check_is_kept(group)
                 writer.write_table(group)
@@ -65,13 +65,19 @@ def open_parts(paths: Iterable[Path], schema: Any) -> Any:
     )
 
 
-def read_parts(files: Files, paths: Iterable[str], schema: Any) -> Iterator[Any]:
+def read_parts(files: Readable, paths: Iterable[str], schema: Any) -> Iterator[Any]:
     """The batches of stored parts, which pass through memory one by one and need no disk."""
     for path in paths:
         data = pa.allocate_buffer(files.size(path))
         with storage_errors(f"read {files.describe(path)}"):
             files.read({path: [(0, memoryview(data).cast("B"))]})
         yield from _rows_in(data, schema).batches
+
+
+def _writer(where: Any, schema: Any) -> Any:
+    """Floats and embeddings seldom repeat, and looking for repeats in them would take most of a save's time."""
+    repeating = [f.name for f in schema if not (pa.types.is_floating(f.type) or pa.types.is_nested(f.type))]
+    return pq.ParquetWriter(where, schema, use_dictionary=repeating, write_page_checksum=True)
 
 
 def _rows_in(data: Any, schema: Any) -> Rows:
@@ -99,7 +105,8 @@ def _check_is_kept(table: Any) -> None:
 def _comes_back(table: Any) -> bool:
     """It depends on the values, too: a `date64` loses its time of day."""
     try:
-        pq.write_table(table, sink := pa.BufferOutputStream(), compression="none")
+        with _writer(sink := pa.BufferOutputStream(), table.schema) as writer:
+            writer.write_table(table)
         return are_same_rows(Rows(table.schema, table.to_batches()), _rows_in(sink.getvalue(), table.schema))
     except (pa.ArrowException, OSError):
         return False

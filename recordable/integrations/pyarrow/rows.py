@@ -11,9 +11,6 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.dataset as ds
 
-_BATCH_BYTES = 4 << 20
-_BUFFER_BYTES = 256 << 10  # For each column.
-_NARROWEST_ROW = 64  # A row that compresses to less may well be larger in memory.
 _ON_DEMAND = {"use_threads": False, "batch_readahead": 0, "fragment_readahead": 0}
 """With threads, Arrow reads gigabytes ahead of a consumer that is slower than the disk."""
 
@@ -33,8 +30,10 @@ def _scan(dataset: Any) -> Iterator[Any]:
     """File by file, since Arrow reads a scan without threads to its end even after an error or a Ctrl-C."""
     fragments, condition = _fragments(dataset)
     for fragment in fragments:
-        options = _ON_DEMAND | (_page_by_page(fragment) if _is_clear_parquet(fragment) else {})
-        yield from fragment.to_batches(schema=dataset.schema, filter=condition, **options)
+        options = _unbuffered(fragment) if _is_clear_parquet(fragment) else None
+        yield from fragment.to_batches(
+            dataset.schema, filter=condition, fragment_scan_options=options, **_ON_DEMAND
+        )
 
 
 def _fragments(dataset: Any) -> tuple[Iterable[Any], Any]:
@@ -53,13 +52,11 @@ def _is_clear_parquet(fragment: Any) -> bool:
     return True
 
 
-def _page_by_page(fragment: Any) -> dict[str, Any]:
-    """By default Arrow buffers whole row groups or files, and a batch has as many images as it would numbers."""
+def _unbuffered(fragment: Any) -> Any:
+    """Otherwise older releases of Arrow keep all of a file in memory, and not just one row group."""
     options = copy.copy(fragment.format.default_fragment_scan_options)
-    options.pre_buffer, options.use_buffered_stream, options.buffer_size = False, True, _BUFFER_BYTES
-    widths = [group.total_byte_size // group.num_rows for group in fragment.row_groups if group.num_rows]
-    rows = _BATCH_BYTES // max([_NARROWEST_ROW, *widths])
-    return {"fragment_scan_options": options, "batch_size": max(1, rows)}
+    options.pre_buffer = False
+    return options
 
 
 def in_groups(rows: Rows, nbytes: int) -> Iterator[Any]:
