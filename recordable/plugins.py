@@ -75,6 +75,10 @@ def is_namesake(package: str) -> bool:
     return PathFinder.find_spec(module, folders) is None
 
 
+def is_known_library(package: str) -> bool:
+    return package in _LANDMARKS and not is_namesake(package)
+
+
 def load_plugin(package: str) -> bool:
     """Let the plugin for a top-level package add its codecs and its allowlist. Return whether there is one."""
     module = _modules().get(package)

@@ -17,6 +17,7 @@ from recordable.provenance.repository import provenance
 def stamp(plan: WritePlan, context: SaveContext) -> WritePlan:
     named, wanted = one_version_each(context.classes, context.namesakes.values()), context.options.code
     manifest = dataclasses.replace(plan.manifest, provenance=provenance(), sources=digests_of(named))
+    named |= context.registered_types
     if not (any(map(stored_package_of, named.values())) if wanted is None else wanted):
         return WritePlan(plan.files, manifest)
     code = bundle(named, manifest.packages, takes_own=bool(wanted))

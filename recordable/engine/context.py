@@ -32,6 +32,8 @@ class SaveContext:
     """Others that have one of those names."""
     restored_classes: dict[str, None] = field(default_factory=dict)
     """The names of those that a restore will import too, unless the target holds them."""
+    registered_types: dict[str, type] = field(default_factory=dict)
+    """Loading imports none of these, but their modules may be what registers them."""
     packages: set[str] = field(default_factory=set)
     gaps: dict[str, str] = field(default_factory=dict)
     cautions: list[str] = field(default_factory=list)

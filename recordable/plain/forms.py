@@ -89,6 +89,8 @@ def _other(node: Tagged) -> Node:
         raise node.record.too_new(node.tag)
     if node.tag == "config.file":
         return {name: folders.file_of(node, path) for name, path in node["files"]}
+    if node.tag == "pyarrow.dataset":
+        return _fields(node) | {"parts": {path: folders.file_of(node, path) for path in node["parts"]}}
     if node.tag == "weakref":
         return follow(node["to"])
     fields = _fields(node)

@@ -147,6 +147,12 @@ class Importer:
     def _runs_as_stored(self, name: str) -> bool:
         return self._allows_code and self._is_stored(name)
 
+    def stored_package(self, name: str) -> str | None:
+        """That of the stored code, if it may run. The module of `name` has then run, if it is in there."""
+        if self._runs_as_stored(name):
+            self.import_name(name)
+        return self._code.package if self._code and self._allows_code else None
+
     def _is_vouched_for(self, name: str) -> bool:
         """Trusting a package does not cover a checkpoint that happens to lie in its folder."""
         prefixes = [prefix for prefix in self._trusted if is_within(name, prefix)]

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from recordable.format.manifest import Package
 from recordable.names import STORED_PACKAGE, package_of, script_name
-from recordable.plugins import _LANDMARKS, is_namesake
+from recordable.plugins import is_known_library, is_namesake
 
 # The Hugging Face libraries keep the code that they download in these, in a folder that they add to `sys.path`.
 _DOWNLOADED = ("transformers_modules", "datasets_modules", "evaluate_modules", "diffusers_modules")
@@ -101,7 +101,7 @@ def _are_own(package: str, places: Sequence[Path]) -> bool:
 @functools.cache
 def is_own_source(package: str, file: str) -> bool:
     """Whether a module's file is the user's to hash and store. A known library's is not, even in a clone."""
-    if is_never_own(package) or (package in _LANDMARKS and not is_namesake(package)):
+    if is_never_own(package) or is_known_library(package):
         return False
     return _are_own(package, [Path(file).resolve()])
 

@@ -17,10 +17,11 @@ from recordable import hocon, integrations, plugins
 from tests.codecs.likeness import assert_same
 from tests.distributed.launch import on_ranks
 from tests.format import goldens, write
-from tests.format.cases import mirrored, noted, run, sharded, stream
+from tests.format.cases import coded, mirrored, noted, run, sharded, stream
 from tests.processes import ROOT, run_code
 
 DIGESTS = {
+    "coded": "3cebcd1575bdc3338841a81b4fbbaba9",
     "accelerate": "3c2937a6a036385df3ce61bfd983712c",
     "cloud": "60193a604dfa94fc9e062b46ee45b8dd",
     "dataset": "165b66cf6addf978f20340bbaf48ddc5",
@@ -154,6 +155,17 @@ def test_every_tag_of_a_config_is_documented_and_in_a_golden_checkpoint(tmp_path
 
 def test_a_manifest_keeps_its_metadata():
     assert recordable.inspect(goldens.STORED["experiment"]).metadata == {"note": "golden", "loss": math.inf}
+
+
+@pytest.mark.filterwarnings("error:The code of")
+def test_a_manifest_keeps_its_provenance_and_its_code_still_runs(tmp_path):
+    described = recordable.inspect(folder := goldens.folder_of("coded", tmp_path))
+    assert described.provenance["script"] == "write.py" and len(described.provenance["commit"]) == 40
+    assert described.external == ["data"]
+    assert type(recordable.load(folder)["model"]) is coded.Scaled
+    model = recordable.load(folder, allow_code=True)["model"]
+    assert model(21) == 42 and not isinstance(model, coded.Scaled)
+    assert set(recordable.inspect(goldens.STORED["experiment"]).provenance.values()) == {None}
 
 
 def test_a_stream_loads_and_is_left_at_its_end():

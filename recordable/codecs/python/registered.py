@@ -15,12 +15,13 @@ from recordable.engine.registry import Priority, add, codec, codec_for, route
 from recordable.errors import RebuildError, UnsupportedError
 from recordable.format import layout
 from recordable.format.records import Node, Tagged, has_tag
-from recordable.names import full_classname, module_name, package_of
+from recordable.names import full_classname, module_name, package_of, stored_package_of
 from recordable.paths import TreePath
 
 T = TypeVar("T")
 
-_registered: dict[str, RegisteredCodec] = {}
+_registered: dict[tuple[str | None, str], RegisteredCodec] = {}
+"""By the package of the stored code that registered it, or None for the program, and by the type's name."""
 
 
 @dataclass(frozen=True)
@@ -106,11 +107,13 @@ class RegisteredCodec(Converter):
 
     def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         node["version"] = self._data_version
+        encoder.context.registered_types[full_classname(type(obj))] = type(obj)
         super().encode_structure(obj, node, encoder)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         name = decoder.importer.renamed(node["type"])
-        if (owner := _registered.get(name)) is None:
+        package = decoder.importer.stored_package(name)
+        if (owner := _registered.get((package, name)) or _registered.get((None, name))) is None:
             raise RebuildError(
                 f"{name} was saved through `recordable.register`.", remedy="Call that before loading."
             )
@@ -158,8 +161,12 @@ def register(
         raise ValueError(f"The format is built of {cls.__name__}, so it cannot be registered.")
     codec_for(cls)  # This loads the plugins of its bases.
     kind = next(REGISTERED_AS[base] for base in cls.__mro__ if base in REGISTERED_AS)
-    _registered[full_classname(cls)] = made = kind(cls, functions=(encode, decode), data_version=version)
-    route(made, priority=Priority.REGISTERED)
+    package = stored_package_of(cls) or stored_package_of(encode) or stored_package_of(decode)
+    made = kind(cls, functions=(encode, decode), data_version=version)
+    _registered[package, full_classname(cls)] = made
+    programs = _registered.get((None, full_classname(cls)), made)
+    if programs is made or programs.types != made.types:  # Stored code takes no type over from the program.
+        route(made, priority=Priority.REGISTERED)
 
 
 add(RegisteredCodec())
