@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -18,6 +19,9 @@ FOUND = 1
 
 FAILED = 2
 """The command could not do its job: wrong use, a missing path, or a store that does not answer."""
+
+_KEYWORD = re.compile(r"`(at|dtype|replace)(?:=True)?`")
+"""How a remedy names a keyword that the commands have as a flag."""
 
 
 def reported(command: Callable[..., None]) -> Callable[..., None]:
@@ -38,7 +42,8 @@ def reported(command: Callable[..., None]) -> Callable[..., None]:
 
 def _message(error: Exception) -> str:
     if isinstance(error, RecordableError):
-        return message_of(error, _as_flags)
+        message, remedy = message_of(error, _as_flags), error.remedy or ""
+        return message.replace(remedy, _KEYWORD.sub(r"--\1", remedy))
     return str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
 
 

@@ -63,8 +63,8 @@ def _plain_weights(item: Item, root: Item) -> dict[str, Item] | None:
     problem = f"There is no module, and no mapping of names to tensors, at {show(item.path)}."
     if modules := [show(each.path) for each in root.walk() if each.is_module and each.file]:
         raise MismatchError(
-            problem, path=show(item.path), remedy=f"Choose a module with --at: {', '.join(modules[:10])}."
+            problem, path=show(item.path), remedy=f"Choose a module with `at`: {', '.join(modules[:10])}."
         )
     raise UnsupportedError(
-        problem, path=show(item.path), remedy="Choose one with --at; `recordable show` prints the paths."
+        problem, path=show(item.path), remedy="Choose one with `at`; `recordable show` prints the paths."
     )

@@ -58,7 +58,7 @@ def check_is_free(target: Location) -> None:
         raise MismatchError(
             f"{target} already holds a checkpoint.",
             file=target,
-            remedy="Use another folder, or pass --replace.",
+            remedy="Use another folder, or pass `replace=True`.",
         )
 
 
@@ -143,5 +143,5 @@ def _check_is_earlier_copy(source: History, target: History, replace: bool) -> N
         raise MismatchError(
             f"{target.folder} has no step in common with {source.folder}, so it may be another run.",
             file=target.folder,
-            remedy="If it is an earlier copy of this one, pass --replace.",
+            remedy="If it is an earlier copy of this one, pass `replace=True`.",
         )

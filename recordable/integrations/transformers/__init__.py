@@ -27,3 +27,6 @@ def __getattr__(name: str) -> Any:
     from recordable.integrations.transformers.training import mixin
 
     return mixin.CheckpointMixin
+
+
+from recordable.integrations.transformers import export  # noqa: E402, F401

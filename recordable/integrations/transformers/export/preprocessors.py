@@ -1,0 +1,50 @@
+"""The tokenizer or processor that belongs to an exported model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.feature_extraction_utils import FeatureExtractionMixin
+from transformers.image_processing_base import ImageProcessingMixin
+
+from recordable.errors import UntrustedError
+from recordable.logs import listed, warn
+from recordable.paths import TreePath, show
+
+_PROCESSOR = transformers.ProcessorMixin
+_PARTS = (transformers.PreTrainedTokenizerBase, (FeatureExtractionMixin, ImageProcessingMixin))
+
+
+def write_preprocessors(groups: Sequence[Mapping[TreePath, object]], folder: Path) -> None:
+    """A processor brings its own parts. Without one, a model may have a tokenizer and a feature extractor."""
+    has_processor = any(isinstance(each, _PROCESSOR) for group in groups for each in group.values())
+    for kind in (_PROCESSOR,) if has_processor else _PARTS:
+        of_kind = ({path: each for path, each in group.items() if isinstance(each, kind)} for group in groups)
+        nearest: dict[TreePath, Any] = next(filter(None, of_kind), {})
+        if len(nearest) > 1:
+            warn(f"None of {listed([*map(show, nearest)])} is exported, since any could belong to the model.")
+            continue
+        for preprocessor in nearest.values():
+            for each in (preprocessor, *vars(preprocessor).values()):
+                _keep_within_the_folder(each)
+            preprocessor.save_pretrained(folder)
+
+
+def _keep_within_the_folder(part: Any) -> None:
+    """`save_pretrained` would follow paths that the checkpoint holds."""
+    if isinstance(templates := getattr(part, "chat_template", None), dict):
+        for name in templates:
+            check_is_a_name(name, "chat template")
+    # It copies the file that the vocabulary once came from, whatever is at that path by now.
+    if isinstance(part, transformers.PreTrainedTokenizerFast) or hasattr(part, "sp_model"):
+        vars(part).update((name, "") for name in ("vocab_file",) if getattr(part, name, None))
+
+
+def check_is_a_name(name: str, what: str) -> None:
+    if Path(name).name != name or name == "..":
+        raise UntrustedError(
+            f"The {what} {name!r} would be written outside the folder.", remedy="Rename it, and save again."
+        )

@@ -1,0 +1,166 @@
+"""A folder that `from_pretrained` opens. The plugin of transformers says what goes in it."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from recordable.api.load import rebuild
+from recordable.checkpoint.plan import File, LocalFile
+from recordable.engine.context import LoadContext
+from recordable.errors import MismatchError, UnsupportedError, is_unexpected
+from recordable.format.records import has_kind
+from recordable.format.tags import Kind
+from recordable.outline.items import Item, Sort
+from recordable.outline.weights import weights_at
+from recordable.paths import Selector, TreePath
+from recordable.plugins import load_plugin
+from recordable.tools.export import finding
+from recordable.tools.export.target import ADAPTER_CONFIG, CONFIG, write_folder
+from recordable.tools.export.weights import (
+    FLOATING,
+    SUFFIX,
+    Exported,
+    Weight,
+    cast,
+    stored_weights,
+    tensor_file,
+)
+from stores import Location
+
+if TYPE_CHECKING:
+    from recordable.tools.export.hollow import Hollow
+
+LARGEST_SHARD = 2_000_000_000
+
+MODEL, ADAPTER = f"model{SUFFIX}", f"adapter_model{SUFFIX}"
+
+Contents: TypeAlias = Mapping[str, Mapping[str, Weight]]
+"""The weights of a folder, by the path of their file before any sharding."""
+
+Describer: TypeAlias = Callable[["Hollow", Sequence[Mapping[TreePath, object]], Path], Contents]
+"""Takes a model and the preprocessors beside it, nearest first, and writes all but the weights to a folder."""
+
+DESCRIBERS: dict[str, Describer] = {}
+"""By the package whose plugin adds it."""
+
+
+def fits_a_folder(context: LoadContext, root: Item, at: Selector) -> bool:
+    """Told without importing anything."""
+    return bool(_converted_configs(context, root, at)) or finding.is_pretrained(finding.model_at(root, at)[1])
+
+
+def export_folder(
+    context: LoadContext, root: Item, at: Selector, target: Location, dtype: str | None
+) -> Exported:
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        if configs := _converted_configs(context, root, at):
+            contents = _describe_converted(context, root, configs, scratch)
+        else:
+            contents = _describe_model(context, root, at, scratch)
+        if dtype and (config := scratch / CONFIG).exists():
+            config.write_bytes(_as_json(_with_dtype(json.loads(config.read_bytes()), dtype)))
+        files = [*_files_in(scratch)]
+        for path, weights in contents.items():
+            weights = cast(weights, dtype)
+            files += (
+                _sharded(weights) if path == MODEL else [tensor_file(path, weights)]
+            )  # PEFT reads no index.
+        write_folder(files, target)
+    return Exported(sum(map(len, contents.values())), sum(file.size for file in files))
+
+
+def _converted_configs(context: LoadContext, root: Item, at: Selector) -> dict[str, Any]:
+    """`convert` keeps a hub folder's configs in the metadata, beside a root that has the weights by name."""
+    is_flat = all(each.resolved.sort is Sort.TENSOR for each in root.children.values())
+    metadata = (
+        context.checkpoint.manifest.metadata if is_flat and context.checkpoint.is_top and not at.parts else {}
+    )
+    names = (CONFIG, ADAPTER_CONFIG, "generation_config.json")
+    configs = {name: metadata[name] for name in names if isinstance(metadata.get(name), dict)}
+    return configs if configs.keys() & {CONFIG, ADAPTER_CONFIG} else {}
+
+
+def _describe_converted(
+    context: LoadContext, root: Item, configs: Mapping[str, Any], folder: Path
+) -> Contents:
+    for name, config in configs.items():
+        # This setting names the file that the weights came in.
+        (folder / name).write_bytes(
+            _as_json({k: v for k, v in config.items() if k != "transformers_weights"})
+        )
+    weights = stored_weights(weights_at(root, Selector.parse("")) or {}, context.checkpoint.files)
+    return {ADAPTER if ADAPTER_CONFIG in configs else MODEL: weights}
+
+
+def _describe_model(context: LoadContext, root: Item, at: Selector, folder: Path) -> Contents:
+    from recordable.tools.export.hollow import load_hollow
+
+    at, item = finding.model_at(root, at)
+    if not (finding.is_pretrained(item) or has_kind(item.node, Kind.CUSTOM_SAVE)):
+        raise finding.not_pretrained(root, at)
+    hollow = load_hollow(context, at)
+    preprocessors = [
+        {path: rebuild(context, Selector(path, exact=True)) for path in paths}
+        for paths in finding.preprocessors_near(root, item)
+    ]
+    if not any(base.__module__.startswith(("transformers.", "peft.")) for base in type(hollow.model).__mro__):
+        raise finding.not_pretrained(root, at)
+    load_plugin("transformers")
+    try:
+        return DESCRIBERS["transformers"](hollow, preprocessors, folder)
+    except Exception as error:
+        if not is_unexpected(error):
+            raise
+        raise UnsupportedError(
+            f"The installed libraries cannot lay out {at} as a folder: {error!r}.",
+            path=str(at),
+            remedy=f"Export its weights to a file, such as {MODEL}.",
+        ) from error
+
+
+def _with_dtype(config: Any, dtype: str) -> Any:
+    """The configs of a model's parts have a dtype too."""
+    if not isinstance(config, dict):
+        return config
+    if config.get("quantization_config"):
+        raise MismatchError(
+            "The model is quantized, so its weights cannot be cast.", remedy="Leave out `dtype`."
+        )
+    return {
+        key: dtype if key in ("dtype", "torch_dtype") and value in FLOATING else _with_dtype(value, dtype)
+        for key, value in config.items()
+    }
+
+
+def _sharded(weights: Mapping[str, Weight]) -> list[File]:
+    shards: list[dict[str, Weight]] = []
+    room = 0
+    for name, weight in weights.items():
+        if not shards or weight.elements.nbytes > room:
+            shards.append({})
+            room = LARGEST_SHARD
+        shards[-1][name] = weight
+        room -= weight.elements.nbytes
+    if len(shards) < 2:
+        return [tensor_file(MODEL, weights)]
+    named = {f"model-{number:05}-of-{len(shards):05}{SUFFIX}": each for number, each in enumerate(shards, 1)}
+    index = {
+        "metadata": {"total_size": sum(weight.elements.nbytes for weight in weights.values())},
+        "weight_map": {name: path for path, shard in named.items() for name in shard},
+    }
+    return [*map(tensor_file, named, shards), File.of(f"{MODEL}.index.json", _as_json(index))]
+
+
+def _files_in(folder: Path) -> Iterator[File]:
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        part = LocalFile(path, path.stat().st_size)
+        yield File(path.relative_to(folder).as_posix(), [part], part.nbytes)
+
+
+def _as_json(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
