@@ -7,6 +7,7 @@ import torch
 import recordable
 from recordable.format import layout
 from recordable.tools import copy as copying
+from recordable.tools.public import copy
 from stores.local import LocalStore
 from tests.checkpoint.forging import Forgery
 from tests.cli.commands import (
@@ -257,3 +258,28 @@ def test_fields_of_a_later_release_are_kept_in_the_manifest(tmp_path):
     cli("copy", sound.with_manifest(later).write(tmp_path / "source"), tmp_path / "copy")
     copied = json.loads(next((tmp_path / "copy").glob("manifest-*")).read_text())
     assert (copied["scheme"], copied["files"]) == ({"kind": "xor"}, files)
+
+
+def test_the_function_copies_a_run_between_stores(source, place):
+    make_run(source, [1, 2])
+    assert copy(source.url, place.url, storage_options=(None, place.options)) is None
+    assert outcomes(source, place) == {10: "skipped", 20: "skipped"}
+
+
+def test_the_function_raises_for_a_damaged_step_after_copying_the_others(source, local_place):
+    make_run(source, [1, 2, 3])
+    flip_a_bit(files_in(source.location / "step-000020", ".safetensors")[0])
+    with pytest.raises(recordable.CorruptError, match="Step 20 was not copied"):
+        copy(source.url, local_place.url)
+    assert open_run(local_place).steps() == [10, 30]
+
+
+def test_the_function_names_its_own_keyword_in_a_refusal(source, local_place):
+    save(experiment(0), source)
+    save(experiment(1), local_place)
+    with pytest.raises(recordable.MismatchError, match="replace=True"):
+        copy(source.url, local_place.url)
+    with pytest.raises(TypeError, match="True or False"):
+        copy(source.url, local_place.url, replace="no")
+    copy(source.url, local_place.url, replace=True)
+    cli("diff", source, local_place)

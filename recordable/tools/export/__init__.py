@@ -16,7 +16,8 @@ from recordable.settings import Options, passed_on
 from recordable.tools.export import target as targets
 from recordable.tools.export.file import export_file
 from recordable.tools.export.folder import export_folder, fits_a_folder
-from recordable.tools.export.weights import SUFFIX, Exported, floating_dtype
+from recordable.tools.export.names import SUFFIX
+from recordable.tools.export.weights import Exported, floating_dtype
 from stores import Location
 
 if TYPE_CHECKING:

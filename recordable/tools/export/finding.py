@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
@@ -11,6 +12,9 @@ from recordable.format.tags import Kind
 from recordable.logs import listed
 from recordable.outline.items import Item, Label, Sort
 from recordable.paths import Selector, TreePath, show
+
+_PREPROCESSOR = re.compile(r"transformers(?!\.generation)\w*\..+(Tokenizer|Processor|FeatureExtractor)\w*")
+_MARKS = ({"init_kwargs", "padding_side"}, {"chat_template", "tokenizer"}, {"_processor_class"})
 
 
 def is_pretrained(item: Item) -> bool:
@@ -60,11 +64,10 @@ def preprocessors_near(root: Item, model: Item) -> list[list[TreePath]]:
 
 
 def _is_preprocessor(item: Item) -> bool:
-    return has_tag(item.node, "transformers.object", "transformers.sentencepiece") and not _is_config(item)
-
-
-def _is_config(item: Item) -> bool:
-    return has_tag(item.node, "transformers.object") and "transformers_version" in item.children
+    """The library's own are known by their names, and a user's subclasses by their attributes."""
+    if not has_tag(item.node, "object", "transformers.sentencepiece"):
+        return False
+    return bool(_PREPROCESSOR.fullmatch(item.text)) or any(marks <= item.children.keys() for marks in _MARKS)
 
 
 def _outermost(

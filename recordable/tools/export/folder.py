@@ -14,15 +14,15 @@ from recordable.engine.context import LoadContext
 from recordable.errors import MismatchError, UnsupportedError, is_unexpected
 from recordable.format.records import has_kind
 from recordable.format.tags import Kind
-from recordable.outline.items import Item, Sort
-from recordable.outline.weights import weights_at
+from recordable.outline.items import Item
 from recordable.paths import Selector, TreePath
 from recordable.plugins import load_plugin
 from recordable.tools.export import finding
-from recordable.tools.export.target import ADAPTER_CONFIG, CONFIG, write_folder
+from recordable.tools.export.converted import converted_at
+from recordable.tools.export.names import ADAPTER, CONFIG, MODEL, SUFFIX
+from recordable.tools.export.target import write_folder
 from recordable.tools.export.weights import (
     FLOATING,
-    SUFFIX,
     Exported,
     Weight,
     cast,
@@ -36,8 +36,6 @@ if TYPE_CHECKING:
 
 LARGEST_SHARD = 2_000_000_000
 
-MODEL, ADAPTER = f"model{SUFFIX}", f"adapter_model{SUFFIX}"
-
 Contents: TypeAlias = Mapping[str, Mapping[str, Weight]]
 """The weights of a folder, by the path of their file before any sharding."""
 
@@ -50,7 +48,9 @@ DESCRIBERS: dict[str, Describer] = {}
 
 def fits_a_folder(context: LoadContext, root: Item, at: Selector) -> bool:
     """Told without importing anything."""
-    return bool(_converted_configs(context, root, at)) or finding.is_pretrained(finding.model_at(root, at)[1])
+    return bool(converted_at(context.checkpoint, root, at)) or finding.is_pretrained(
+        finding.model_at(root, at)[1]
+    )
 
 
 def export_folder(
@@ -58,43 +58,21 @@ def export_folder(
 ) -> Exported:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        if configs := _converted_configs(context, root, at):
-            contents = _describe_converted(context, root, configs, scratch)
+        if converted := converted_at(context.checkpoint, root, at):
+            for path, settings in converted.configs.items():
+                (scratch / path).write_bytes(_as_json(settings))
+            contents: Contents = {
+                converted.weights_file: stored_weights(converted.weights, context.checkpoint.files)
+            }
         else:
             contents = _describe_model(context, root, at, scratch)
         if dtype and (config := scratch / CONFIG).exists():
             config.write_bytes(_as_json(_with_dtype(json.loads(config.read_bytes()), dtype)))
         files = [*_files_in(scratch)]
         for path, weights in contents.items():
-            weights = cast(weights, dtype)
-            files += (
-                _sharded(weights) if path == MODEL else [tensor_file(path, weights)]
-            )  # PEFT reads no index.
+            files += _sharded(path, cast(weights, dtype))
         write_folder(files, target)
     return Exported(sum(map(len, contents.values())), sum(file.size for file in files))
-
-
-def _converted_configs(context: LoadContext, root: Item, at: Selector) -> dict[str, Any]:
-    """`convert` keeps a hub folder's configs in the metadata, beside a root that has the weights by name."""
-    is_flat = all(each.resolved.sort is Sort.TENSOR for each in root.children.values())
-    metadata = (
-        context.checkpoint.manifest.metadata if is_flat and context.checkpoint.is_top and not at.parts else {}
-    )
-    names = (CONFIG, ADAPTER_CONFIG, "generation_config.json")
-    configs = {name: metadata[name] for name in names if isinstance(metadata.get(name), dict)}
-    return configs if configs.keys() & {CONFIG, ADAPTER_CONFIG} else {}
-
-
-def _describe_converted(
-    context: LoadContext, root: Item, configs: Mapping[str, Any], folder: Path
-) -> Contents:
-    for name, config in configs.items():
-        # This setting names the file that the weights came in.
-        (folder / name).write_bytes(
-            _as_json({k: v for k, v in config.items() if k != "transformers_weights"})
-        )
-    weights = stored_weights(weights_at(root, Selector.parse("")) or {}, context.checkpoint.files)
-    return {ADAPTER if ADAPTER_CONFIG in configs else MODEL: weights}
 
 
 def _describe_model(context: LoadContext, root: Item, at: Selector, folder: Path) -> Contents:
@@ -137,7 +115,7 @@ def _with_dtype(config: Any, dtype: str) -> Any:
     }
 
 
-def _sharded(weights: Mapping[str, Weight]) -> list[File]:
+def _sharded(path: str, weights: Mapping[str, Weight]) -> list[File]:
     shards: list[dict[str, Weight]] = []
     room = 0
     for name, weight in weights.items():
@@ -146,14 +124,15 @@ def _sharded(weights: Mapping[str, Weight]) -> list[File]:
             room = LARGEST_SHARD
         shards[-1][name] = weight
         room -= weight.elements.nbytes
-    if len(shards) < 2:
-        return [tensor_file(MODEL, weights)]
-    named = {f"model-{number:05}-of-{len(shards):05}{SUFFIX}": each for number, each in enumerate(shards, 1)}
+    if len(shards) < 2 or path.endswith(ADAPTER):  # PEFT reads no index.
+        return [tensor_file(path, weights)]
+    stem = path.removesuffix(SUFFIX)
+    named = {f"{stem}-{number:05}-of-{len(shards):05}{SUFFIX}": each for number, each in enumerate(shards, 1)}
     index = {
         "metadata": {"total_size": sum(weight.elements.nbytes for weight in weights.values())},
-        "weight_map": {name: path for path, shard in named.items() for name in shard},
+        "weight_map": {name: file for file, shard in named.items() for name in shard},
     }
-    return [*map(tensor_file, named, shards), File.of(f"{MODEL}.index.json", _as_json(index))]
+    return [*map(tensor_file, named, shards), File.of(f"{path}.index.json", _as_json(index))]
 
 
 def _files_in(folder: Path) -> Iterator[File]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import secrets
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -13,20 +12,12 @@ from recordable.checkpoint.plan import CHUNK, File, HashedChunks
 from recordable.errors import MismatchError, NotFoundError
 from recordable.format import layout
 from recordable.progress import progress
+from recordable.tools.export.names import ADAPTER_CONFIG, CONFIG, OF_A_MODEL, OF_A_PREPROCESSOR
 from stores import Location
 from stores.pages import aligned_buffer
 from stores.system import native
 
 _DRAFT = "unfinished-export-"
-
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-"""By these `from_pretrained` knows a folder, so they are the first to go and the last to come."""
-
-_MODEL_FILE = re.compile(r"(generation_)?config\.json|model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_PREPROCESSOR_FILE = re.compile(
-    r"(tokenizer(_config)?|special_tokens_map|added_tokens|chat_template|(video_pre|pre)?processor_config)\.json"
-    r"|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
-)
 
 
 def is_folder(location: Location) -> bool:
@@ -106,12 +97,13 @@ def _outdated(folder: Location, names: Collection[str]) -> list[str]:
             file=folder,
             remedy="Use another folder.",
         )
-    kinds = [kind for kind in (_MODEL_FILE, _PREPROCESSOR_FILE) if any(map(kind.fullmatch, names))]
+    kinds = [kind for kind in (OF_A_MODEL, OF_A_PREPROCESSOR) if any(map(kind.fullmatch, names))]
     outdated = [name for name in held if name in names or any(kind.fullmatch(name) for kind in kinds)]
     return sorted(outdated, key=_is_config, reverse=True)
 
 
 def _is_config(path: str) -> bool:
+    """By these files `from_pretrained` knows a folder, so they are the first to go and the last to come."""
     return os.path.basename(path) in (CONFIG, ADAPTER_CONFIG)
 
 

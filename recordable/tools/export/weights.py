@@ -20,7 +20,6 @@ from recordable.outline.items import Item
 if TYPE_CHECKING:
     import torch
 
-SUFFIX = ".safetensors"
 FLOATING = ("float16", "bfloat16", "float32", "float64")
 
 

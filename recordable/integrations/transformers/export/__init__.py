@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from recordable.names import package_of
 from recordable.paths import TreePath
 from recordable.tools.export.folder import DESCRIBERS, Contents
 
@@ -19,11 +20,18 @@ def describe(hollow: Hollow, preprocessors: Sequence[Mapping[TreePath, object]],
     from recordable.integrations.transformers.export.preprocessors import write_preprocessors
 
     write_preprocessors(preprocessors, folder)
-    if getattr(hollow.model, "peft_config", None):
+    if _has_adapters(hollow.model):
         from recordable.integrations.transformers.export.adapters import describe_adapters
 
         return describe_adapters(hollow, folder)
     return describe_model(hollow, folder)
+
+
+def _has_adapters(model: Any) -> bool:
+    """Some versions of `merge_and_unload` leave a `peft_config` behind."""
+    return hasattr(model, "peft_config") and any(
+        package_of(type(each).__module__) == "peft" for each in model.modules()
+    )
 
 
 DESCRIBERS["transformers"] = describe

@@ -18,8 +18,9 @@ from recordable.integrations.transformers.export.likeness import as_reopened, di
 from recordable.integrations.transformers.export.preprocessors import check_is_a_name
 from recordable.integrations.transformers.export.private import write_generation_config
 from recordable.logs import listed, warn
-from recordable.tools.export.folder import ADAPTER, MODEL, Contents
+from recordable.tools.export.folder import Contents
 from recordable.tools.export.hollow import Hollow, Tensors
+from recordable.tools.export.names import ADAPTER, MODEL
 
 
 def describe_adapters(hollow: Hollow, folder: Path) -> Contents:

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PretrainedConfig
 
 from recordable.codecs.torch.wrappers import Weights
+from recordable.engine.global_rng import generators_preserved
 from recordable.integrations.transformers.closures import require_grads
 from recordable.integrations.transformers.export import private
 from recordable.logs import warn
@@ -19,10 +21,10 @@ from recordable.names import full_classname
 from recordable.tools.export.hollow import Hollow
 
 _HARMLESS = re.compile(
-    r"_.*|training|p|.*(drop|checkpointing|cached|debug).*|name_or_path|loss_type"
+    r"_.*|training|p|.*(drop|checkpointing|cached|debug|implementation|sdpa|flash).*|name_or_path|loss_type"
     r"|padding_idx|(pad|bos|eos)_token_id|vocab_size|num_labels|use_cache"
 )
-"""Attributes that serve training, that a call sets, or that only repeat a size or a token of the config."""
+"""Attributes that serve training or choose a kernel, that a call sets, or that repeat a size or a token."""
 
 _KERNEL = re.compile(r"Sdpa|Flash|(?<=Attention)2$")
 """Some models have a class of attention for each kernel, which `from_pretrained` chooses anew."""
@@ -38,8 +40,19 @@ def as_reopened(model: Any, folder: Path) -> Any:
     if "add_pooling_layer" in inspect.signature(cls).parameters and getattr(model, "pooler", ...) is None:
         warn(f"This {cls.__name__} has no pooler, so pass add_pooling_layer=False to `from_pretrained`.")
         keywords["add_pooling_layer"] = False
-    with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        return cls(type(config).from_pretrained(folder), **keywords)
+    with private.offline(), generators_preserved():
+        config = type(config).from_pretrained(folder, attn_implementation="eager")
+        _forget_remote_code(config)
+        with torch.device("meta"):
+            return cls(config, **keywords)
+
+
+def _forget_remote_code(config: Any) -> None:
+    """An `AutoModel` in the constructor would offer to run the code that a stored `auto_map` names."""
+    vars(config).pop("auto_map", None)
+    for each in vars(config).values():
+        if isinstance(each, PretrainedConfig):
+            _forget_remote_code(each)
 
 
 def differences(stored: Weights, built: Weights, hollow: Hollow) -> list[str]:

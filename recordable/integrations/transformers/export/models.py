@@ -15,8 +15,9 @@ from recordable.errors import MismatchError
 from recordable.integrations.transformers.export import private
 from recordable.integrations.transformers.export.likeness import as_reopened, differences, dropped_code
 from recordable.logs import listed, warn
-from recordable.tools.export.folder import MODEL, Contents
+from recordable.tools.export.folder import Contents
 from recordable.tools.export.hollow import Hollow, Tensors
+from recordable.tools.export.names import MODEL
 
 
 def describe_model(hollow: Hollow, folder: Path) -> Contents:

@@ -5,14 +5,18 @@ from __future__ import annotations
 import importlib
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub import constants
 from transformers import modeling_utils
 from transformers.dynamic_module_utils import custom_object_save
 
 from recordable.tools.export.hollow import Tensors
+from recordable.tools.export.names import GENERATION_CONFIG
 
 _IS_RELEASE_4 = transformers.__version__.startswith("4.")
 
@@ -62,7 +66,17 @@ def write_generation_config(model: Any, folder: Path) -> None:
     """Its `save_pretrained` would refuse settings that merely have no effect, as many on the hub have."""
     if model.can_generate():
         model.generation_config.compile_config = None
-        model.generation_config.to_json_file(folder / "generation_config.json")
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG)
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Some constructors look up a backbone or fetch a kernel, and take no `local_files_only`."""
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
 
 
 def forward_hooks(module: Any) -> list[Any]:
