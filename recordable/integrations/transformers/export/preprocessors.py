@@ -30,6 +30,7 @@ def write_preprocessors(groups: Sequence[Mapping[TreePath, object]], folder: Pat
         for preprocessor in nearest.values():
             for each in (preprocessor, *vars(preprocessor).values()):
                 _keep_within_the_folder(each)
+                _keep_sides(each)
             preprocessor.save_pretrained(folder)
 
 
@@ -41,6 +42,14 @@ def _keep_within_the_folder(part: Any) -> None:
     # It copies the file that the vocabulary once came from, whatever is at that path by now.
     if isinstance(part, transformers.PreTrainedTokenizerFast) or hasattr(part, "sp_model"):
         vars(part).update((name, "") for name in ("vocab_file",) if getattr(part, name, None))
+
+
+def _keep_sides(part: object) -> None:
+    """`save_pretrained` would forget one that was set after the constructor."""
+    if isinstance(part, transformers.PreTrainedTokenizerBase):
+        for name in ("padding_side", "truncation_side"):
+            if getattr(part, name) != getattr(type(part), name):
+                part.init_kwargs[name] = getattr(part, name)
 
 
 def check_is_a_name(name: str, what: str) -> None:
