@@ -224,6 +224,15 @@ def test_ties_that_the_config_does_not_know_of_are_kept_or_refused():
             exported(model)
 
 
+def test_a_head_of_its_own_leaves_the_other_ties_as_they_are():
+    """As in FLAN-T5."""
+    model = build("T5ForConditionalGeneration", tie_word_embeddings=False)
+    model.lm_head = nn.Linear(16, 48, bias=False)
+    exported(model)
+    assert_reopens(model).save_pretrained("stock")
+    assert_same(weights_in("out"), weights_in("stock"))
+
+
 def test_a_hook_is_not_dropped_in_silence():
     (model := build(LLAMA)).model.norm.register_forward_hook(lambda *_: None)
     with pytest.warns(UserWarning, match="hooks or the patched `forward` of model.norm"):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,13 +63,11 @@ def _broken_ties(stored: Weights, built: Weights) -> list[str]:
     ]
 
 
-def _without_repeats(state: dict[str, Any], built: Weights, patterns: Any) -> Tensors:
-    """A tie that `from_pretrained` does not make again is written under each of its names."""
-    state = dict(state)
+def _without_repeats(state: dict[str, Any], built: Weights, patterns: Sequence[re.Pattern[str]]) -> Tensors:
+    """Leave out each name that `from_pretrained` fills from another with the same weight."""
+    repeats = set()
     for names in _ties(built):
-        if all(state[name] is state[names[0]] for name in names):
-            for name in [name for name in names if any(each.search(name) for each in patterns)][
-                : len(names) - 1
-            ]:
-                del state[name]
-    return state
+        filled = [name for name in names if any(pattern.search(name) for pattern in patterns)]
+        origin = next((name for name in names if name not in filled), names[-1])
+        repeats |= {name for name in filled if name != origin and state[name] is state[origin]}
+    return {name: each for name, each in state.items() if name not in repeats}
