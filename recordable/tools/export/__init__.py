@@ -45,11 +45,11 @@ def export(
     selector, dtype = Selector.parse(at), None if dtype is None else floating_dtype(dtype)
 
     def write(checkpoint: Checkpoint) -> Exported:
-        context = sole_root(context_for(checkpoint, options))
-        root, meant = outline(context.checkpoint), sole_meaning(selector, context)
+        context = context_for(checkpoint, options)
+        root, meant = outline(checkpoint), sole_meaning(selector, context) if selector.pattern else selector
         may_be_folder = is_open and fits_a_folder(context, root, meant)
         if is_folder or (may_be_folder and prefers_folder):
-            return export_folder(context, root, meant, destination, dtype)
+            return export_folder(sole_root(context), root, meant, destination, dtype)
         exported = export_file(context, root, meant, destination, dtype)
         if may_be_folder:
             warn(

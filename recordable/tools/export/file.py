@@ -6,6 +6,7 @@ import io
 from collections.abc import Mapping
 
 from recordable.api.load import rebuild
+from recordable.api.open import sole_root
 from recordable.api.save import dumps
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.stream import open_stream
@@ -40,7 +41,7 @@ def _loaded_state(context: LoadContext, at: Selector) -> dict[str, object]:
 
     from recordable.codecs.torch.wrappers import Weights
 
-    loaded = rebuild(context, at)
+    loaded = rebuild(sole_root(context), at)
     state = Weights(loaded).values if isinstance(loaded, nn.Module) else loaded
     if not isinstance(state, Mapping):
         raise MismatchError(

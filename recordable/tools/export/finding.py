@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from recordable.errors import MismatchError
-from recordable.format.records import has_kind, has_tag
+from recordable.format.records import has_field, has_kind, has_tag
 from recordable.format.tags import Kind
 from recordable.logs import listed
 from recordable.outline.items import Item, Label, Sort
@@ -27,7 +27,7 @@ def model_at(root: Item, at: Selector) -> tuple[Selector, Item]:
     """What `at` leads to, as far as the outline shows it. A container with just one module stands for that."""
     item = root.resolved
     for depth in range(len(at.parts)):
-        if has_kind(item.node, Kind.CUSTOM_SAVE):
+        if has_kind(item.node, Kind.CUSTOM_SAVE) or has_field(item.node, "shell"):
             return at, item
         item = item.children[at.pick(depth, item.children)].resolved
     modules = {each: path for path, each in _outermost(item, at.parts, lambda each: each.is_module)}

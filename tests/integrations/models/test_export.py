@@ -154,8 +154,9 @@ def test_each_model_gets_the_tokenizer_beside_it_and_no_guess():
         "teacher": {"model": build(LLAMA), "tokenizer": transformers.ByT5Tokenizer()},
         "student": {"model": build(LLAMA), "tokenizer": wordpiece()},
     }
+    recordable.save(state, "exp")
     with pytest.raises(recordable.MismatchError, match="teacher/model, student/model"):
-        recordable.save(state, "exp") or export("exp", "out/")
+        export("exp", "out/")
     exported(state, at="student")
     exported(state, at="teacher.model")
     assert json_in("out/tokenizer_config.json")["tokenizer_class"] == "ByT5Tokenizer"
@@ -197,6 +198,13 @@ def test_a_model_that_its_config_does_not_build_is_refused(message):
     assert not locate("out").local_path.exists()
     export("exp", "model.safetensors")
     assert_same(safetensors.torch.load_file("model.safetensors"), model.state_dict())
+
+
+def test_a_layer_with_other_settings_is_refused():
+    model = build("ResNetForImageClassification")
+    model.resnet.embedder.embedder.convolution.stride = (1, 1)
+    with pytest.raises(recordable.MismatchError, match=r"stride is \[1, 1\], where it would be \[2, 2\]"):
+        exported(model)
 
 
 def test_the_usual_edits_of_fine_tuning_are_no_obstacle():

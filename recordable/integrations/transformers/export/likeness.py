@@ -6,6 +6,7 @@ import inspect
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from recordable.integrations.transformers.closures import require_grads
 from recordable.integrations.transformers.export import private
 from recordable.logs import warn
 from recordable.names import full_classname
-from recordable.tools.export.hollow import Hollow
+from recordable.tools.export.hollow import Gap, Hollow
 
 _HARMLESS = re.compile(
     r"_.*|training|p|.*(drop|checkpointing|cached|debug|implementation|sdpa|flash).*|name_or_path|loss_type"
@@ -109,14 +110,19 @@ def _contrast(name: str, stored: object, built: object) -> str:
 
 
 def _other_settings(prefix: str, stored: Any, built: Any) -> Iterator[str]:
-    for name, theirs in vars(built).items():
-        ours = vars(stored).get(name, theirs)
-        if _is_setting(ours) and _is_setting(theirs) and ours != theirs and not _HARMLESS.fullmatch(name):
+    for name in sorted(vars(stored).keys() & vars(built).keys()):
+        ours, theirs = _setting(vars(stored)[name]), _setting(vars(built)[name])
+        if ... not in (ours, theirs) and ours != theirs and not _HARMLESS.fullmatch(name):
             yield _contrast(prefix + name, repr(ours), repr(theirs))
 
 
-def _is_setting(value: object) -> bool:
-    return isinstance(value, int | float | str | None)
+def _setting(value: object) -> object:
+    """What can be compared of an attribute; an ellipsis if nothing can."""
+    if isinstance(value, list | tuple):
+        return items if ... not in (items := [*map(_setting, value)]) else ...
+    if isinstance(value, FunctionType | BuiltinFunctionType):
+        return value.__name__
+    return value if isinstance(value, int | float | str | Gap | None) else ...
 
 
 def _other_rotations(prefix: str, stored: Any, built: Any, hollow: Hollow) -> Iterator[str]:
