@@ -27,8 +27,8 @@ _HARMLESS = re.compile(
 )
 """Attributes that serve training or choose a kernel, that a call sets, or that repeat a size or a token."""
 
-_KERNEL = re.compile(r"Sdpa|Flash|(?<=Attention)2$")
-"""Some models have a class of attention for each kernel, which `from_pretrained` chooses anew."""
+_KERNEL = re.compile(r"transformers\..*(Sdpa\w*|Flash(Self)?Attention2)")
+"""Some models have a subclass of their attention for each kernel, which `from_pretrained` chooses anew."""
 
 
 def as_reopened(model: Any, folder: Path) -> Any:
@@ -102,7 +102,7 @@ def _added_code(module: nn.Module) -> int:
 
 
 def _kind(module: object) -> str:
-    return _KERNEL.sub("", full_classname(type(module)))
+    return next(name for name in map(full_classname, type(module).__mro__) if not _KERNEL.fullmatch(name))
 
 
 def _contrast(name: str, stored: object, built: object) -> str:
