@@ -44,6 +44,8 @@ if TYPE_CHECKING:
     from recordable.protocol.modules import RecordableTorchModule, RecordableTorchModuleMapping
     from recordable.protocol.records import DictRecordable, NoneRecordable, RecordableMapping
     from recordable.settings import options
+    from recordable.tools.public import convert, export
+    from recordable.tools.public import copy as copy
 
 _refuse_another_stores()
 
@@ -81,8 +83,10 @@ _MODULES = {
     "data.loader": ("ResumableLoader",),
     "data.rng": ("RngState",),
     "api.run": ("Run",),
+    "tools.public": ("convert", "copy", "export"),
 }
 
+# Without `copy`, so that `import *` does not hide the standard module of that name.
 __all__ = [
     "ConfigFileRecordable",
     "CorruptError",
@@ -104,8 +108,10 @@ __all__ = [
     "StorageError",
     "UnsupportedError",
     "UntrustedError",
+    "convert",
     "dump",
     "dumps",
+    "export",
     "full_classname",
     "inspect",
     "instance_full_classname",
@@ -133,4 +139,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "copy"]

@@ -37,7 +37,7 @@ HOOKS_OF_TRAINER = ["get_batch_samples", "get_resumed_dataloader"]
 
 def public():
     """Each function, class and method once, by its name."""
-    found = {name: getattr(recordable, name) for name in recordable.__all__}
+    found = {name: getattr(recordable, name) for name in dir(recordable)}
     for package in filter(find_spec, ["lightning", "pytorch_lightning"]):
         found[f"{package}.CheckpointIO"] = importlib.import_module(
             f"recordable.integrations.{package}"

@@ -94,7 +94,7 @@ def instances():
 
 def names():
     made = instances()
-    for name in recordable.__all__:
+    for name in dir(recordable):
         value = getattr(recordable, name)
         yield from describe(name, value, made.get(value))
 
@@ -204,7 +204,7 @@ def test_type_checkers_and_completion_see_exactly_the_public_names():
     source = Path(recordable.__file__).read_text()
     imports = source.partition("if TYPE_CHECKING:")[2].partition("\n\n")[0]
     imported = re.findall(r"\w+", re.sub(r"from \S+ import", "", imports))
-    assert sorted(imported) == dir(recordable) == sorted(recordable.__all__)
+    assert sorted(imported) == dir(recordable) == sorted([*recordable.__all__, "copy"])
 
 
 @pytest.mark.parametrize("switch", ["allow_pickle", "mmap", "replace", "pickle_fallback", "progress"])
@@ -215,3 +215,8 @@ def test_the_string_false_switches_nothing_on(switch):
 
 if __name__ == "__main__":
     print("\n\n".join("\n".join([f"# {title}", *lines()]) for title, lines in SECTIONS.items()))
+
+
+def test_importing_everything_does_not_hide_the_standard_copy():
+    exec("import copy\nfrom recordable import *", names := {})
+    assert names["copy"].__name__ == "copy" and names["copy"] is not recordable.copy

@@ -39,8 +39,8 @@ def convert(
     torch.distributed.checkpoint, Trainer, accelerate and older programs.
     """
     origin, destination = located(storage_options, source, target)
-    with options(allow_pickle=allow_pickle, trusted=trusted or (), replace=replace):
-        kind = convert_location(origin, destination)
+    with options(allow_pickle=allow_pickle, trusted=trusted or ()):
+        kind = convert_location(origin, destination, replace=replace)
     size = read(destination, lambda checkpoint: checkpoint.manifest.size)
     if as_json:
         screen.write_json({"source": kind, "size": size})

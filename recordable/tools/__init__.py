@@ -1,1 +1,1 @@
-"""The work behind the commands that have no public call. Nothing here prints."""
+"""The work behind `copy`, `convert` and `export`."""

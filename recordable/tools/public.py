@@ -1,4 +1,4 @@
-"""`copy` and `export`: the commands of those names, as functions."""
+"""`copy`, `convert` and `export`: the commands of those names, as functions."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from recordable.errors import CorruptError, problem_of
 from recordable.paths import PathSpec
-from recordable.settings import Where, check_switches, resolve
+from recordable.settings import Where, check_switches, options, resolve
 from recordable.tools import copy as copying
 from recordable.tools import export as exporting
+from recordable.tools.convert import convert_location
 from stores import Location, locate
 
 if TYPE_CHECKING:
@@ -57,6 +58,47 @@ def copy(
         problems = [f"Step {step} was not copied: {problem_of(fault)}\n" for step, fault in faults.items()]
         file = next(iter(faults.values())).file
         raise CorruptError("".join(problems), file=file, remedy="Use the other steps, which were copied.")
+
+
+def convert(
+    src: Where,
+    dst: Where,
+    *,
+    allow_pickle: bool | None = None,
+    trusted: Iterable[str] = (),
+    replace: bool = False,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Make a checkpoint of what another tool wrote, without holding its tensors in memory.
+
+    The source is never changed, and nothing is written unless it is complete. One warning names whatever in it
+    is not converted, such as a tokenizer.
+
+    Args:
+        src: The path or URL of a `torch.save` or safetensors file, a Hugging Face model or adapter folder, a
+            folder of torch.distributed.checkpoint, `Trainer` or accelerate, or that of an older program.
+        dst: The path or URL of the new checkpoint's folder.
+        allow_pickle: Unpickle more than weights, which can run any code. torch.distributed.checkpoint needs it.
+        trusted: Packages or full names that an older program's folder may import.
+        replace: Overwrite the checkpoint in `dst`.
+        storage_options: Passed to the fsspec file system of a URL. A pair has one for each path.
+
+    Raises:
+        NotFoundError: There is nothing to convert, or the folder lacks a file. `file` is the missing one.
+        CorruptError: A file of the source is damaged.
+        UntrustedError: The source needs `allow_pickle` or `trusted`.
+        UnsupportedError: The source, or a value in it, is of a kind that cannot be converted.
+        MismatchError: `dst` holds a checkpoint and `replace` is not set, or writing it could change `src`.
+        StorageError: The disk or the service failed, or the source changed meanwhile.
+
+    Example:
+        >>> torch.save(torch.nn.Linear(4, 2).state_dict(), "weights.pt")
+        >>> recordable.convert("weights.pt", "converted")
+        >>> report = recordable.restore(torch.nn.Linear(4, 2), "converted")
+    """
+    check_switches(replace=replace)
+    with options(allow_pickle=allow_pickle, trusted=trusted):
+        convert_location(*_located(src, dst, storage_options), replace=replace)
 
 
 def export(
@@ -117,8 +159,8 @@ def export(
     )
 
 
-def _located(source: Where, target: Where, options: StorageOptions) -> tuple[Location, Location]:
-    pair: Any = options if isinstance(options, list | tuple) else (options, options)
+def _located(source: Where, target: Where, given: StorageOptions) -> tuple[Location, Location]:
+    pair: Any = given if isinstance(given, list | tuple) else (given, given)
     if len(pair) != 2:
         raise TypeError("`storage_options` is one mapping, or a pair with one for each path.")
     first, second = (resolve(storage_options=each).storage_options for each in pair)

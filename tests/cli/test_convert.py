@@ -10,8 +10,9 @@ import safetensors.torch
 import torch
 
 import recordable
+from recordable import convert
 from recordable.api.save import save_content
-from recordable.tools.convert import convert, file_tensor
+from recordable.tools.convert import file_tensor
 from stores import locate
 from tests.cli.commands import Tied, cli, contents, put
 from tests.servers import Place

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import recordable
+from recordable import copy
 from recordable.format import layout
 from recordable.tools import copy as copying
-from recordable.tools.public import copy
 from stores.local import LocalStore
 from tests.checkpoint.forging import Forgery
 from tests.cli.commands import (

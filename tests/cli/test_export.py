@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import recordable
+from recordable import export
 from recordable.outline import elements
 from recordable.tools.export import folder
-from recordable.tools.public import export
 from stores import locate
 from tests import processes
 from tests.cli.commands import SavesItself, Tied, cli, contents, experiment, files_in, flip_a_bit, put, save

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 import recordable
 import tests.distributed.old_torch  # noqa: F401
-from recordable.tools.convert import convert
+from recordable import convert
 from tests.cli.commands import cli, contents, put
 from tests.distributed.launch import on_ranks
 from tests.processes import run_code
@@ -174,7 +174,7 @@ def test_no_kind_of_source_is_held_in_memory(tmp_path):
     safetensors.torch.save_file(weights, tmp_path / "safetensors")
     code = """
         import re, sys, pathlib, torch.distributed.checkpoint
-        from recordable.tools.convert import convert
+        from recordable import convert
 
         def peak():
             return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) >> 10

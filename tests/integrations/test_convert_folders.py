@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import recordable
-from recordable.tools.convert import convert
+from recordable import convert
 from tests.cli.commands import cli, contents, put
 
 accelerate, peft, transformers = map(pytest.importorskip, ["accelerate", "peft", "transformers"])

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import recordable
+from recordable import export
 from recordable.tools.export import folder, hollow
-from recordable.tools.public import export
 from tests.cli.commands import cli, files_in, flip_a_bit
 
 transformers = pytest.importorskip("transformers")
