@@ -12,6 +12,7 @@ from recordable.engine.live import descend
 from recordable.engine.memory import uncollected
 from recordable.engine.registry import reader_of
 from recordable.engine.unpack import Wanted, unpack
+from recordable.engine.upgrades import Upgrade, upgrades_for
 from recordable.errors import RebuildError, is_unexpected, needs_pickle
 from recordable.format.records import COMPOUND, Link, Node, Tagged, entries, follow, is_plain
 from recordable.format.scan import Requirements, scan
@@ -31,6 +32,7 @@ class TreeDecoder:
         self.built: dict[int, Any] = {}
         """The identity table, by the id of each node."""
         self._codecs: dict[str, Codec] = {}
+        self._upgrades: dict[int, Upgrade] = {}
         self._arrays: dict[int, Any] = {}
         self._cache: dict[int, Any] = {}
         self._kept: list[Node] = []  # Nodes that no record holds must outlive the use of their ids.
@@ -46,14 +48,23 @@ class TreeDecoder:
         """Check all that decoding the nodes will take, and read their arrays."""
         self._kept += nodes
         with uncollected():
-            self._check(needs := scan(nodes, self.built))
+            self._check(needs := self._scan(nodes))
             self._read(needs.arrays)
         self._deepest += 4 * len(needs.nodes)
         return needs
 
     def check(self, nodes: Sequence[Node]) -> None:
         """Raise if decoding the nodes would lack trust, a package or a gap's value."""
-        self._check(scan(nodes, self.built))
+        self._check(self._scan(nodes))
+
+    def _scan(self, nodes: Sequence[Node]) -> Requirements:
+        needs = scan(nodes, self.built)
+        if needs.names:
+            self.importer.scripts.update(record.script for record in needs.records if record.script)
+            self._upgrades.update(upgrades_for(needs, self))
+        if not self._upgrades:
+            return needs
+        return scan(nodes, self.built, {key: each.parts for key, each in self._upgrades.items()})
 
     def _read(self, nodes: Sequence[Tagged]) -> None:
         wanted = [
@@ -67,10 +78,8 @@ class TreeDecoder:
         context = self.context
         self._codecs |= {tag: reader_of(node, context.packages) for tag, node in needs.tags.items()}
         if needs.names:
-            self.importer.scripts.update(record.script for record in needs.records if record.script)
             self.importer.check(needs.names)
-        used = {name.partition(".")[0] for name in (*needs.tags, *needs.names)}
-        for package in context.packages.keys() & used:
+        for package in context.packages.keys() & needs.packages:
             if message := version_warning(package, context.packages[package]):
                 context.warn_once(package, message)
         if needs.pickles and not context.options.allow_pickle:
@@ -120,7 +129,7 @@ class TreeDecoder:
         if isinstance(node, Tagged):
             if type(node) is Link:
                 return self.decode(follow(node))
-            return self._run_codec(node, self._codecs[node.tag])
+            return self._run_codec(node)
         if isinstance(node, list):
             items = self.built[id(node)] = []
             items += [self.decode(item) for item in node]
@@ -151,16 +160,17 @@ class TreeDecoder:
         """Return the node's elements, which were read before anything was built."""
         return self._arrays[id(node)]
 
-    def _run_codec(self, node: Tagged, codec: Codec) -> Any:
+    def _run_codec(self, node: Tagged) -> Any:
         if (is_tied := "tie" in node) and (tied := self._tied(node)) is not _MISSING:
             return self.remember(node, tied)
         try:
-            obj = codec.decode(node, self)
+            upgrade = self._upgrades.get(id(node))
+            obj = upgrade.build() if upgrade else self._codecs[node.tag].decode(node, self)
         except Exception as error:
             if isinstance(error, RecursionError) or not is_unexpected(error):
                 raise
             raise RebuildError(
-                f"Cannot rebuild the {node.get('class', codec.tag)} in {node.record}: {error!r}.",
+                f"Cannot rebuild the {node.get('class', node.tag)} in {node.record}: {error!r}.",
                 file=node.record,
                 remedy="If its class has changed, migrate the state in `__setstate__`, or `restore` into "
                 "a live object.",

@@ -302,6 +302,9 @@ class TreeMatcher:
         """Note that all of a node's content is in another, which is matched and accounted for in its stead."""
         self.plan.redirected[id(node)] = inner
 
+    def redirected(self, node: Node) -> Node:
+        return self.plan.redirected.get(id(node), node)
+
     def counterpart(self, node: Node) -> Any:
         """Return the live object that a node was paired with, or None."""
         node = follow(node)

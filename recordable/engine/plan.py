@@ -162,7 +162,7 @@ class RestorePlan:
     referred: dict[int, Match] = field(default_factory=dict)
     """By the id of the node: objects that the target merely refers to, as an optimizer does to parameters."""
     redirected: dict[int, Node] = field(default_factory=dict)
-    """By the id of the node of a class whose `save` only calls that of its base: what the base wrote."""
+    """By the id of a node: the one that has its content, such as what the base wrote for a class's `save`."""
     expected: list[tuple[TreePath, Any, Any]] = field(default_factory=list)
     """Live objects, each with the value that its attribute at the end of the path should have afterwards."""
     problems: list[tuple[TreePath, str]] = field(default_factory=list)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from recordable.format.records import COMPOUND, Link, Node, Record, Tagged, follow
@@ -16,6 +16,8 @@ class Requirements:
     tags: dict[str, Tagged] = field(default_factory=dict)
     """The first node of each."""
     names: set[str] = field(default_factory=set)
+    named: list[Tagged] = field(default_factory=list)
+    """The nodes that have those names."""
     records: set[Record] = field(default_factory=set)
     gaps: list[Tagged] = field(default_factory=list)
     pickles: list[Tagged] = field(default_factory=list)
@@ -23,9 +25,18 @@ class Requirements:
     holds_state: bool = False
     """Whether a module, an optimizer or the like is among the nodes."""
 
+    @property
+    def packages(self) -> set[str]:
+        return {name.partition(".")[0] for name in (*self.tags, *self.names)}
 
-def scan(nodes: Iterable[Node], known: Container[int] = ()) -> Requirements:
-    """Walk everything that the nodes lead to, except the nodes whose ids are `known`."""
+
+def scan(
+    nodes: Iterable[Node], known: Container[int] = (), instead: Mapping[int, Sequence[Node]] | None = None
+) -> Requirements:
+    """Walk everything that the nodes lead to, except the nodes whose ids are `known`.
+
+    `instead` has, by their ids, the nodes that are built from other nodes than they hold.
+    """
     found = Requirements()
     stack, visited = list(nodes), found.nodes
     links: list[Link] = []
@@ -39,6 +50,8 @@ def scan(nodes: Iterable[Node], known: Container[int] = ()) -> Requirements:
         visited.add(key)
         if type(node) is Link:
             links.append(node)
+        elif instead and key in instead:
+            stack += reversed(instead[key])
         elif isinstance(node, Tagged):
             stack += _note(node, found)
         else:
@@ -68,6 +81,7 @@ def _note(node: Tagged, found: Requirements) -> list[Node]:
                 inside.append(value)
         elif (role := node.role(name)) is Role.IMPORT:
             found.names.add(value)
+            found.named.append(node)
         elif role not in (Role.FACT, Role.RESTATED):
             inside.append(value)
     return inside

@@ -24,7 +24,7 @@ from recordable.engine.codec import Matcher
 from recordable.engine.live import is_unchanged
 from recordable.engine.plan import Replace, Update, discard
 from recordable.engine.registry import codec_for
-from recordable.format.records import Node, Tagged, follow, is_tensor
+from recordable.format.records import Node, Tagged, follow, has_kind, is_tensor
 from recordable.format.tags import Kind
 from recordable.paths import TreePath
 
@@ -79,6 +79,8 @@ def _pair(module: nn.Module, node: Node, path: TreePath, matcher: Matcher, held:
     matcher.pair(module, node, path)
     if is_done:
         return
+    if (current := matcher.redirected(node)) is not node and has_kind(current, Kind.MODULE):
+        matcher.pair(module, node := current, path)
     matcher.supply(module, deeply=node.kind is Kind.CUSTOM_SAVE)
     if "class" in node and not _is_of_class(module, node["class"], matcher):
         matcher.different(path)

@@ -19,6 +19,7 @@ from recordable.codecs.torch.memory import is_ordinary, plain
 from recordable.codecs.torch.metadata import match_attributes
 from recordable.codecs.torch.module_attributes import is_on_meta, match_structure
 from recordable.codecs.torch.saved_weights import SavedWeights, saved_weights
+from recordable.codecs.torch.translation import translated
 from recordable.codecs.torch.values import constant_name
 from recordable.codecs.torch.wrappers import Weights, longest_prefix, refuse_older_fsdp, unwrap
 from recordable.engine.codec import MISSING, UNEXPECTED, Matcher
@@ -35,6 +36,7 @@ def match_module(live: nn.Module, node: Node, path: TreePath, matcher: Matcher) 
     if saved is None:
         return matcher.wrong_kind(live, node, path)
     weights = Weights(module)
+    saved = translated(saved, node, weights, path, matcher)
     match_structure(module, weights, _inside_stored_wrapper(node, matcher), path, matcher)
     _WeightMatch(module, weights, saved, path, matcher).run()
     return Keep(live)
@@ -93,8 +95,9 @@ class _WeightMatch:
         """Match one entry, and yield what seems wrong with it."""
         matcher, is_custom, place = self._matcher, self._is_custom(name), self._at(name)
         if name not in self._saved.nodes:
-            self._withheld.add(name)
-            yield name, MISSING
+            if name not in self._saved.optional:
+                self._withheld.add(name)
+                yield name, MISSING
             return
         node, live = follow(self._saved.nodes[name]), self._weights.values.get(name)
         if isinstance(live, nn.Parameter) and is_tensor(node) and self._match_parameter(name, live, node):

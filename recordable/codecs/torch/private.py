@@ -19,6 +19,8 @@ from torch.utils.hooks import RemovableHandle
 MODULE_CHILDREN = {"_parameters": "parameters", "_buffers": "buffers", "_modules": "modules"}
 """The dicts in which a module keeps its content, with the fields of a node that they become."""
 
+NON_PERSISTENT = "_non_persistent_buffers_set"
+
 OPTIMIZER_TRANSIENTS = ("step", "_opt_called", "_zero_grad_profile_name")
 """What schedulers and the profiler patch onto an optimizer."""
 

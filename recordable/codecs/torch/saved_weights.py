@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,8 @@ class SavedWeights:
     versions: dict[str, Any]
     attributes: Sequence[tuple[str, str, Any]] = ()
     """Of a module that saved itself: the prefix, name and value of what its `load` set besides the weights."""
+    optional: Container[str] = ()
+    """The live names that it need not have."""
 
 
 def saved_weights(node: Node, matcher: Matcher) -> SavedWeights | None:

@@ -1,6 +1,7 @@
 """Hugging Face transformers: models, configs, tokenizers, processors and schedulers.
 
-Nothing goes through `from_pretrained` or a constructor: those forget later edits, and may contact a hub.
+Nothing goes through `from_pretrained`, which forgets later edits and may contact a hub. A constructor runs only
+in `upgrade`, for what an earlier version saved.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from recordable.integrations.transformers import (  # noqa: F401
     models,
     preprocessors,
     trainer,
+    upgrade,
 )
 
 if TYPE_CHECKING:

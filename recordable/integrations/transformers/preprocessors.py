@@ -10,14 +10,23 @@ from transformers.feature_extraction_utils import FeatureExtractionMixin
 from transformers.image_processing_base import ImageProcessingMixin
 
 from recordable.codecs.python.registered import Converter
-from recordable.engine.codec import Unstorable
+from recordable.engine.codec import Decoder, Matcher, Unstorable
+from recordable.engine.plan import Value
+from recordable.engine.upgrades import earlier_version
+from recordable.errors import RebuildError
 from recordable.engine.registry import add
-from recordable.format.records import Node, Tagged
+from recordable.format.records import Node, Tagged, has_tag
 from recordable.integrations._entries import EntryCodec
 from recordable.integrations.tokenizers import Backend
 from recordable.integrations.transformers import private
 from recordable.integrations.transformers.allowlist import REOPEN_THEIR_FILES
+from recordable.integrations.transformers.upgrade import tokenizers
+from recordable.integrations.transformers.upgrade.restoring import renewed
+from recordable.integrations.transformers.upgrade.classes import spans_release_5
 from recordable.names import full_classname, package_of
+from recordable.paths import TreePath
+
+_RENEWED = (transformers.PretrainedConfig, transformers.GenerationConfig, transformers.PreTrainedTokenizerBase)
 
 
 class PreprocessorCodec(EntryCodec):
@@ -25,6 +34,18 @@ class PreprocessorCodec(EntryCodec):
         state = super().stored_state(obj, state)
         is_backed = isinstance(obj, transformers.PreTrainedTokenizerFast)
         return private.without_second_vocabulary(type(obj), state) if is_backed else state
+
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        if isinstance(live, _RENEWED):
+            if has_tag(node, SentencePieceCodec.tag) and spans_release_5(matcher.context):
+                return matcher.pass_over(live, node, path)
+            try:
+                current = renewed(live, node, matcher)
+            except RebuildError:  # The live one works, which what an earlier version stored would not.
+                return matcher.pass_over(live, node, path)
+            matcher.pair(live, node, path)
+            node = current
+        return super().match(live, node, path, matcher)
 
     def live_part(self, live: Any, name: str) -> Any:
         part = super().live_part(live, name)
@@ -74,6 +95,19 @@ class SentencePieceCodec(Converter):
         vars(tokenizer).update(data["attributes"])
         private.set_up_normalizer(tokenizer)
         return tokenizer
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        if spans_release_5(decoder.context):
+            raise tokenizers.cannot_convert(node, decoder.context)
+        tokenizer = super().decode(node, decoder)
+        if earlier_version("transformers", decoder.context) and isinstance(tokenizer, _RENEWED):
+            tokenizers.complete(tokenizer)
+        return tokenizer
+
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        if spans_release_5(matcher.context):
+            return matcher.pass_over(live, node, path)
+        return super().match(live, node, path, matcher)
 
     def can_refill(self, live: Any, node: Tagged) -> bool:
         return bool(node["type"] == full_classname(type(live)))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import inspect
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import transformers
@@ -115,3 +117,96 @@ def _forwards(cls: type) -> Iterator[Any]:
 def generation_defaults(config: Any) -> dict[str, Any]:
     """What None stands for in a `GenerationConfig`. In transformers 4, the attributes start with these values."""
     return dict(getattr(config, "_get_default_generation_params", dict)())
+
+
+# What it takes to read the configs, weights and tokenizers of earlier versions.
+
+IS_RELEASE_4 = transformers.__version__.startswith("4.")
+
+ATTENTION = "_attn_implementation_internal"
+IMPLEMENTATIONS = (ATTENTION, "_experts_implementation_internal")
+"""Where a config names the kernels that its model runs. Some names mean code on the hub."""
+
+KEYWORDS_OF_A_CONFIG = {"_name_or_path": "name_or_path", "_output_attentions": "output_attentions"}
+"""The private attributes that its constructor takes."""
+
+CONVERSIONS = "_weight_conversions"
+"""How `from_pretrained` converted the weights, in objects that change with each version."""
+
+CHECKPOINTING = "_gradient_checkpointing_func"
+
+
+def is_transient(name: str) -> bool:
+    return name in _OF_THIS_PROCESS
+
+
+def enable_checkpointing(model: Any, function: Any) -> None:
+    model._set_gradient_checkpointing(enable=True, gradient_checkpointing_func=function)
+
+
+def may_be_absent(model: Any, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
+
+
+def may_be_left_over(model: Any, name: str) -> bool:
+    """`from_pretrained` also passes over two buffers that were once stored."""
+    patterns = (*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq$", r"\bposition_ids$")
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+class KeyRules:
+    """The rules by which `from_pretrained` converts the names of a model's weights. They remember earlier names."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        if not IS_RELEASE_4:
+            self._loading = importlib.import_module("transformers.core_model_loading")
+            rules = vars(modeling_utils)["get_model_conversion_mapping"](model)
+            self._renamings = [each for each in rules if isinstance(each, self._loading.WeightRenaming)]
+            self._converters = [each for each in rules if isinstance(each, self._loading.WeightConverter)]
+
+    def in_order(self, names: Iterable[str]) -> list[str]:
+        """Expert 10 comes after expert 9."""
+        return list(names) if IS_RELEASE_4 else sorted(names, key=self._loading.dot_natural_key)
+
+    def rename(self, name: str) -> tuple[str, str | None]:
+        """Return the new name and, if the weight has to be converted too, the pattern that says how."""
+        if IS_RELEASE_4:
+            model = self._model
+            return model._get_key_renaming_mapping([name], model._checkpoint_conversion_mapping)[name], None
+        renamed, pattern = self._loading.rename_source_key(name, self._renamings, self._converters)
+        return renamed, pattern
+
+    def convert(self, target: str, sources: Sequence[tuple[str, str, Any]]) -> dict[str, Any]:
+        """Return the weights that are made of these sources, each a name, its pattern and a tensor."""
+        by_pattern = {pattern: each for each in self._converters for pattern in each.source_patterns}
+        converter = copy.deepcopy(by_pattern[sources[0][1]])
+        for name, pattern, tensor in sources:
+            converter.add_tensor(target, name, pattern, tensor)
+        made = converter.convert(target, model=self._model, config=self._model.config)
+        made = made[0] if isinstance(made, tuple) else made  # Release 5.0 also returns its errors.
+        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+
+
+SPECIAL_TOKENS, UNNAMED_TOKENS = "_special_tokens_map", "_extra_special_tokens"
+
+
+def with_special_tokens_of_release_5(state: dict[str, Any]) -> dict[str, Any]:
+    """Release 4 has the unnamed ones among the named, and uses `extra_special_tokens` for a model's own."""
+    named = dict(state[SPECIAL_TOKENS])
+    unnamed = list(named.pop("additional_special_tokens", None) or ())
+    keywords = dict(state["init_kwargs"])
+    keywords.pop("additional_special_tokens", None)
+    keywords |= keywords.pop("extra_special_tokens", None) or {}
+    kept = {name: value for name, value in state.items() if name != "extra_special_tokens"}
+    return kept | {
+        SPECIAL_TOKENS: named,
+        UNNAMED_TOKENS: unnamed,
+        "SPECIAL_TOKENS_ATTRIBUTES": list(named),
+        "init_kwargs": keywords,
+    }
+
+
+def added_tokens(state: dict[str, Any]) -> dict[int, Any]:
+    """Those of a tokenizer that is written in Python, by their ids."""
+    return dict(state["_added_tokens_decoder"])

@@ -1,0 +1,54 @@
+"""What stored names mean under the installed version."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from recordable.engine.context import LoadContext
+from recordable.engine.upgrades import earlier_version
+from recordable.integrations.transformers import private
+from recordable.errors import RebuildError, UntrustedError
+from recordable.format.records import Node, Tagged, walk
+from recordable.format.tags import Role
+from recordable.names import module_name, package_of
+from recordable.trust.importer import Importer
+
+
+def spans_release_5(context: LoadContext) -> bool:
+    """Whether release 4 saved the checkpoint, and a later one is installed."""
+    return not private.IS_RELEASE_4 and (earlier_version("transformers", context) or (5,)) < (5,)
+
+
+def class_of(node: Tagged, importer: Importer, base: type = object) -> Any:
+    """None unless it can be loaded, and is a subclass of `base`. The check of trust says why not."""
+    try:
+        return importer.resolve_class(node["class"], base) if "class" in node else None
+    except (RebuildError, UntrustedError):
+        return None
+
+
+def is_librarys(cls: type | str) -> bool:
+    return package_of(cls if isinstance(cls, str) else module_name(cls)) == "transformers"
+
+
+def library_base(cls: type) -> Any:
+    """The class itself or, for a user's, its nearest base in transformers. Only that one's constructor is known."""
+    return next(filter(is_librarys, cls.__mro__))
+
+
+def lost_names(node: Node, importer: Importer) -> Iterator[str]:
+    """Yield the classes and functions of transformers, in or below a node, that can no longer be loaded."""
+    for each in walk(node):
+        if each.role("class") is Role.IMPORT and is_lost(each.get("class", ""), importer):
+            yield each["class"]
+
+
+def is_lost(name: str, importer: Importer) -> bool:
+    if not is_librarys(name):
+        return False
+    try:
+        importer.resolve(name)
+    except (RebuildError, UntrustedError):
+        return True
+    return False

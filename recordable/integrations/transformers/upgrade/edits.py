@@ -1,0 +1,164 @@
+"""What a stored model has besides its config and weights. A rebuilt one takes it over, or names it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from recordable.codecs.torch import private as torch_private
+from recordable.codecs.torch.saved_weights import BUILT_IN
+from recordable.codecs.torch.values import constant
+from recordable.engine.codec import Decoder
+from recordable.format.records import Node, entries, follow, has_tag, is_plain
+from recordable.integrations.transformers import private
+from recordable.integrations.transformers.upgrade.classes import class_of, is_librarys, lost_names
+from recordable.integrations.transformers.upgrade.configs import configs_in
+from recordable.integrations.transformers.upgrade.layers import Layer, members_of
+from recordable.names import importable_name, module_name
+from recordable.trust.importer import Importer
+
+_ALWAYS_CARRIED = ("generation_config", "name_or_path", "loss_type", "gradient_checkpointing")
+"""What the constructor sets, and the user or `from_pretrained` may have set otherwise."""
+
+
+def stands_in_for(layer: Layer, module: nn.Module, importer: Importer) -> bool:
+    """Whether it is an adapter around the new layer, or something that the user has put in that one's place."""
+    if layer.package == "peft":
+        return layer.unwrapped.is_of(module)
+    if layer.is_of(module) or not (cls := class_of(layer.node, importer)):
+        return not layer.is_stock and not layer.is_of(module)
+    has_same_weights = {name.removeprefix(layer.prefix) for name in layer.weights()} == set(module.state_dict())
+    if not layer.is_stock:
+        return has_same_weights and (issubclass(cls, type(module)) or not _is_of_an_architecture(type(module)))
+    return has_same_weights and not any(map(_is_of_an_architecture, (cls, type(module))))
+
+
+def has_hooks(layer: Layer) -> bool:
+    return any(torch_private.is_hook_table(name) and entries(each) for name, each in layer.attributes.items())
+
+
+def parts(layer: Layer, module: nn.Module, importer: Importer) -> list[Node]:
+    """The nodes that `carry_over` decodes."""
+    return [*_carried(layer, module, importer).values(), *_tensors(layer, module).values()]
+
+
+def carry_over(paired: Sequence[tuple[Layer, nn.Module]], twin: Any, decoder: Decoder) -> list[str]:
+    """Give the new layers the mode, hooks and further attributes of the stored ones. Return what still differs."""
+    carried = [decoder.decode_fields(_carried(layer, module, decoder.importer)) for layer, module in paired]
+    for (_, module), attributes in zip(paired, carried, strict=True):  # Parents come first.
+        module.train(attributes.get("training", True))
+    if checkpointed := next((each for each in carried if each.get("gradient_checkpointing")), None):
+        private.enable_checkpointing(twin, checkpointed[private.CHECKPOINTING])
+    changed = []
+    for (layer, module), attributes in zip(paired, carried, strict=True):
+        vars(module).update(attributes)
+        torch_private.reserve_hook_ids(attributes)
+        differing = [*_other_settings(layer, module), *_other_tensors(layer, module, decoder)]
+        changed += [layer.prefix + name for name in differing]
+        if _is_replaced(layer, module, decoder.importer):
+            changed.append(layer.prefix[:-1])
+    return changed
+
+
+def dropped(layers: Sequence[Layer], places: Mapping[str, str], kept: Mapping[str, Layer], config: Any) -> list[str]:
+    """Name the layers without weights that are gone, if they look like the user's, and the adapters that moved."""
+    rates = [0, *(value for each in configs_in(config) for value in vars(each).values() if type(value) is float)]
+    added = [
+        child
+        for layer in layers
+        for child in layer.children().values()
+        if child.prefix not in places and child.package == "torch" and not child.weights()
+        if child.attributes.get("p", 0) not in rates
+        or (layer.class_name.endswith(".Sequential") and layer.prefix in places)
+    ]
+    has_moved = any(each.package == "peft" and _last(new) != _last(each.prefix) for new, each in kept.items())
+    return [each.prefix[:-1] for each in added] + ["the names in peft's target_modules"] * has_moved
+
+
+def move_computed(twin: nn.Module, layers: Sequence[Layer], device: torch.device, weights: Mapping[str, Any]) -> None:
+    """The tensors that the constructor made follow the weights, and a cast that all the stored ones have had."""
+    stored = {each.get("dtype") for layer in layers for each in layer.tensors(persistent=False).values()}
+    floating = [dtype for dtype in map(constant, filter(None, stored)) if dtype.is_floating_point]
+    loaded = set(map(id, weights.values()))
+    for module in twin.modules():
+        for table in (torch_private.buffers(module), vars(module)):
+            for name, each in table.items():
+                if type(each) is torch.Tensor and each.is_cpu and id(each) not in loaded:
+                    is_cast = len(floating) == 1 and each.is_floating_point() and table is not vars(module)
+                    table[name] = each.to(device, floating[0] if is_cast else each.dtype)
+
+
+def _last(prefix: str) -> str:
+    return prefix.split(".")[-2]
+
+
+def _is_of_an_architecture(cls: type) -> bool:
+    return module_name(cls).startswith("transformers.models.")
+
+
+def _carried(layer: Layer, module: nn.Module, importer: Importer) -> dict[str, Node]:
+    """A layer of torch takes all its stored settings. One of transformers has new ones, and takes only the rest."""
+    members, is_same = members_of(module), layer.is_of(module)
+
+    def is_carried(name: str, node: Node) -> bool:
+        if name in BUILT_IN:
+            return name != torch_private.NON_PERSISTENT and "state_dict" not in name
+        if name in members:
+            is_torchs = is_same and layer.package == "torch"
+            return name in vars(module) and (is_torchs or (name in _ALWAYS_CARRIED and node is not None))
+        is_method = callable(getattr(type(module), name, None))
+        is_stale = name == private.CONVERSIONS or private.is_transient(name)
+        return not is_stale and (is_method or not hasattr(type(module), name))
+
+    return {
+        name: node
+        for name, node in layer.attributes.items()
+        if is_carried(name, node) and not any(lost_names(node, importer))
+    }
+
+
+def _tensors(layer: Layer, module: nn.Module) -> dict[str, Node]:
+    """The stored buffers that the constructor computes again."""
+    buffers = torch_private.non_persistent_buffers(module)
+    return {name: each for name, each in layer.tensors(persistent=False).items() if buffers.get(name) is not None}
+
+
+def _other_tensors(layer: Layer, module: nn.Module, decoder: Decoder) -> Iterator[str]:
+    """A stored buffer takes the place of the computed one if they agree, since it has the saved precision."""
+    buffers = torch_private.buffers(module)
+    for name, stored in decoder.decode_fields(_tensors(layer, module)).items():
+        new = buffers[name]
+        if new.shape == stored.shape and (new.is_meta or stored.is_meta or _are_close(new, stored.cpu())):
+            buffers[name] = stored
+        else:
+            yield name
+
+
+def _are_close(new: torch.Tensor, stored: torch.Tensor) -> bool:
+    if not (new.is_floating_point() and stored.is_floating_point()):
+        return torch.equal(new, stored.to(new.dtype))
+    precision = max(torch.finfo(each.dtype).eps for each in (new, stored))
+    return torch.allclose(new.double(), stored.double(), rtol=max(precision, 1e-4), atol=1e-6)
+
+
+def _other_settings(layer: Layer, module: nn.Module) -> Iterator[str]:
+    members = members_of(module)
+    for name, node in layer.attributes.items():
+        new, node = members.get(name), follow(node)
+        if new is None or name.startswith("_"):
+            continue
+        if has_tag(node, "global") and not is_librarys(node["class"]):
+            if importable_name(new) != node["class"]:
+                yield name
+        elif is_plain(node) and isinstance(node, int | float) and isinstance(new, int | float) and new != node:
+            yield name
+
+
+def _is_replaced(layer: Layer, module: nn.Module, importer: Importer) -> bool:
+    """Whether one of torch's layers gave way to one that need not compute the same. A router was once a `Linear`."""
+    if layer.package != "torch" or layer.is_of(module) or not (cls := class_of(layer.node, importer)):
+        return False
+    return not (isinstance(module, cls) or issubclass(cls, nn.Linear | nn.ModuleList))

@@ -1,0 +1,113 @@
+"""Whether a stored model's structure still fits the installed code, judged beside its twin."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import nn
+
+from recordable.codecs.torch.saved_weights import BUILT_IN
+from recordable.engine.codec import Decoder
+from recordable.engine.live import reachable
+from recordable.engine.upgrades import Upgrade, amended
+from recordable.integrations.transformers import private
+from recordable.integrations.transformers.upgrade.classes import class_of, is_librarys, is_lost, lost_names
+from recordable.integrations.transformers.upgrade.layers import Layer, members_of
+from recordable.names import module_name
+from recordable.trust.importer import Importer
+
+
+def lost(layers: Sequence[Layer], importer: Importer) -> Iterator[str]:
+    """Yield what they name that is gone."""
+    for layer in layers:
+        if is_lost(layer.class_name, importer):
+            yield f"{layer.class_name} is gone"
+        for name, each in layer.attributes.items():
+            if name != private.CONVERSIONS:
+                yield from (f"{gone} is gone" for gone in lost_names(each, importer))
+
+
+def misfits(layers: Sequence[Layer], modules: Mapping[str, nn.Module], importer: Importer) -> Iterator[str]:
+    """Yield why they cannot be loaded as they are. What differs in any other way is taken for the user's edit."""
+    yield from lost(layers, importer)
+    for layer in layers:
+        if (module := modules.get(layer.prefix)) is None:
+            continue
+        name = type(module).__name__
+        if _is_instance(layer, module, importer):
+            needed = _lacking(layer, module).keys() & _names_used_by(type(module))
+            yield from (f"{name} now needs {each}" for each in sorted(needed))
+        elif _has_taken_over(module, layer.unwrapped, importer):
+            yield f"{layer.prefix[:-1]} is now a {name}"
+
+
+def completions(layers: Sequence[Layer], modules: Mapping[str, nn.Module], decoder: Decoder) -> dict[int, Upgrade]:
+    """Give the layers of a model that fits the settings that only other code reads, such as `is_causal`."""
+    found = {}
+    for layer in layers:
+        module = modules.get(layer.prefix)
+        if module is not None and _is_instance(layer, module, decoder.importer):
+            added = {name: each for name, each in _lacking(layer, module).items() if _is_setting(each)}
+            kept = {name: each for name, each in layer.attributes.items() if name != private.CONVERSIONS}
+            if added or len(kept) < len(layer.attributes):
+                complete = functools.partial(_complete, added=added)
+                found[id(layer.node)] = amended(layer.node, decoder, complete, attributes=kept)
+    return found
+
+
+def keep_true_ties(model: nn.Module) -> None:
+    """A model lists the weights that its config ties, and a stored one may have them apart."""
+    if ties := vars(model).get("all_tied_weights_keys"):
+        weights = model.state_dict(keep_vars=True)
+        true = {one: other for one, other in ties.items() if weights.get(one, ties) is weights.get(other)}
+        vars(model)["all_tied_weights_keys"] = true
+
+
+def _complete(module: nn.Module, added: dict[str, Any]) -> None:
+    vars(module).update(added)
+    keep_true_ties(module)
+
+
+def _is_instance(layer: Layer, module: nn.Module, importer: Importer) -> bool:
+    return is_librarys(type(module)) and "state" not in layer.node and class_of(layer.node, importer, type(module))
+
+
+def _lacking(layer: Layer, module: nn.Module) -> dict[str, Any]:
+    stored = layer.members
+    return {
+        name: each
+        for name, each in members_of(module).items()
+        if not (name in stored or name in BUILT_IN or private.is_transient(name))
+    }
+
+
+def _is_setting(value: object) -> bool:
+    return not any(isinstance(each, nn.Module | torch.Tensor) or inspect.ismethod(each) for each in reachable(value))
+
+
+def _has_taken_over(module: nn.Module, layer: Layer, importer: Importer) -> bool:
+    """Whether the library has specialized a stock layer. Gemma's embedding now does what its model did before."""
+    stored = class_of(layer.node, importer)
+    is_special = is_librarys(type(module)) and stored is not None and isinstance(module, stored)
+    return is_special and bool(layer.tensors(persistent=True))
+
+
+@functools.cache
+def _names_used_by(cls: type) -> frozenset[str]:
+    """By the methods that an architecture defines for it, other than the constructor."""
+    own = (vars(base) for base in cls.__mro__ if module_name(base).startswith("transformers.models."))
+    methods = (getattr(each, "fget", each) for table in own for name, each in table.items() if name != "__init__")
+    codes = (inspect.unwrap(each).__code__ for each in methods if inspect.isfunction(each))
+    return frozenset(name for code in codes for name in _names_in(code))
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)

@@ -1,0 +1,69 @@
+"""What the installed constructor builds from a stored config, with no memory for its weights."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from recordable.codecs.torch.values import constant
+from recordable.integrations.transformers import private
+from recordable.integrations.transformers.upgrade.configs import configs_in
+from recordable.integrations.transformers.upgrade.layers import Layer
+from recordable.integrations.transformers.upgrade.offline import offline
+
+_BUILT_IN = (None, "eager", "sdpa", "batched_mm", "grouped_mm")
+_MAIN_DTYPES = ("float32", "float16", "bfloat16", "float64")
+
+
+class _WeightsOnMeta(TorchFunctionMode):
+    """Layers allocate their weights with `torch.empty`. What they compute, such as RoPE's frequencies, is real."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        on_meta = {"device": "meta"} if function is torch.empty else {}
+        return function(*args, **(kwargs or {}) | on_meta)
+
+
+def build_twin(cls: Any, config: Any, stored: Layer) -> Any:
+    """The config is left with the default for each kernel that would have to be imported or fetched."""
+    with _disarmed(config), offline(), _default_dtype(_main_dtype(stored)), _WeightsOnMeta():
+        twin = cls(config)
+        if not any(twin.children()):  # An abstract base leaves this to its subclasses.
+            twin.post_init()
+    return twin
+
+
+@contextmanager
+def _disarmed(config: Any) -> Iterator[None]:
+    configs = list(configs_in(config))
+    if any(each.model_type.startswith("timm") for each in configs):
+        raise ValueError("timm would build what its config names, which may be a file")
+    # With an `auto_map`, an `AutoModel` inside would offer to run the code that it names.
+    maps = [(each, vars(each).pop("auto_map")) for each in configs if "auto_map" in vars(each)]
+    for each in configs:
+        vars(each).update({name: None for name in private.IMPLEMENTATIONS if vars(each).get(name) not in _BUILT_IN})
+    try:
+        yield
+    finally:
+        for each, auto_map in maps:
+            each.auto_map = auto_map
+
+
+def _main_dtype(stored: Layer) -> torch.dtype:
+    counts = Counter(each.get("dtype") for each in stored.weights().values())
+    dtype: torch.dtype = constant(max(_MAIN_DTYPES, key=counts.__getitem__))
+    return dtype
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
