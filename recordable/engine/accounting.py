@@ -361,7 +361,7 @@ class _Audit:
     @functools.cached_property
     def _matched_objects(self) -> set[int]:
         built = (*self._matcher.bound.built.values(), *self._matcher.stored.built.values())
-        return {live for _, live in self._matches} | set(map(id, built))
+        return {live for _, live in self._matches} | set(map(id, built)) | self._plan.excused.keys()
 
     def _given(self, node: Tagged) -> Any:
         """Return the value that an operation got for the node, which spares reading it again."""

@@ -298,6 +298,10 @@ class TreeMatcher:
         self.different(path)
         return Keep(live)
 
+    def excuse(self, live: object) -> None:
+        """Note that a live tensor is not meant to be stored, as a base model's is not in an adapter's file."""
+        self.plan.excused[id(live)] = live
+
     def redirect(self, node: Node, inner: Node) -> None:
         """Note that all of a node's content is in another, which is matched and accounted for in its stead."""
         self.plan.redirected[id(node)] = inner

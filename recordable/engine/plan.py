@@ -163,6 +163,8 @@ class RestorePlan:
     """By the id of the node: objects that the target merely refers to, as an optimizer does to parameters."""
     redirected: dict[int, Node] = field(default_factory=dict)
     """By the id of a node: the one that has its content, such as what the base wrote for a class's `save`."""
+    excused: dict[int, Any] = field(default_factory=dict)
+    """Live tensors that no report names for having no node, by their ids."""
     expected: list[tuple[TreePath, Any, Any]] = field(default_factory=list)
     """Live objects, each with the value that its attribute at the end of the path should have afterwards."""
     problems: list[tuple[TreePath, str]] = field(default_factory=list)

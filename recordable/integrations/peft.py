@@ -49,7 +49,7 @@ def translate(part: Translation, matcher: Matcher) -> None:
     part.stored = {names.get(key, key): node for key, node in part.stored.items()}
     for name in part.live.keys() - part.stored.keys() - set(names.values()):
         part.optional.add(name)
-        matcher.stand_in(part.live[name], [])  # So that the report does not list the whole base model.
+        matcher.excuse(part.live[name])
 
 
 def _live_names(part: Translation) -> dict[str, str]:

@@ -111,8 +111,11 @@ class TensorAdapter(ArrayCodec):
         """Two live entries that are one tensor, or the same `memory`, cannot take different values."""
         if (other := matcher.first_source(memory or id(live), node)) is node:
             return matcher.add(CopyInto(path, live, node))
-        is_same = (view_of(node) and view_of(node) == view_of(other)) or are_equal(*matcher.load(other, node))
-        return Keep(live) if is_same else matcher.mismatch(live, path, TIED_BUT_DIFFERENT)
+        return (
+            Keep(live)
+            if hold_the_same(other, node, matcher)
+            else matcher.mismatch(live, path, TIED_BUT_DIFFERENT)
+        )
 
     def _match_by_trial(self, live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> Value:
         """Only a subclass knows which tensors it converts from and to, so a copy of the live one is asked."""
@@ -182,3 +185,9 @@ def _can_cast(stored: torch.dtype, live: torch.dtype) -> bool:
         return True
     needed, available = torch.iinfo(stored), torch.iinfo(live)
     return available.min <= needed.min and needed.max <= available.max
+
+
+def hold_the_same(one: Tagged, other: Tagged, matcher: Matcher) -> bool:
+    """Whether two stored tensors have the same values."""
+    is_one = one is other or (view_of(one) is not None and view_of(one) == view_of(other))
+    return is_one or are_equal(*matcher.load(one, other))

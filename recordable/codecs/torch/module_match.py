@@ -14,15 +14,15 @@ from torch.overrides import TorchFunctionMode
 from recordable.codecs.python.state import attributes_of
 from recordable.codecs.python.stateful import compare_state
 from recordable.codecs.torch import private
-from recordable.codecs.torch.adapter import is_wrapper_like, meta_misfit
+from recordable.codecs.torch.adapter import hold_the_same, is_wrapper_like, meta_misfit
 from recordable.codecs.torch.memory import is_ordinary, plain
 from recordable.codecs.torch.metadata import match_attributes
 from recordable.codecs.torch.module_attributes import is_on_meta, match_structure
 from recordable.codecs.torch.saved_weights import SavedWeights, saved_weights
-from recordable.codecs.torch.translation import translated
+from recordable.codecs.torch.translation import memory_of, translated
 from recordable.codecs.torch.values import constant_name
 from recordable.codecs.torch.wrappers import Weights, longest_prefix, refuse_older_fsdp, unwrap
-from recordable.engine.codec import MISSING, UNEXPECTED, Matcher
+from recordable.engine.codec import MISSING, TIED_BUT_DIFFERENT, UNEXPECTED, Matcher
 from recordable.engine.plan import AsStored, Entries, Keep, LoadState, Replace, TakeOver, Turn, Update, Value
 from recordable.engine.registry import codec_for
 from recordable.format.records import Node, Tagged, follow, has_field, has_tag, is_tensor
@@ -171,6 +171,8 @@ class _WeightMatch:
             yield f"stored as {node.class_name or 'a plain tensor'}, but the target has {type(live).__name__}"
         elif problem := meta_misfit(live, node):
             matcher.mismatch(live, path, problem)
+        elif not hold_the_same(matcher.first_source(memory_of(live), node), node, matcher):
+            matcher.mismatch(live, path, TIED_BUT_DIFFERENT)
         else:
             if node["dtype"] != constant_name(live.dtype):
                 matcher.different(path)

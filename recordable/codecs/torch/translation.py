@@ -23,6 +23,7 @@ class Translation:
     """One live submodule, and what is stored for it. All names are counted from it."""
 
     module: Any
+    path: TreePath
     live: Mapping[str, Any]
     stored: dict[str, Node]
     """A translator puts the weights under their live names here."""
@@ -46,8 +47,13 @@ def translated(
     nodes, optional = saved.nodes, set[str]()
     for prefix, translate in reversed(list(_translators(weights))):  # The innermost come first.
         inside = _below(nodes, prefix)
+        place = (*path, *prefix.split(".")[:-1])
         part = Translation(
-            weights.modules[prefix], _below(weights.values, prefix), dict(inside), _module_at(node, prefix)
+            weights.modules[prefix],
+            place,
+            _below(weights.values, prefix),
+            dict(inside),
+            _module_at(node, prefix),
         )
         translate(part, matcher)
         optional.update(prefix + name for name in part.optional)
@@ -105,11 +111,12 @@ def _stored_once(nodes: dict[str, Node], weights: Weights) -> dict[str, Node]:
     """Return the further names of tied weights, which a file such as a safetensors one leaves out."""
     if not (absent := [name for name in weights.values if name not in nodes]):
         return {}
-    present = {_identity(each): nodes[name] for name, each in weights.values.items() if name in nodes}
-    tied = {name: _identity(weights.values[name]) for name in absent if weights.owns(name)}
+    present = {memory_of(each): nodes[name] for name, each in weights.values.items() if name in nodes}
+    tied = {name: memory_of(weights.values[name]) for name in absent if weights.owns(name)}
     return {name: present[key] for name, key in tied.items() if key in present}
 
 
-def _identity(value: Any) -> Hashable:
+def memory_of(value: Any) -> Hashable:
+    """Return a key that is the same for tied weights."""
     codec = codec_for(type(value))
     return (isinstance(codec, ArrayCodec) and codec.elements_of(value)) or id(value)

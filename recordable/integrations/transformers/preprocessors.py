@@ -12,21 +12,24 @@ from transformers.image_processing_base import ImageProcessingMixin
 from recordable.codecs.python.registered import Converter
 from recordable.engine.codec import Decoder, Matcher, Unstorable
 from recordable.engine.plan import Value
-from recordable.engine.upgrades import earlier_version
-from recordable.errors import RebuildError
 from recordable.engine.registry import add
+from recordable.engine.upgrades import earlier_version
 from recordable.format.records import Node, Tagged, has_tag
 from recordable.integrations._entries import EntryCodec
 from recordable.integrations.tokenizers import Backend
 from recordable.integrations.transformers import private
 from recordable.integrations.transformers.allowlist import REOPEN_THEIR_FILES
 from recordable.integrations.transformers.upgrade import tokenizers
-from recordable.integrations.transformers.upgrade.restoring import renewed
 from recordable.integrations.transformers.upgrade.classes import spans_release_5
+from recordable.integrations.transformers.upgrade.settings import match_upgraded
 from recordable.names import full_classname, package_of
 from recordable.paths import TreePath
 
-_RENEWED = (transformers.PretrainedConfig, transformers.GenerationConfig, transformers.PreTrainedTokenizerBase)
+_UPGRADED = (
+    transformers.PretrainedConfig,
+    transformers.GenerationConfig,
+    transformers.PreTrainedTokenizerBase,
+)
 
 
 class PreprocessorCodec(EntryCodec):
@@ -36,15 +39,9 @@ class PreprocessorCodec(EntryCodec):
         return private.without_second_vocabulary(type(obj), state) if is_backed else state
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-        if isinstance(live, _RENEWED):
-            if has_tag(node, SentencePieceCodec.tag) and spans_release_5(matcher.context):
-                return matcher.pass_over(live, node, path)
-            try:
-                current = renewed(live, node, matcher)
-            except RebuildError:  # The live one works, which what an earlier version stored would not.
-                return matcher.pass_over(live, node, path)
-            matcher.pair(live, node, path)
-            node = current
+        is_upgraded = isinstance(live, _UPGRADED) and earlier_version("transformers", matcher.context)
+        if is_upgraded and has_tag(node, "object", SentencePieceCodec.tag):
+            return match_upgraded(live, node, path, matcher)
         return super().match(live, node, path, matcher)
 
     def live_part(self, live: Any, name: str) -> Any:
@@ -100,13 +97,13 @@ class SentencePieceCodec(Converter):
         if spans_release_5(decoder.context):
             raise tokenizers.cannot_convert(node, decoder.context)
         tokenizer = super().decode(node, decoder)
-        if earlier_version("transformers", decoder.context) and isinstance(tokenizer, _RENEWED):
+        if earlier_version("transformers", decoder.context) and isinstance(tokenizer, _UPGRADED):
             tokenizers.complete(tokenizer)
         return tokenizer
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-        if spans_release_5(matcher.context):
-            return matcher.pass_over(live, node, path)
+        if has_tag(node, self.tag) and earlier_version("transformers", matcher.context):
+            return match_upgraded(live, node, path, matcher)
         return super().match(live, node, path, matcher)
 
     def can_refill(self, live: Any, node: Tagged) -> bool:

@@ -130,6 +130,16 @@ IMPLEMENTATIONS = (ATTENTION, "_experts_implementation_internal")
 KEYWORDS_OF_A_CONFIG = {"_name_or_path": "name_or_path", "_output_attentions": "output_attentions"}
 """The private attributes that its constructor takes."""
 
+FORMER_FIELDS = (
+    "tie_word_embeddings",
+    "position_embedding_type",
+    "use_cache",
+    "rope_theta",
+    "partial_rotary_factor",
+    "global_attn_every_n_layers",
+)
+"""What configs once had, although their models had no use for it, or now find it in another field."""
+
 CONVERSIONS = "_weight_conversions"
 """How `from_pretrained` converted the weights, in objects that change with each version."""
 
@@ -150,7 +160,11 @@ def may_be_absent(model: Any, name: str) -> bool:
 
 def may_be_left_over(model: Any, name: str) -> bool:
     """`from_pretrained` also passes over two buffers that were once stored."""
-    patterns = (*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq$", r"\bposition_ids$")
+    patterns = (
+        *(model._keys_to_ignore_on_load_unexpected or ()),
+        r"rotary_emb\.inv_freq$",
+        r"\bposition_ids$",
+    )
     return any(re.search(pattern, name) for pattern in patterns)
 
 

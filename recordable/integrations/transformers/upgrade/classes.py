@@ -7,10 +7,10 @@ from typing import Any
 
 from recordable.engine.context import LoadContext
 from recordable.engine.upgrades import earlier_version
-from recordable.integrations.transformers import private
 from recordable.errors import RebuildError, UntrustedError
 from recordable.format.records import Node, Tagged, walk
 from recordable.format.tags import Role
+from recordable.integrations.transformers import private
 from recordable.names import module_name, package_of
 from recordable.trust.importer import Importer
 

@@ -14,7 +14,12 @@ from recordable.engine.codec import Decoder
 from recordable.engine.upgrades import Upgrade, amended
 from recordable.format.records import Tagged, has_tag
 from recordable.integrations.transformers import private
-from recordable.integrations.transformers.upgrade.classes import class_of, is_librarys, library_base, spans_release_5
+from recordable.integrations.transformers.upgrade.classes import (
+    class_of,
+    is_librarys,
+    library_base,
+    spans_release_5,
+)
 from recordable.integrations.transformers.upgrade.offline import offline
 from recordable.names import full_classname
 
@@ -54,12 +59,21 @@ def _renew(config: Any, decoder: Decoder) -> None:
 
 
 def _constructed(cls: type, stored: dict[str, Any]) -> Any:
-    if isinstance(stored.get("backbone"), str) and "backbone_config" in stored and not stored["backbone_config"]:
+    if (
+        isinstance(stored.get("backbone"), str)
+        and "backbone_config" in stored
+        and not stored["backbone_config"]
+    ):
         raise ValueError("it names a backbone that would have to be looked up")
     keywords = {private.KEYWORDS_OF_A_CONFIG.get(name, name): value for name, value in stored.items()}
     public = {name: value for name, value in keywords.items() if not name.startswith("_")}
     with offline():
-        return cls(**{name: each if isinstance(each, PretrainedConfig) else copy.copy(each) for name, each in public.items()})
+        return cls(
+            **{
+                name: each if isinstance(each, PretrainedConfig) else copy.copy(each)
+                for name, each in public.items()
+            }
+        )
 
 
 def _is_own(cls: Any, name: str, value: object) -> bool:

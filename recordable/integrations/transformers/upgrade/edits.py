@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from recordable.codecs.torch import private as torch_private
 from recordable.codecs.torch.saved_weights import BUILT_IN
 from recordable.codecs.torch.values import constant
 from recordable.engine.codec import Decoder
-from recordable.format.records import Node, entries, follow, has_tag, is_plain
+from recordable.format.records import Node, children, entries, follow, has_tag, is_tensor
 from recordable.integrations.transformers import private
 from recordable.integrations.transformers.upgrade.classes import class_of, is_librarys, lost_names
 from recordable.integrations.transformers.upgrade.configs import configs_in
@@ -30,9 +31,13 @@ def stands_in_for(layer: Layer, module: nn.Module, importer: Importer) -> bool:
         return layer.unwrapped.is_of(module)
     if layer.is_of(module) or not (cls := class_of(layer.node, importer)):
         return not layer.is_stock and not layer.is_of(module)
-    has_same_weights = {name.removeprefix(layer.prefix) for name in layer.weights()} == set(module.state_dict())
+    has_same_weights = {name.removeprefix(layer.prefix) for name in layer.weights()} == set(
+        module.state_dict()
+    )
     if not layer.is_stock:
-        return has_same_weights and (issubclass(cls, type(module)) or not _is_of_an_architecture(type(module)))
+        return has_same_weights and (
+            issubclass(cls, type(module)) or not _is_of_an_architecture(type(module))
+        )
     return has_same_weights and not any(map(_is_of_an_architecture, (cls, type(module))))
 
 
@@ -63,9 +68,14 @@ def carry_over(paired: Sequence[tuple[Layer, nn.Module]], twin: Any, decoder: De
     return changed
 
 
-def dropped(layers: Sequence[Layer], places: Mapping[str, str], kept: Mapping[str, Layer], config: Any) -> list[str]:
+def dropped(
+    layers: Sequence[Layer], places: Mapping[str, str], kept: Mapping[str, Layer], config: Any
+) -> list[str]:
     """Name the layers without weights that are gone, if they look like the user's, and the adapters that moved."""
-    rates = [0, *(value for each in configs_in(config) for value in vars(each).values() if type(value) is float)]
+    rates = [
+        0,
+        *(value for each in configs_in(config) for value in vars(each).values() if type(value) is float),
+    ]
     added = [
         child
         for layer in layers
@@ -78,7 +88,37 @@ def dropped(layers: Sequence[Layer], places: Mapping[str, str], kept: Mapping[st
     return [each.prefix[:-1] for each in added] + ["the names in peft's target_modules"] * has_moved
 
 
-def move_computed(twin: nn.Module, layers: Sequence[Layer], device: torch.device, weights: Mapping[str, Any]) -> None:
+def frequencies(layers: Sequence[Layer]) -> list[Node]:
+    """RoPE's, which versions keep under different names and in different layers."""
+    return [
+        each
+        for layer in layers
+        for name, each in layer.members.items()
+        if name.endswith("inv_freq") and is_tensor(each)
+    ]
+
+
+def other_frequencies(twin: nn.Module, stored: Sequence[torch.Tensor]) -> list[str]:
+    """They show whether the installed version reads the config as the saving one did."""
+    return [
+        name
+        for name, new in twin.named_buffers()
+        if name.endswith("inv_freq") and stored and not any(_agree(new, each) for each in stored)
+    ]
+
+
+def other_attention(root: Layer, config: Any) -> list[str]:
+    stored = dict(children(root.attributes["config"])).get(private.ATTENTION)
+    return (
+        []
+        if stored in (None, vars(config).get(private.ATTENTION))
+        else [f"the attention implementation {stored}"]
+    )
+
+
+def move_computed(
+    twin: nn.Module, layers: Sequence[Layer], device: torch.device, weights: Mapping[str, Any]
+) -> None:
     """The tensors that the constructor made follow the weights, and a cast that all the stored ones have had."""
     stored = {each.get("dtype") for layer in layers for each in layer.tensors(persistent=False).values()}
     floating = [dtype for dtype in map(constant, filter(None, stored)) if dtype.is_floating_point]
@@ -123,21 +163,25 @@ def _carried(layer: Layer, module: nn.Module, importer: Importer) -> dict[str, N
 def _tensors(layer: Layer, module: nn.Module) -> dict[str, Node]:
     """The stored buffers that the constructor computes again."""
     buffers = torch_private.non_persistent_buffers(module)
-    return {name: each for name, each in layer.tensors(persistent=False).items() if buffers.get(name) is not None}
+    return {
+        name: each for name, each in layer.tensors(persistent=False).items() if buffers.get(name) is not None
+    }
 
 
 def _other_tensors(layer: Layer, module: nn.Module, decoder: Decoder) -> Iterator[str]:
     """A stored buffer takes the place of the computed one if they agree, since it has the saved precision."""
     buffers = torch_private.buffers(module)
     for name, stored in decoder.decode_fields(_tensors(layer, module)).items():
-        new = buffers[name]
-        if new.shape == stored.shape and (new.is_meta or stored.is_meta or _are_close(new, stored.cpu())):
+        if _agree(buffers[name], stored):
             buffers[name] = stored
         else:
             yield name
 
 
-def _are_close(new: torch.Tensor, stored: torch.Tensor) -> bool:
+def _agree(new: torch.Tensor, stored: torch.Tensor) -> bool:
+    if new.shape != stored.shape or new.is_meta or stored.is_meta:
+        return new.shape == stored.shape
+    new, stored = new.cpu(), stored.cpu()
     if not (new.is_floating_point() and stored.is_floating_point()):
         return torch.equal(new, stored.to(new.dtype))
     precision = max(torch.finfo(each.dtype).eps for each in (new, stored))
@@ -153,8 +197,9 @@ def _other_settings(layer: Layer, module: nn.Module) -> Iterator[str]:
         if has_tag(node, "global") and not is_librarys(node["class"]):
             if importable_name(new) != node["class"]:
                 yield name
-        elif is_plain(node) and isinstance(node, int | float) and isinstance(new, int | float) and new != node:
-            yield name
+        elif isinstance(node, int | float) and isinstance(new, int | float):
+            if not math.isclose(node, new, rel_tol=1e-6):
+                yield name
 
 
 def _is_replaced(layer: Layer, module: nn.Module, importer: Importer) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PretrainedConfig
 
 from recordable.codecs.torch.saved_weights import BUILT_IN
 from recordable.engine.codec import Decoder
@@ -38,15 +39,17 @@ def misfits(layers: Sequence[Layer], modules: Mapping[str, nn.Module], importer:
     for layer in layers:
         if (module := modules.get(layer.prefix)) is None:
             continue
-        name = type(module).__name__
+        cls: Any = type(module)
         if _is_instance(layer, module, importer):
-            needed = _lacking(layer, module).keys() & _names_used_by(type(module))
-            yield from (f"{name} now needs {each}" for each in sorted(needed))
+            needed = _lacking(layer, module).keys() & _names_used_by(cls)
+            yield from (f"{cls.__name__} now needs {each}" for each in sorted(needed))
         elif _has_taken_over(module, layer.unwrapped, importer):
-            yield f"{layer.prefix[:-1]} is now a {name}"
+            yield f"{layer.prefix[:-1]} is now a {cls.__name__}"
 
 
-def completions(layers: Sequence[Layer], modules: Mapping[str, nn.Module], decoder: Decoder) -> dict[int, Upgrade]:
+def completions(
+    layers: Sequence[Layer], modules: Mapping[str, nn.Module], decoder: Decoder
+) -> dict[int, Upgrade]:
     """Give the layers of a model that fits the settings that only other code reads, such as `is_causal`."""
     found = {}
     for layer in layers:
@@ -74,20 +77,28 @@ def _complete(module: nn.Module, added: dict[str, Any]) -> None:
 
 
 def _is_instance(layer: Layer, module: nn.Module, importer: Importer) -> bool:
-    return is_librarys(type(module)) and "state" not in layer.node and class_of(layer.node, importer, type(module))
+    return (
+        is_librarys(type(module))
+        and "state" not in layer.node
+        and class_of(layer.node, importer, type(module))
+    )
 
 
 def _lacking(layer: Layer, module: nn.Module) -> dict[str, Any]:
+    """A layer that could do without a config may have None for it."""
     stored = layer.members
     return {
         name: each
         for name, each in members_of(module).items()
-        if not (name in stored or name in BUILT_IN or private.is_transient(name))
+        if name not in stored or (stored[name] is None and isinstance(each, PretrainedConfig))
+        if not (name in BUILT_IN or private.is_transient(name))
     }
 
 
 def _is_setting(value: object) -> bool:
-    return not any(isinstance(each, nn.Module | torch.Tensor) or inspect.ismethod(each) for each in reachable(value))
+    return not any(
+        isinstance(each, nn.Module | torch.Tensor) or inspect.ismethod(each) for each in reachable(value)
+    )
 
 
 def _has_taken_over(module: nn.Module, layer: Layer, importer: Importer) -> bool:
@@ -101,7 +112,9 @@ def _has_taken_over(module: nn.Module, layer: Layer, importer: Importer) -> bool
 def _names_used_by(cls: type) -> frozenset[str]:
     """By the methods that an architecture defines for it, other than the constructor."""
     own = (vars(base) for base in cls.__mro__ if module_name(base).startswith("transformers.models."))
-    methods = (getattr(each, "fget", each) for table in own for name, each in table.items() if name != "__init__")
+    methods = (
+        getattr(each, "fget", each) for table in own for name, each in table.items() if name != "__init__"
+    )
     codes = (inspect.unwrap(each).__code__ for each in methods if inspect.isfunction(each))
     return frozenset(name for code in codes for name in _names_in(code))
 

@@ -35,7 +35,9 @@ class Fusion:
         return [node for _, _, node in self.sources]
 
     def of(self, tensors: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
-        named = [(name, pattern, each) for (name, pattern, _), each in zip(self.sources, tensors, strict=True)]
+        named = [
+            (name, pattern, each) for (name, pattern, _), each in zip(self.sources, tensors, strict=True)
+        ]
         return self.rules.convert(self.target, named)
 
     def load(self, context: LoadContext, device: Device | None) -> dict[str, torch.Tensor]:
@@ -57,7 +59,9 @@ class Keys:
     def __init__(self, model: Any, live: Mapping[str, Any]) -> None:
         self._model, self._rules = model, private.KeyRules(model)
         self._live = {_without_adapter(name)[0] for name in live}
-        self._shapes = {name: list(each.shape) for name, each in live.items() if isinstance(each, torch.Tensor)}
+        self._shapes = {
+            name: list(each.shape) for name, each in live.items() if isinstance(each, torch.Tensor)
+        }
         self._layers = {f"{name}.weight" for name, _ in model.named_modules(remove_duplicate=False)}
 
     def convert(self, stored: Mapping[str, Node]) -> Conversion:
@@ -90,7 +94,12 @@ class Keys:
             elif pattern:
                 groups[target].append((name, pattern, nodes[name]))
             else:
-                _place(conversion, name, target.removesuffix(".weight") + adapter if adapter else target, nodes[name])
+                _place(
+                    conversion,
+                    name,
+                    target.removesuffix(".weight") + adapter if adapter else target,
+                    nodes[name],
+                )
         for target, sources in groups.items():
             _try_out(Fusion(self._rules, target, sources), conversion)
         return conversion
@@ -121,7 +130,9 @@ def _place(conversion: Conversion, name: str, target: str | None, node: Node) ->
 
 def _try_out(fusion: Fusion, conversion: Conversion) -> None:
     """Find out on the meta device what it makes, so that nothing is read yet."""
-    blanks = [torch.empty(each["shape"], dtype=constant(each["dtype"]), device="meta") for each in fusion.nodes]
+    blanks = [
+        torch.empty(each["shape"], dtype=constant(each["dtype"]), device="meta") for each in fusion.nodes
+    ]
     try:
         made = fusion.of(blanks)
     except (RuntimeError, ValueError):  # An expert is missing, say.

@@ -50,7 +50,7 @@ class Layer:
         return inner.unwrapped if inner else self
 
     def is_of(self, module: nn.Module) -> bool:
-        return self.class_name.rpartition(".")[2] == torch_private.stored_class(module).__name__
+        return self.class_name.endswith(f".{torch_private.stored_class(module).__name__}")
 
     def children(self) -> dict[str, Layer]:
         nodes = {name: follow(each) for name, each in self.node.get("modules", {}).items()}

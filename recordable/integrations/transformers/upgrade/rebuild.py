@@ -65,15 +65,26 @@ class Rebuild:
     def upgrades(self) -> dict[int, Upgrade]:
         """For the model, and for each part of it that something else may refer to."""
         decoder, root = self._decoder, self._root.node
-        found = {id(each.node): Upgrade([], functools.partial(self._refuse_layer, each)) for each in self.layers}
+        found = {
+            id(each.node): Upgrade([], functools.partial(self._refuse_layer, each)) for each in self.layers
+        }
         for layer, module in self._paired:
             found[id(layer.node)] = Upgrade([root], functools.partial(self._part, module))
         for fusion in self._conversion.fusions:
             for name, _, node in fusion.sources:
                 found[id(node)] = Upgrade([], functools.partial(self._refuse_weight, name, fusion))
-        carried = [node for layer, module in self._paired for node in edits.parts(layer, module, decoder.importer)]
-        parts = [*self._weights.values(), *(each.node for each in self._kept.values()), *carried]
-        replaced = {each.prefix: self._modules[new] for new, each in self._kept.items() if new in self._modules}
+        carried = [
+            node for layer, module in self._paired for node in edits.parts(layer, module, decoder.importer)
+        ]
+        parts = [
+            *self._weights.values(),
+            *(each.node for each in self._kept.values()),
+            *carried,
+            *edits.frequencies(self.layers),
+        ]
+        replaced = {
+            each.prefix: self._modules[new] for new, each in self._kept.items() if new in self._modules
+        }
         found |= fit.completions(list(self._kept.values()), replaced, decoder)
         return found | {id(root): Upgrade(parts, self._build)}
 
@@ -112,7 +123,9 @@ class Rebuild:
     def _unfilled(self) -> Iterator[str]:
         shapes, wanted = self._conversion.shapes, self._wanted
         filled = {id(each) for name, each in wanted.items() if name in shapes}
-        new = [name for name, each in wanted.items() if id(each) not in filled and not self._is_computed(name)]
+        new = [
+            name for name, each in wanted.items() if id(each) not in filled and not self._is_computed(name)
+        ]
         if new := [name for name in new if not name.startswith(self._switched_off())]:
             yield f"Would be newly initialized: {listed(new)}"
         for name, shape in shapes.items():
@@ -136,7 +149,9 @@ class Rebuild:
             for name, child in module.named_children()
             if layer.members.get(name, child) is None
             and any(True for _ in child.parameters())
-            and not any(each.startswith(f"{self._places[layer.prefix]}{name}.") for each in self._conversion.shapes)
+            and not any(
+                each.startswith(f"{self._places[layer.prefix]}{name}.") for each in self._conversion.shapes
+            )
         )
 
     def _lost_edits(self) -> Iterator[str]:
@@ -163,6 +178,8 @@ class Rebuild:
         self._fill(weights)
         changed = edits.carry_over(self._paired, twin, decoder)
         changed += edits.dropped(self.layers, self._places, self._kept, twin.config)
+        changed += edits.other_attention(self._root, twin.config)
+        changed += edits.other_frequencies(twin, list(map(decoder.decode, edits.frequencies(self.layers))))
         if weights:
             edits.move_computed(twin, self.layers, next(iter(weights.values())).device, weights)
         for prefix, layer in self._kept.items():
@@ -173,7 +190,7 @@ class Rebuild:
         if changed:
             warn(
                 f"The {self._cls.__name__} was rebuilt from its config and weights, and these are not as they "
-                f"were saved: {listed(changed)}. If you had edited them, do so again."
+                f"were saved: {listed(list(dict.fromkeys(changed)))}. If you had edited them, do so again."
             )
         return twin
 

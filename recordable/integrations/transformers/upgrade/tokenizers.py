@@ -17,14 +17,26 @@ from recordable.engine.upgrades import Upgrade
 from recordable.errors import RebuildError
 from recordable.format.records import Node, Tagged, has_tag
 from recordable.integrations.transformers import private
-from recordable.integrations.transformers.upgrade.classes import class_of, is_librarys, library_base, lost_names, spans_release_5
+from recordable.integrations.transformers.upgrade.classes import (
+    class_of,
+    is_librarys,
+    library_base,
+    lost_names,
+    spans_release_5,
+)
 from recordable.integrations.transformers.upgrade.offline import offline
 from recordable.names import full_classname
 
 _SETTINGS = (
-    "model_max_length padding_side truncation_side model_input_names clean_up_tokenization_spaces "
-    "split_special_tokens chat_template name_or_path"
-).split()
+    "model_max_length",
+    "padding_side",
+    "truncation_side",
+    "model_input_names",
+    "clean_up_tokenization_spaces",
+    "split_special_tokens",
+    "chat_template",
+    "name_or_path",
+)
 
 
 def upgrade_tokenizer(node: Tagged, decoder: Decoder) -> Upgrade | None:
@@ -49,7 +61,7 @@ def _class_now(node: Tagged, decoder: Decoder) -> Any:
         return cls
     if not (is_librarys(node["class"]) and private.BACKEND in node["attributes"]):
         return None
-    heir = getattr(transformers, node["class"].rpartition(".")[2].removesuffix("Fast"), None)
+    heir: Any = getattr(transformers, node["class"].rpartition(".")[2].removesuffix("Fast"), None)
     is_backed = isinstance(heir, type) and issubclass(heir, PreTrainedTokenizerFast)
     return decoder.importer.resolve_class(full_classname(heir if is_backed else PreTrainedTokenizerFast))
 
@@ -86,7 +98,8 @@ def _example(cls: Any, state: dict[str, Any]) -> Any:
         except Exception:  # It needs its files. What all of its kind have is still known.
             if not issubclass(cls, PreTrainedTokenizerFast):
                 return transformers.ByT5Tokenizer(extra_ids=0)
-            return PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()))
+            generic: Any = PreTrainedTokenizerFast
+            return generic(tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()))
 
 
 def _constructed(cls: Any, state: dict[str, Any], node: Tagged, decoder: Decoder) -> Any:
@@ -109,11 +122,9 @@ def _constructed(cls: Any, state: dict[str, Any], node: Tagged, decoder: Decoder
 
 
 def _vocabulary(cls: Any, state: dict[str, Any]) -> dict[str, Any] | None:
-    """The constructor's arguments for WordPiece, for BPE, and for a tokenizer of bytes, which has no files."""
+    """The constructor's arguments for WordPiece, and for a tokenizer of bytes, which has no files."""
     if not issubclass(cls, PreTrainedTokenizerFast):
         return None if cls.vocab_files_names else {}
-    if "bpe_ranks" in state and "encoder" in state:
-        return {"vocab": dict(state["encoder"]), "merges": sorted(state["bpe_ranks"], key=state["bpe_ranks"].get)}
     is_usual = state.get("do_basic_tokenize") and not state["init_kwargs"].get("never_split")
     return {"vocab": dict(state["vocab"])} if is_usual else None
 

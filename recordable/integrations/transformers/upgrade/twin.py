@@ -16,7 +16,7 @@ from recordable.integrations.transformers.upgrade.configs import configs_in
 from recordable.integrations.transformers.upgrade.layers import Layer
 from recordable.integrations.transformers.upgrade.offline import offline
 
-_BUILT_IN = (None, "eager", "sdpa", "batched_mm", "grouped_mm")
+_BUILT_IN = ("eager", "sdpa", "batched_mm", "grouped_mm")
 _MAIN_DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
@@ -29,23 +29,32 @@ class _WeightsOnMeta(TorchFunctionMode):
 
 
 def build_twin(cls: Any, config: Any, stored: Layer) -> Any:
-    """The config is left with the default for each kernel that would have to be imported or fetched."""
-    with _disarmed(config), offline(), _default_dtype(_main_dtype(stored)), _WeightsOnMeta():
-        twin = cls(config)
-        if not any(twin.children()):  # An abstract base leaves this to its subclasses.
+    """The config is left with the default for a kernel that has to be imported or fetched, or is now refused."""
+    with _without_code(config), offline(), _default_dtype(_main_dtype(stored)), _WeightsOnMeta():
+        try:
+            twin = cls(_with_kernels(config, _BUILT_IN))
+        except ValueError:
+            twin = cls(_with_kernels(config, ("eager",)))
+        if not any(True for _ in twin.children()):  # An abstract base leaves this to its subclasses.
             twin.post_init()
     return twin
 
 
+def _with_kernels(config: Any, allowed: tuple[str, ...]) -> Any:
+    for each in configs_in(config):
+        for name in private.IMPLEMENTATIONS:
+            if vars(each).get(name) not in (None, *allowed):
+                vars(each)[name] = None
+    return config
+
+
 @contextmanager
-def _disarmed(config: Any) -> Iterator[None]:
+def _without_code(config: Any) -> Iterator[None]:
     configs = list(configs_in(config))
     if any(each.model_type.startswith("timm") for each in configs):
         raise ValueError("timm would build what its config names, which may be a file")
     # With an `auto_map`, an `AutoModel` inside would offer to run the code that it names.
     maps = [(each, vars(each).pop("auto_map")) for each in configs if "auto_map" in vars(each)]
-    for each in configs:
-        vars(each).update({name: None for name in private.IMPLEMENTATIONS if vars(each).get(name) not in _BUILT_IN})
     try:
         yield
     finally:

@@ -1,0 +1,176 @@
+"""Restore and compare the settings that an earlier version saved, without reporting what the library changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationConfig, PretrainedConfig
+
+from recordable.codecs.torch import private as torch_private
+from recordable.codecs.torch.translation import Translation
+from recordable.codecs.torch.wrappers import unwrap
+from recordable.engine.codec import Matcher
+from recordable.engine.plan import Keep, Update, Value
+from recordable.engine.registry import codec_for
+from recordable.errors import RebuildError, UntrustedError
+from recordable.format.records import Node, Tagged, follow, has_field, is_plain
+from recordable.integrations.transformers import private
+from recordable.integrations.transformers.upgrade.classes import is_librarys
+from recordable.integrations.transformers.upgrade.keys import Keys
+from recordable.integrations.transformers.upgrade.layers import Layer, members_of, places, submodules
+from recordable.names import full_classname, package_of
+from recordable.paths import TreePath
+
+
+def match_upgraded(live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> Value:
+    """Fill a config or a tokenizer with what loading gives. If it cannot be loaded, the live one is reported."""
+    loaded = _loaded(live, node, matcher)
+    if loaded is not None and type(loaded) is not type(live):
+        return matcher.wrong_kind(live, node, path)
+    matcher.pair(live, node, path)
+    matcher.redirect(node, emptied := Tagged("object", {"class": full_classname(type(live))}, node.record))
+    matcher.pair(live, emptied, path)
+    if loaded is None:
+        matcher.different(path)
+        return Keep(live)
+    kept = {name for name in vars(live) | vars(loaded) if not matcher.selects((*path, name))}
+    return matcher.add(Update(path, live, _refill, (loaded, kept)))
+
+
+def show_as_now(root: Layer, part: Translation, keys: Keys, matcher: Matcher) -> None:
+    """Redirect each stored layer to a node of the live one's form. The weights are matched by their names."""
+    placed = places(root, submodules(part.module), keys.place_of)
+    layers = {placed[each.prefix]: each for each in root.walk() if each.prefix in placed}
+    compared: set[int] = set()
+
+    def show(module: nn.Module, place: str, mode: Node) -> Node:
+        layer, name = layers.get(place), full_classname(torch_private.stored_class(module))
+        if layer is None and package_of(name) not in ("torch", "transformers"):
+            return None
+        mode = layer.attributes.get("training", mode) if layer else mode
+        fields = _fields_now(layer, module) if layer else {"class": name, "attributes": {"training": mode}}
+        for key, config in _configs_of(layer, module, compared):
+            _compare(vars(module)[key], config, (*part.path, *place.split(".")[:-1], key), matcher)
+        for each in members_of(module).values() if is_librarys(name) else ():
+            if isinstance(
+                each, torch.Tensor
+            ):  # What is no weight follows from the config, which is compared.
+                matcher.excuse(each)
+        below = {key: show(unwrap(each), f"{place}{key}.", mode) for key, each in module.named_children()}
+        fields["modules"] = _users_layers(layer, placed) | {key: each for key, each in below.items() if each}
+        if layer is None:
+            return Tagged("torch.module", fields, root.node.record)
+        matcher.redirect(layer.node, layer.node.with_fields(**fields))
+        return layer.node
+
+    show(part.module, "", True)
+
+
+def _users_layers(layer: Layer | None, placed: dict[str, str]) -> dict[str, Node]:
+    """Those that have no place now, and so are reported."""
+    children = layer.children() if layer else {}
+    return {
+        name: each.node for name, each in children.items() if not (each.is_stock or each.prefix in placed)
+    }
+
+
+def _fields_now(layer: Layer, module: nn.Module) -> dict[str, Any]:
+    if not (is_librarys(layer.class_name) or any(map(is_librarys, type(module).__mro__))):
+        return {}
+    members = members_of(module)
+    buffers = layer.tensors(persistent=False)
+    fields: dict[str, Any] = {
+        "attributes": {
+            name: node
+            for name, node in layer.attributes.items()
+            if _counts(name, node, vars(module).get(name), layer)
+        },
+        "parameters": {},
+        "buffers": {name: each for name, each in buffers.items() if name in members or not layer.is_stock},
+    }
+    if layer.is_stock and is_librarys(type(module)):
+        fields["class"] = full_classname(torch_private.stored_class(module))
+    return fields
+
+
+def _counts(name: str, node: Node, live: object, layer: Layer) -> bool:
+    """Of a library's layer, only the public settings that it still has in the same form."""
+    if isinstance(live, PretrainedConfig | GenerationConfig) or (name.startswith("_") and live is not None):
+        return False
+    if not layer.is_stock:
+        return live is not None or not is_plain(node)
+    if isinstance(live, torch.Tensor):
+        return has_field(follow(node), "shape")
+    return is_plain(node) and live is not None and type(node) is type(live)
+
+
+def _configs_of(layer: Layer | None, module: nn.Module, compared: set[int]) -> Iterator[tuple[str, Tagged]]:
+    """Yield the stored configs of a layer, each one only for the first layer that has it."""
+    for name, each in (layer.attributes if layer else {}).items():
+        is_config = isinstance(vars(module).get(name), PretrainedConfig | GenerationConfig)
+        if is_config and isinstance(node := follow(each), Tagged) and id(node) not in compared:
+            compared.add(id(node))
+            yield name, node
+
+
+def _compare(live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> None:
+    """A config that is also an entry of the target is filled there, which is known only later."""
+
+    def report() -> None:
+        if not matcher.is_paired(node):
+            for place in filter(matcher.selects, _differences(live, _loaded(live, node, matcher), path)):
+                matcher.different(place)
+
+    matcher.defer(report)
+
+
+def _differences(live: Any, loaded: Any, path: TreePath) -> Iterator[TreePath]:
+    if type(live) is not type(loaded):
+        yield path
+        return
+    codec = codec_for(type(live))
+    for name, value in vars(loaded).items():
+        own = vars(live).get(name)
+        if isinstance(value, PretrainedConfig):
+            yield from _differences(own, value, (*path, name))
+        elif name in vars(live):
+            is_exempt = codec.is_bookkeeping(live, name) or codec.comes_to(live, name, value)
+            if not (
+                is_exempt
+                or name in private.IMPLEMENTATIONS
+                or _meaning(live, name, own) == _meaning(live, name, value)
+            ):
+                yield (*path, name)
+        elif value and name not in private.FORMER_FIELDS and not name.startswith("_"):
+            yield (*path, name)
+
+
+def _meaning(config: Any, name: str, value: object) -> object:
+    """Versions differ in whether they have a list or a tuple, and in how they say that a field is not set."""
+    if value is None and isinstance(config, GenerationConfig):
+        return private.generation_defaults(config).get(name) or False
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _loaded(live: Any, node: Tagged, matcher: Matcher) -> Any:
+    matcher.supply(live, deeply=True)
+    try:
+        return matcher.load(node)[0]
+    except (RebuildError, UntrustedError):
+        return None
+
+
+def _refill(live: Any, loaded: Any, kept: set[str]) -> None:
+    """The configs of a model's parts stay the objects that its layers hold."""
+    own = dict(vars(live))
+    vars(live).clear()
+    vars(live).update({name: each for name, each in vars(loaded).items() if name not in kept})
+    for name, each in own.items():
+        if name in kept or name in private.IMPLEMENTATIONS:
+            vars(live)[name] = each
+        elif isinstance(each, PretrainedConfig) and type(each) is type(vars(live).get(name)):
+            _refill(each, vars(live)[name], set())
+            vars(live)[name] = each

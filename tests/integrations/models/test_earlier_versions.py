@@ -1,0 +1,264 @@
+"""What release 1.0 saved under earlier versions of transformers and peft, read under the installed ones."""
+
+import hashlib
+import socket
+import warnings
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("transformers")
+pytest.importorskip("peft")
+
+import torch
+import transformers
+
+import recordable
+from recordable import MismatchError, RebuildError, Run
+from recordable.integrations.transformers.upgrade import models
+from tests.integrations.models import architectures, hugging_face
+from tests.integrations.models.earlier import parts
+
+FOLDER = Path(__file__).with_name("earlier")
+DIGESTS = {
+    "4.57": "cc9145ed4694662c782d324782a42f9e427fdc72ef730e145522b7485c295a1e",
+    "5.0": "4ee787bd2f9821323bd28c54f7b2418fe57780c82f9cbdf557f1d62446227976",
+}
+ARCHITECTURES = sorted(
+    {name.partition("/")[0] for name in zipfile.ZipFile(FOLDER / "transformers-4.57.zip").namelist()}
+    & architectures.SETTINGS.keys()
+)
+
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning:tests", "ignore:This was saved with", "ignore:.*the attention implementation sdpa"
+)
+
+
+@pytest.fixture(scope="module", params=DIGESTS)
+def saved(request, tmp_path_factory):
+    if not architectures.IS_RELEASE_5:
+        pytest.skip("nothing is earlier than the oldest version")
+    folder = tmp_path_factory.mktemp("earlier") / request.param
+    zipfile.ZipFile(FOLDER / f"transformers-{request.param}.zip").extractall(folder)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def no_network(monkeypatch):
+    contacted = []
+
+    def refuse(*arguments, **_):
+        contacted.append(arguments)
+        raise OSError("This test is offline.")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    yield
+    assert not contacted
+
+
+def assert_gives_the_saved_output(model, state, tolerance=1e-4):
+    output = parts.output_of(model, state["inputs"])
+    torch.testing.assert_close(output, state["output"], atol=tolerance, rtol=tolerance)
+
+
+def new_like(model):
+    return type(model)(type(model.config).from_dict(model.config.to_dict())).eval()
+
+
+def test_the_archives_are_never_written_again():
+    found = {each.name: hashlib.sha256(each.read_bytes()).hexdigest() for each in FOLDER.glob("*.zip")}
+    assert found == {f"transformers-{version}.zip": digest for version, digest in DIGESTS.items()}
+    assert len(ARCHITECTURES) >= 20
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_an_architecture_loads_and_restores_with_its_saved_output(saved, name):
+    state = recordable.load(saved / name)
+    assert_gives_the_saved_output(model := state["model"], state)
+    assert not any(each.is_meta for each in (*model.parameters(), *model.buffers()))
+
+    if (saved.name, name) == ("5.0", "MambaForCausalLM"):  # That version forgot to tie its head.
+        with pytest.raises(MismatchError, match="tied to another"):
+            recordable.restore(new_like(model), saved / name, at="model")
+        return
+    with warnings.catch_warnings(action="ignore"):
+        report = recordable.restore(live := new_like(model), saved / name, at="model")
+    assert_gives_the_saved_output(live, state)
+    assert not [path for path in report.different if "config/" not in path and "_no_reinit" not in path]
+
+
+@pytest.mark.parametrize("name", ["untied", "holder", "tagger", "pooled", "lora", "dora", "lora_seq2seq"])
+def test_so_do_adapters_subclasses_and_modules_that_hold_a_model(saved, name):
+    state = recordable.load(saved / name)
+    assert_gives_the_saved_output(state["model"], state)
+    assert_gives_the_saved_output(recordable.loads(recordable.dumps(state["model"])), state)
+
+
+def test_a_holder_still_shares_a_layer_with_its_model_and_restores(saved):
+    state = recordable.load(saved / "holder")
+    model = state["model"]
+    assert model.words is model.encoder.embeddings.word_embeddings and model.encoder.pooler is None
+    report = recordable.restore(
+        live := parts.Holder(model.encoder.config).eval(), saved / "holder", at="model"
+    )
+    assert_gives_the_saved_output(live, state)
+    assert report == recordable.RestoreReport()
+
+
+def test_an_adapter_follows_its_layer_to_a_new_name(saved):
+    with pytest.warns(UserWarning, match="target_modules"):
+        state = recordable.load(saved / "lora_moved")
+    assert_gives_the_saved_output(model := state["model"], state)
+    trained = [name for name, each in model.named_parameters() if each.requires_grad]
+    assert len(trained) == 6 and all("lora_" in name or "modules_to_save" in name for name in trained)
+
+    live = hugging_face.lora(
+        "ViTForImageClassification", task=None, r=2, target_modules=["q_proj"], modules_to_save=["classifier"]
+    )
+    with warnings.catch_warnings(action="ignore"):
+        recordable.restore(live, saved / "lora_moved", at="model")
+    assert_gives_the_saved_output(live.eval(), state)
+    assert_gives_the_saved_output(model.merge_and_unload(), state)
+
+
+def test_a_rebuilt_model_keeps_dtype_mode_frozen_layers_ties_and_edits(saved):
+    numbers = torch.get_rng_state()
+    state = recordable.load(saved / "edited")
+    assert torch.equal(numbers, torch.get_rng_state()) and torch.get_default_dtype() is torch.float32
+    model, (first, second) = state["model"], state["model"].model.layers
+    assert_gives_the_saved_output(model, state, tolerance=0.02)
+    assert {each.dtype for each in (*model.parameters(), *model.buffers())} == {torch.bfloat16}
+    assert not any(each.training for each in (model, *first.modules()))
+    assert all(each.training for each in second.modules())
+    assert [{each.requires_grad for each in layer.parameters()} for layer in (first, second)] == [
+        {False},
+        {True},
+    ]
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert second.gradient_checkpointing and model.note == "tuned"
+    assert model.eval().generate(architectures.IDS, eos_token_id=None).shape == (2, 9)
+
+
+def test_a_rebuilt_model_generates_and_exports_like_any_other(saved, tmp_path):
+    state = recordable.load(saved / "MixtralForCausalLM")
+    model = state["model"]
+    assert model.generate(architectures.IDS, eos_token_id=None).shape == (2, 26)
+    assert len(model(architectures.IDS, output_hidden_states=True).hidden_states) == 3
+    model.save_pretrained(tmp_path)
+    assert_gives_the_saved_output(type(model).from_pretrained(tmp_path), state)
+
+
+@pytest.mark.parametrize("name", ["MixtralForCausalLM", "Gemma3ForCausalLM"])
+def test_all_of_a_rebuilt_model_goes_to_the_chosen_device(saved, name):
+    model = recordable.load(saved / name, at="model", device="meta")
+    assert all(each.is_meta for each in (*model.parameters(), *model.buffers()))
+
+
+def test_a_model_that_still_fits_keeps_its_swapped_head(saved):
+    state = recordable.load(saved / "swapped_and_fitting")
+    assert isinstance(state["model"].classifier, torch.nn.Sequential)
+    assert_gives_the_saved_output(state["model"], state)
+
+
+def test_one_that_has_to_be_rebuilt_is_refused_but_its_body_loads(saved):
+    with pytest.raises(
+        RebuildError, match=r"(?s)Left over: classifier.0.bias.*initialized: classifier.weight"
+    ):
+        recordable.load(saved / "swapped")
+    assert isinstance(recordable.load(saved / "swapped", at="model/vit"), transformers.ViTModel)
+
+
+def test_a_layer_loads_without_its_model_unless_it_is_gone(saved):
+    whole = recordable.load(folder := saved / "ViTForImageClassification", at="model").vit.layers[1]
+    layer = recordable.load(folder, at="model/vit/encoder/layer/1")
+    torch.testing.assert_close(layer.state_dict(), whole.state_dict())
+    with pytest.raises(RebuildError, match="no longer a layer"):
+        recordable.load(folder, at="model/vit/encoder")
+
+
+def test_settings_that_the_config_does_not_give_are_named(saved):
+    with pytest.warns(UserWarning, match=r"layers.0.self_attn.scaling, model.rotary_emb.inv_freq"):
+        recordable.load(saved / "rescaled")
+    live = architectures.build("MistralForCausalLM")
+    with pytest.warns(UserWarning, match="not as they were saved"):
+        report = recordable.restore(live, saved / "rescaled", at="model")
+    assert {"config/rope_parameters", "model/layers/0/self_attn/scaling"} <= set(report.different)
+
+
+def test_code_that_a_config_names_is_not_fetched(saved):
+    with pytest.warns(UserWarning, match="attention implementation someone/attention"):
+        state = recordable.load(saved / "naming_code")
+    assert_gives_the_saved_output(state["model"], state)
+
+
+def test_a_loaded_optimizer_goes_on_training_the_rebuilt_model(saved):
+    state, following = recordable.load(saved / "training/run"), recordable.load(saved / "training/next")
+    assert state["config"] is state["model"].config
+    parts.step(state, following["inputs"])
+    assert_gives_the_saved_output(state["model"], following)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"attributes": True}, {"exclude": ["model/*/layernorm/eps"]}])
+def test_a_resumed_optimizer_follows_the_renamed_weights_with_no_warning(saved, keywords):
+    state = parts.training(architectures.build("ViTForImageClassification").eval())
+    with Run(saved / "training/run") as run:
+        run.resume(state, **keywords)
+    following = recordable.load(saved / "training/next")
+    parts.step(state, following["inputs"])
+    assert_gives_the_saved_output(state["model"], following)
+    assert state["config"] is state["model"].config
+
+
+@pytest.mark.parametrize("saved", ["4.57"], indirect=True)
+def test_the_optimizer_state_of_fused_experts_is_never_dropped_in_silence(saved):
+    folder = saved / "training_experts/run"
+    with pytest.raises(RebuildError, match=r"experts.gate_up_proj, so an optimizer"):
+        recordable.load(folder)
+    model = recordable.load(folder, at="model")
+    state = parts.training(new_like(model))
+    with pytest.raises(MismatchError, match="optimizer/state"):
+        recordable.restore(state, folder)
+
+    report = recordable.restore(state, folder, strict=False)
+    torch.testing.assert_close(state["model"].state_dict(), model.state_dict())
+    fresh = [name for name, each in state["model"].named_parameters() if each not in state["optimizer"].state]
+    assert len(fresh) == len(report.missing) == 4 and all(".experts." in name for name in fresh)
+    assert len(report.unexpected) == 2 * 11 * 3
+
+
+@pytest.mark.parametrize("name", ["wordpiece", "generic", "bytes", "slow_wordpiece", "marian"])
+def test_a_tokenizer_gives_its_saved_results(saved, name, tmp_path):
+    if (saved.name, name) in {("5.0", "slow_wordpiece"), ("4.57", "marian")}:
+        pytest.skip("release 5 has no such tokenizer, or cannot read it")
+    state = recordable.load(saved / name)
+    results, expected = parts.use_tokenizer(tokenizer := state["tokenizer"]), state["results"]
+    if (saved.name, name) == ("4.57", "bytes"):  # Release 4 decodes an added token with spaces around it.
+        expected["text"][0] = expected["text"][0].replace(" foxes ", "foxes")
+    assert results == expected
+    if name != "marian":
+        tokenizer.save_pretrained(tmp_path)
+        exported = parts.use_tokenizer(type(tokenizer).from_pretrained(tmp_path))
+        assert all(exported[key] == expected[key] for key in ("pair", "text", "chat", "special", "size"))
+
+
+def test_a_live_tokenizer_takes_on_the_saved_one(saved):
+    recordable.restore(live := hugging_face.wordpiece(), saved / "wordpiece", at="tokenizer")
+    assert parts.use_tokenizer(live) == recordable.load(saved / "wordpiece", at="results")
+
+
+@pytest.mark.parametrize("saved", ["4.57"], indirect=True)
+@pytest.mark.filterwarnings("ignore:Recommended")
+def test_a_slow_tokenizer_that_needs_its_files_is_refused_or_reported(saved):
+    with pytest.raises(RebuildError, match="from_pretrained"):
+        recordable.load(saved / "marian")
+    state = {"tokenizer": hugging_face.from_files("MarianTokenizer", "spm", "spm", "json")}
+    with pytest.warns(UserWarning, match="not as they were saved: tokenizer"):
+        assert recordable.restore(state, saved / "marian", only=["tokenizer"]).different == ["tokenizer"]
+
+
+def test_under_the_saving_version_no_constructor_runs(monkeypatch):
+    data = recordable.dumps(model := architectures.build("LlamaForCausalLM"))
+    monkeypatch.delattr(models, "_upgrade")
+    torch.testing.assert_close(recordable.loads(data).state_dict(), model.state_dict())

@@ -1,0 +1,131 @@
+"""`restore` from the flat dict of tensors that a Hugging Face folder holds."""
+
+import pytest
+
+pytest.importorskip("transformers")
+pytest.importorskip("peft")
+
+import peft
+import torch
+from safetensors.torch import load_file
+
+import recordable
+from recordable import MismatchError, RestoreReport
+from tests.integrations.models.architectures import build, forward
+from tests.integrations.models.hugging_face import lora, perturb
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests")
+
+
+def hub_weights(model, folder, **keywords):
+    perturb(model)
+    model.save_pretrained(folder / "hub", **keywords)
+    (file,) = (folder / "hub").glob("*.safetensors")
+    return load_file(file)
+
+
+def restored(live, weights, folder, **keywords):
+    recordable.save(weights, folder / "converted")
+    return recordable.restore(live, folder / "converted", **keywords)
+
+
+def assert_same_output(live, saved):
+    torch.testing.assert_close(forward(live.eval())[0], forward(saved.eval())[0], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "GPT2LMHeadModel",
+        "GPTNeoXForCausalLM",
+        "MixtralForCausalLM",
+        "T5ForConditionalGeneration",
+        "ViTForImageClassification",
+        "Wav2Vec2ForCTC",
+    ],
+)
+def test_what_save_pretrained_wrote_fills_the_live_model(name, tmp_path):
+    weights = hub_weights(saved := build(name), tmp_path)
+    live = build(name)
+    assert restored(live, weights, tmp_path) == RestoreReport()
+    assert_same_output(live, saved)
+
+
+def test_legacy_names_and_buffers_fit_and_so_does_a_missing_prefix(tmp_path):
+    weights = hub_weights(saved := build("BertForMaskedLM"), tmp_path)
+    weights = {
+        name.removeprefix("bert.")
+        .replace("Norm.weight", "Norm.gamma")
+        .replace("Norm.bias", "Norm.beta"): each
+        for name, each in weights.items()
+    }
+    weights["embeddings.position_ids"] = torch.arange(32)
+    live = build("BertForMaskedLM")
+    assert restored(live, weights, tmp_path) == RestoreReport()
+    assert_same_output(live, saved)
+
+
+def test_a_base_model_takes_its_part_and_the_head_is_accounted_for(tmp_path):
+    weights = hub_weights(saved := build("ViTForImageClassification"), tmp_path)
+    live = build("ViTForImageClassification").vit
+    with pytest.raises(MismatchError, match="classifier/weight: stored, but not in the target"):
+        restored(live, weights, tmp_path)
+    assert restored(live, weights, tmp_path, strict=False).unexpected == [
+        "classifier/bias",
+        "classifier/weight",
+    ]
+    torch.testing.assert_close(live.state_dict(), saved.vit.state_dict())
+
+
+def test_a_model_inside_a_module_is_converted_too(tmp_path):
+    weights = hub_weights(saved := build("MixtralForCausalLM"), tmp_path)
+    live = torch.nn.ModuleDict({"policy": build("MixtralForCausalLM")})
+    assert restored(live, weights, tmp_path, rename={"": "policy"}) == RestoreReport()
+    assert_same_output(live["policy"], saved)
+
+
+@pytest.mark.parametrize("lost", ["experts.1.w1", "experts.3.", "q_proj"])
+def test_a_missing_weight_is_a_mismatch(lost, tmp_path):
+    weights = hub_weights(build("MixtralForCausalLM"), tmp_path)
+    with pytest.raises(MismatchError):
+        restored(build("MixtralForCausalLM"), {k: v for k, v in weights.items() if lost not in k}, tmp_path)
+
+
+def test_tied_weights_that_are_stored_once_fill_any_module(tmp_path):
+    def tied():
+        model = torch.nn.Sequential(torch.nn.Embedding(4, 2), torch.nn.Linear(2, 4, bias=False))
+        model[1].weight = model[0].weight
+        return model
+
+    weights = {"1.weight": torch.rand(4, 2)}
+    live = tied()
+    assert restored(live, weights, tmp_path) == RestoreReport()
+    assert live[0].weight is live[1].weight and torch.equal(live[0].weight, weights["1.weight"])
+    live[1].weight = torch.nn.Parameter(torch.zeros(4, 2))
+    with pytest.raises(MismatchError, match="0/weight: missing"):
+        restored(live, weights, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"name": "LlamaForCausalLM", "use_dora": True},
+        {"name": "DebertaV2ForSequenceClassification", "task": "SEQ_CLS"},
+        {"name": "LlamaForCausalLM", "config": peft.IA3Config},
+        {"name": "GPT2LMHeadModel", "config": peft.PromptTuningConfig, "num_virtual_tokens": 2},
+    ],
+    ids=["dora", "with_head", "ia3", "prompt"],
+)
+def test_an_adapters_file_fills_the_adapter_and_leaves_the_base(settings, tmp_path):
+    def make():
+        torch.manual_seed(0)
+        return lora(**settings)
+
+    weights = hub_weights(saved := make(), tmp_path, save_embedding_layers=False)
+    live = make()
+    assert restored(live, weights, tmp_path) == RestoreReport()
+    assert_same_output(live, saved)
+    if len(weights) > 1:
+        weights.popitem()
+        with pytest.raises(MismatchError, match="missing from the checkpoint"):
+            restored(make(), weights, tmp_path)
