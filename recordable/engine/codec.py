@@ -138,6 +138,7 @@ class Matcher(Protocol):
     in_place: bool
     replaces_custom_save: bool
     orphans: set[int]
+    moved: set[int]
     former_names: dict[int, str]
     adopted: dict[Hashable, Any]
     resizable: set[int]

@@ -71,6 +71,8 @@ class TreeMatcher:
         """Whether an object that saved itself will be replaced, with whatever parameters it holds."""
         self.orphans: set[int] = set()
         """The ids of a module's live weights, and of its stored ones, whose names the other side lacks."""
+        self.moved: set[int] = set()
+        """The ids of live weights that their library has renamed, and so may have put in another order."""
         self.former_names: dict[int, str] = {}
         """The stored names of live weights that have others now, by their ids."""
         self.adopted: dict[Hashable, Any] = {}

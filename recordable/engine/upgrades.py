@@ -38,10 +38,10 @@ def add_upgrader(package: str, upgrader: Upgrader) -> None:
 def upgrades_for(needs: Requirements, decoder: Decoder) -> dict[int, Upgrade]:
     """Ask the plugin of each package that is newer now. Where the versions are equal, no node is looked at."""
     found: dict[int, Upgrade] = {}
-    for package in sorted(needs.packages & decoder.context.packages.keys()):
+    for package in sorted(each for each in needs.packages if earlier_version(each, decoder.context)):
         with suppress(ImportError):  # The check that follows says what to install.
             load_plugin(package)
-        if package in _upgraders and earlier_version(package, decoder.context):
+        if package in _upgraders:
             found |= _upgraders[package](needs.named, decoder)
     return found
 

@@ -9,6 +9,11 @@ from typing import Any
 from recordable.engine.codec import Matcher
 from recordable.paths import TreePath
 
+_BY_POSITION = (
+    "The optimizer's state has no names, so it is restored by position, and the model's weights were renamed. "
+    "That is right only if the version of the model's library that saved it had them in the same order."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Slot:
@@ -55,6 +60,8 @@ def pair_slots(live: list[Slot], stored: list[Slot], matcher: Matcher) -> dict[S
         )
         if len(ours) == len(theirs):
             pairs.update(zip(ours, theirs, strict=True))
+            if any(id(each.parameter) in matcher.moved for each in ours):
+                matcher.context.warn_once("order", _BY_POSITION)
     return pairs
 
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import recordable
 from recordable import MismatchError, RestoreReport
-from tests.integrations.models.architectures import build, forward
-from tests.integrations.models.hugging_face import lora, perturb
+from tests.integrations.models.architectures import IS_RELEASE_5, build, forward
+from tests.integrations.models.hugging_face import lora, perturb, train, training
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests")
 
@@ -89,6 +89,25 @@ def test_a_missing_weight_is_a_mismatch(lost, tmp_path):
     weights = hub_weights(build("MixtralForCausalLM"), tmp_path)
     with pytest.raises(MismatchError):
         restored(build("MixtralForCausalLM"), {k: v for k, v in weights.items() if lost not in k}, tmp_path)
+
+
+@pytest.mark.skipif(not IS_RELEASE_5, reason="release 4 has the hub's names")
+def test_an_optimizer_without_names_goes_by_position_and_says_so(tmp_path):
+    state = training(build("MixtralForCausalLM"))
+    train(state, steps=1)
+    stored = {"model": hub_weights(state["model"], tmp_path), "optimizer": state["optimizer"].state_dict()}
+    live = training(build("MixtralForCausalLM"))
+    del live["scheduler"]
+    with pytest.warns(UserWarning, match="restored by position"):
+        assert restored(live, stored, tmp_path) == RestoreReport()
+    torch.testing.assert_close(live["optimizer"].state_dict()["state"], stored["optimizer"]["state"])
+
+
+def test_a_tie_is_checked_in_a_module_that_loads_in_its_own_way(tmp_path):
+    weights = build("MambaForCausalLM").state_dict()
+    weights["lm_head.weight"] = weights["lm_head.weight"] + 1
+    with pytest.raises(MismatchError, match="tied to another"):
+        restored(build("MambaForCausalLM"), weights, tmp_path)
 
 
 def test_tied_weights_that_are_stored_once_fill_any_module(tmp_path):

@@ -161,19 +161,20 @@ def _carried(layer: Layer, module: nn.Module, importer: Importer) -> dict[str, N
 
 
 def _tensors(layer: Layer, module: nn.Module) -> dict[str, Node]:
-    """The stored buffers that the constructor computes again."""
+    """The stored buffers that the constructor computes again, and those that a subclass has added."""
     buffers = torch_private.non_persistent_buffers(module)
     return {
-        name: each for name, each in layer.tensors(persistent=False).items() if buffers.get(name) is not None
+        name: each
+        for name, each in layer.tensors(persistent=False).items()
+        if buffers.get(name) is not None or not (layer.is_stock or hasattr(module, name))
     }
 
 
 def _other_tensors(layer: Layer, module: nn.Module, decoder: Decoder) -> Iterator[str]:
     """A stored buffer takes the place of the computed one if they agree, since it has the saved precision."""
-    buffers = torch_private.buffers(module)
     for name, stored in decoder.decode_fields(_tensors(layer, module)).items():
-        if _agree(buffers[name], stored):
-            buffers[name] = stored
+        if _agree(getattr(module, name, stored), stored):
+            module.register_buffer(name, stored, persistent=False)
         else:
             yield name
 
@@ -191,19 +192,23 @@ def _agree(new: torch.Tensor, stored: torch.Tensor) -> bool:
 def _other_settings(layer: Layer, module: nn.Module) -> Iterator[str]:
     members = members_of(module)
     for name, node in layer.attributes.items():
-        new, node = members.get(name), follow(node)
-        if new is None or name.startswith("_"):
-            continue
-        if has_tag(node, "global") and not is_librarys(node["class"]):
-            if importable_name(new) != node["class"]:
-                yield name
-        elif isinstance(node, int | float) and isinstance(new, int | float):
-            if not math.isclose(node, new, rel_tol=1e-6):
-                yield name
+        if name in members and not name.startswith("_") and _differs(follow(node), members[name]):
+            yield name
+
+
+def _differs(stored: Node, new: object) -> bool:
+    """A setting that has another form now says nothing: the library has changed it."""
+    if has_tag(stored, "global"):
+        return not is_librarys(stored["class"]) and importable_name(new) != stored["class"]
+    if isinstance(stored, int | float) and isinstance(new, int | float):
+        return not math.isclose(stored, new, rel_tol=1e-6)
+    if stored is None or new is None:
+        return any(type(each) in (int, float) for each in (stored, new))
+    return isinstance(stored, str) and isinstance(new, str) and stored != new
 
 
 def _is_replaced(layer: Layer, module: nn.Module, importer: Importer) -> bool:
-    """Whether one of torch's layers gave way to one that need not compute the same. A router was once a `Linear`."""
+    """Whether a layer of torch gave way to one that need not compute the same. A router was a `Linear`."""
     if layer.package != "torch" or layer.is_of(module) or not (cls := class_of(layer.node, importer)):
         return False
     return not (isinstance(module, cls) or issubclass(cls, nn.Linear | nn.ModuleList))

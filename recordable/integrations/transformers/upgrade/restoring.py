@@ -45,6 +45,8 @@ def _convert_weights(part: Translation, keys: Keys, matcher: Matcher) -> None:
 
     part.stored = {name: stored[name] for name in conversion.left_over if not is_obsolete(name)}
     part.stored |= {new: stored[old] for old, new in conversion.renamed.items()}
+    moved = (new for old, new in conversion.renamed.items() if not (new.endswith(old) or old.endswith(new)))
+    matcher.moved.update(id(part.live[name]) for name in moved if name in part.live)
     for fusion in conversion.fusions:
         part.stored |= _fused(fusion, part, matcher)
     part.optional |= {name for name in part.live if private.may_be_absent(model, name)}
@@ -58,5 +60,6 @@ def _fused(fusion: Fusion, part: Translation, matcher: Matcher) -> dict[str, Nod
         fields = {"of": None, "dtype": constant_name(tensor.dtype), "shape": list(tensor.shape)}
         nodes[name] = node = Tagged("torch.member", fields, fusion.nodes[0].record, is_checked=True)
         matcher.stand_in(tensor, node, is_live=False)
-        matcher.orphans.add(id(part.live.get(name)))
+        if part.node is not None:  # Beside a bare `state_dict`, an optimizer may have had them fused already.
+            matcher.orphans.add(id(part.live.get(name)))
     return nodes
