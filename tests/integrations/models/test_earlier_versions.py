@@ -8,15 +8,19 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("transformers")
+pytest.importorskip("transformers", minversion="5.1")
 pytest.importorskip("peft")
 
+import huggingface_hub
 import torch
 import transformers
 
 import recordable
 from recordable import MismatchError, RebuildError, Run
+from recordable.engine import upgrades
+from recordable.format.manifest import Package
 from recordable.integrations.transformers.upgrade import models
+from recordable.integrations.transformers.upgrade.offline import offline
 from tests.integrations.models import architectures, hugging_face
 from tests.integrations.models.earlier import parts
 
@@ -37,8 +41,6 @@ pytestmark = pytest.mark.filterwarnings(
 
 @pytest.fixture(scope="module", params=DIGESTS)
 def saved(request, tmp_path_factory):
-    if not architectures.IS_RELEASE_5:
-        pytest.skip("nothing is earlier than the oldest version")
     folder = tmp_path_factory.mktemp("earlier") / request.param
     zipfile.ZipFile(FOLDER / f"transformers-{request.param}.zip").extractall(folder)
     return folder
@@ -256,6 +258,40 @@ def test_a_slow_tokenizer_that_needs_its_files_is_refused_or_reported(saved):
     state = {"tokenizer": hugging_face.from_files("MarianTokenizer", "spm", "spm", "json")}
     with pytest.warns(UserWarning, match="not as they were saved: tokenizer"):
         assert recordable.restore(state, saved / "marian", only=["tokenizer"]).different == ["tokenizer"]
+
+
+def test_a_config_by_itself_gets_the_fields_of_the_installed_version(saved):
+    config = recordable.load(saved / "LlamaForCausalLM", at="model/config")
+    assert {key: config.rope_parameters[key] for key in ("rope_theta", "factor")} == {
+        "rope_theta": 37,
+        "factor": 2,
+    }
+
+
+@pytest.fixture
+def upgraded(monkeypatch):
+    """What this process saves counts as saved by an earlier version."""
+    monkeypatch.setattr(upgrades, "installed", lambda package: Package(package, "99.0"))
+
+
+def test_what_fits_a_later_version_keeps_every_edit(upgraded):
+    state = {"model": hugging_face.edited_bert().eval(), "settings": parts.Settings(width=3)}
+    loaded = recordable.loads(recordable.dumps(state))
+    assert torch.equal(*(architectures.forward(each["model"])[0] for each in (loaded, state)))
+    assert loaded["model"].bert.embeddings.dropout.p == 0.3
+    assert (loaded["settings"].width, loaded["settings"].temperature) == (6, 1.0)
+
+
+def test_a_backbone_that_a_config_names_is_not_looked_up(upgraded):
+    config = architectures.build("ViTForImageClassification").config
+    config.backbone, config.backbone_config = "someone/backbone", None
+    with pytest.warns(UserWarning, match="would have to be looked up"):
+        assert recordable.loads(recordable.dumps(config)).backbone == "someone/backbone"
+
+
+def test_a_constructor_cannot_reach_the_hub():
+    with offline(), pytest.raises(huggingface_hub.errors.OfflineModeIsEnabled):
+        huggingface_hub.HfApi(endpoint="http://127.0.0.1:1").repo_exists("someone/backbone")
 
 
 def test_under_the_saving_version_no_constructor_runs(monkeypatch):

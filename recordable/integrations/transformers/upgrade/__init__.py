@@ -10,6 +10,7 @@ from recordable.codecs.torch.translation import TRANSLATORS
 from recordable.engine.codec import Decoder
 from recordable.engine.upgrades import Upgrade, add_upgrader
 from recordable.format.records import Tagged
+from recordable.integrations.transformers import private
 from recordable.integrations.transformers.upgrade.configs import upgrade_config
 from recordable.integrations.transformers.upgrade.models import upgrade_models
 from recordable.integrations.transformers.upgrade.restoring import translate
@@ -24,5 +25,6 @@ def upgrade(nodes: Sequence[Tagged], decoder: Decoder) -> dict[int, Upgrade]:
     return found
 
 
-add_upgrader("transformers", upgrade)
+if not private.IS_RELEASE_4:  # No earlier version than its last is supported.
+    add_upgrader("transformers", upgrade)
 TRANSLATORS[transformers.PreTrainedModel] = translate

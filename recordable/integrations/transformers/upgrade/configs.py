@@ -20,7 +20,7 @@ from recordable.integrations.transformers.upgrade.classes import (
     library_base,
     spans_release_5,
 )
-from recordable.integrations.transformers.upgrade.offline import offline
+from recordable.integrations.transformers.upgrade.offline import offline, refuse_named_backbone
 from recordable.names import full_classname
 
 
@@ -59,12 +59,7 @@ def _renew(config: Any, decoder: Decoder) -> None:
 
 
 def _constructed(cls: type, stored: dict[str, Any]) -> Any:
-    if (
-        isinstance(stored.get("backbone"), str)
-        and "backbone_config" in stored
-        and not stored["backbone_config"]
-    ):
-        raise ValueError("it names a backbone that would have to be looked up")
+    refuse_named_backbone(stored)
     keywords = {private.KEYWORDS_OF_A_CONFIG.get(name, name): value for name, value in stored.items()}
     public = {name: value for name, value in keywords.items() if not name.startswith("_")}
     with offline():

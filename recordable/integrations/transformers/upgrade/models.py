@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from recordable.engine.codec import Decoder
 from recordable.engine.upgrades import Upgrade
-from recordable.errors import RecordableError
+from recordable.errors import RebuildError, UntrustedError
 from recordable.format.records import Tagged, has_kind, has_tag, walk
 from recordable.format.tags import Kind
 from recordable.integrations.transformers.upgrade import fit
@@ -57,7 +57,10 @@ def _upgrade(root: Layer, wanted: set[int], judged: set[int], decoder: Decoder) 
     judged.add(id(root.node))
     try:
         (config,) = decoder.load([root.attributes["config"]])
-    except RecordableError:  # The check of the whole load says it again, with all else that is lacking.
+    except (
+        RebuildError,
+        UntrustedError,
+    ):  # The check of the whole load says it, with all else that it lacks.
         return {}
     settings = [(each, vars(each).copy()) for each in configs_in(config)]
     try:

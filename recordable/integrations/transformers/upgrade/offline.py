@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from huggingface_hub import constants
 
@@ -22,3 +23,9 @@ def offline() -> Iterator[None]:
             yield
         finally:
             constants.HF_HUB_OFFLINE = was_offline
+
+
+def refuse_named_backbone(fields: Mapping[str, Any]) -> None:
+    """A constructor would look up the name in a config's `backbone`, which may be the path of a folder."""
+    if isinstance(fields.get("backbone"), str) and not fields.get("backbone_config", True):
+        raise ValueError("it names a backbone that would have to be looked up")

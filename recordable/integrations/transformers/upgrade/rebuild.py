@@ -126,7 +126,8 @@ class Rebuild:
         new = [
             name for name, each in wanted.items() if id(each) not in filled and not self._is_computed(name)
         ]
-        if new := [name for name in new if not name.startswith(self._switched_off())]:
+        switched_off = self._switched_off()
+        if new := [name for name in new if not name.startswith(switched_off)]:
             yield f"Would be newly initialized: {listed(new)}"
         for name, shape in shapes.items():
             if name in wanted and shape not in (None, list(wanted[name].shape)):
@@ -185,6 +186,7 @@ class Rebuild:
         for prefix, layer in self._kept.items():
             setattr(*self._slot(prefix[:-1]), decoder.decode(layer.node))
         twin.__class__ = self._cls
+        private.do_what_init_does(twin)
         for model in (each for each in self._modules.values() if isinstance(each, PreTrainedModel)):
             fit.keep_true_ties(model)
         if changed:
@@ -207,9 +209,10 @@ class Rebuild:
         aliases = {name: tied[id(each)] for name, each in self._wanted.items() if id(each) in tied}
         for name, tensor in (aliases | weights).items():
             module, short = self._slot(name)
-            tables = torch_private.buffers(module), torch_private.parameters(module)
-            tables[not isinstance(tensor, nn.Parameter)].pop(short, None)
-            tables[isinstance(tensor, nn.Parameter)][short] = tensor
+            parameters, buffers = torch_private.parameters(module), torch_private.buffers(module)
+            own, other = (parameters, buffers) if isinstance(tensor, nn.Parameter) else (buffers, parameters)
+            other.pop(short, None)  # What was trained stays a parameter, whatever the constructor makes it.
+            own[short] = tensor
 
     def _part(self, module: nn.Module) -> nn.Module:
         self._decoder.decode(self._root.node)

@@ -14,7 +14,7 @@ from recordable.codecs.torch.values import constant
 from recordable.integrations.transformers import private
 from recordable.integrations.transformers.upgrade.configs import configs_in
 from recordable.integrations.transformers.upgrade.layers import Layer
-from recordable.integrations.transformers.upgrade.offline import offline
+from recordable.integrations.transformers.upgrade.offline import offline, refuse_named_backbone
 
 _BUILT_IN = ("eager", "sdpa", "batched_mm", "grouped_mm")
 _MAIN_DTYPES = ("float32", "float16", "bfloat16", "float64")
@@ -51,8 +51,10 @@ def _with_kernels(config: Any, allowed: tuple[str, ...]) -> Any:
 @contextmanager
 def _without_code(config: Any) -> Iterator[None]:
     configs = list(configs_in(config))
-    if any(each.model_type.startswith("timm") for each in configs):
-        raise ValueError("timm would build what its config names, which may be a file")
+    for each in configs:
+        refuse_named_backbone(vars(each))
+        if each.model_type.startswith("timm"):
+            raise ValueError("timm would build what its config names, which may be a file")
     # With an `auto_map`, an `AutoModel` inside would offer to run the code that it names.
     maps = [(each, vars(each).pop("auto_map")) for each in configs if "auto_map" in vars(each)]
     try:

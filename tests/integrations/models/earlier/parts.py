@@ -37,6 +37,12 @@ class Pooled(transformers.ViTModel):
         return (self.head(super().forward(pixel_values).pooler_output) * self.gain + self.offset,)
 
 
+class Settings(transformers.PretrainedConfig):
+    def __init__(self, width=1, temperature=1.0, **keywords):
+        super().__init__(**keywords)
+        self.width, self.temperature = 2 * width, temperature
+
+
 class Square(nn.Module):
     def forward(self, values):
         return values.square()
