@@ -37,13 +37,12 @@ def add_upgrader(package: str, upgrader: Upgrader) -> None:
 
 def upgrades_for(needs: Requirements, decoder: Decoder) -> dict[int, Upgrade]:
     """Ask the plugin of each package that is newer now. Where the versions are equal, no node is looked at."""
-    found: dict[int, Upgrade] = {}
-    for package in sorted(each for each in needs.packages if earlier_version(each, decoder.context)):
+    upgraders = []
+    for package in sorted(needs.packages):
         with suppress(ImportError):  # The check that follows says what to install.
-            load_plugin(package)
-        if package in _upgraders:
-            found |= _upgraders[package](needs.named, decoder)
-    return found
+            if earlier_version(package, decoder.context) and load_plugin(package) and package in _upgraders:
+                upgraders.append(_upgraders[package])
+    return {key: each for upgrader in upgraders for key, each in upgrader(needs.named, decoder).items()}
 
 
 def earlier_version(package: str, context: LoadContext) -> tuple[int, ...] | None:
