@@ -71,6 +71,8 @@ class TreeMatcher:
         """Whether an object that saved itself will be replaced, with whatever parameters it holds."""
         self.orphans: set[int] = set()
         """The ids of a module's live weights, and of its stored ones, whose names the other side lacks."""
+        self.moved: set[int] = set()
+        """The ids of live weights that their library has renamed, and so may have put in another order."""
         self.former_names: dict[int, str] = {}
         """The stored names of live weights that have others now, by their ids."""
         self.adopted: dict[Hashable, Any] = {}
@@ -298,9 +300,16 @@ class TreeMatcher:
         self.different(path)
         return Keep(live)
 
+    def excuse(self, live: object) -> None:
+        """Note that a live tensor is not meant to be stored, as a base model's is not in an adapter's file."""
+        self.plan.excused[id(live)] = live
+
     def redirect(self, node: Node, inner: Node) -> None:
         """Note that all of a node's content is in another, which is matched and accounted for in its stead."""
         self.plan.redirected[id(node)] = inner
+
+    def redirected(self, node: Node) -> Node:
+        return self.plan.redirected.get(id(node), node)
 
     def counterpart(self, node: Node) -> Any:
         """Return the live object that a node was paired with, or None."""

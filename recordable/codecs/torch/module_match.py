@@ -14,14 +14,15 @@ from torch.overrides import TorchFunctionMode
 from recordable.codecs.python.state import attributes_of
 from recordable.codecs.python.stateful import compare_state
 from recordable.codecs.torch import private
-from recordable.codecs.torch.adapter import is_wrapper_like, meta_misfit
+from recordable.codecs.torch.adapter import hold_the_same, is_wrapper_like, meta_misfit
 from recordable.codecs.torch.memory import is_ordinary, plain
 from recordable.codecs.torch.metadata import match_attributes
 from recordable.codecs.torch.module_attributes import is_on_meta, match_structure
 from recordable.codecs.torch.saved_weights import SavedWeights, saved_weights
+from recordable.codecs.torch.translation import memory_of, translated
 from recordable.codecs.torch.values import constant_name
 from recordable.codecs.torch.wrappers import Weights, longest_prefix, refuse_older_fsdp, unwrap
-from recordable.engine.codec import MISSING, UNEXPECTED, Matcher
+from recordable.engine.codec import MISSING, TIED_BUT_DIFFERENT, UNEXPECTED, Matcher
 from recordable.engine.plan import AsStored, Entries, Keep, LoadState, Replace, TakeOver, Turn, Update, Value
 from recordable.engine.registry import codec_for
 from recordable.format.records import Node, Tagged, follow, has_field, has_tag, is_tensor
@@ -35,6 +36,7 @@ def match_module(live: nn.Module, node: Node, path: TreePath, matcher: Matcher) 
     if saved is None:
         return matcher.wrong_kind(live, node, path)
     weights = Weights(module)
+    saved = translated(saved, node, weights, path, matcher)
     match_structure(module, weights, _inside_stored_wrapper(node, matcher), path, matcher)
     _WeightMatch(module, weights, saved, path, matcher).run()
     return Keep(live)
@@ -93,8 +95,9 @@ class _WeightMatch:
         """Match one entry, and yield what seems wrong with it."""
         matcher, is_custom, place = self._matcher, self._is_custom(name), self._at(name)
         if name not in self._saved.nodes:
-            self._withheld.add(name)
-            yield name, MISSING
+            if name not in self._saved.optional:
+                self._withheld.add(name)
+                yield name, MISSING
             return
         node, live = follow(self._saved.nodes[name]), self._weights.values.get(name)
         if isinstance(live, nn.Parameter) and is_tensor(node) and self._match_parameter(name, live, node):
@@ -168,6 +171,8 @@ class _WeightMatch:
             yield f"stored as {node.class_name or 'a plain tensor'}, but the target has {type(live).__name__}"
         elif problem := meta_misfit(live, node):
             matcher.mismatch(live, path, problem)
+        elif not hold_the_same(matcher.first_source(memory_of(live), node), node, matcher):
+            matcher.mismatch(live, path, TIED_BUT_DIFFERENT)
         else:
             if node["dtype"] != constant_name(live.dtype):
                 matcher.different(path)

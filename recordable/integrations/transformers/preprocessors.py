@@ -10,14 +10,26 @@ from transformers.feature_extraction_utils import FeatureExtractionMixin
 from transformers.image_processing_base import ImageProcessingMixin
 
 from recordable.codecs.python.registered import Converter
-from recordable.engine.codec import Unstorable
+from recordable.engine.codec import Decoder, Matcher, Unstorable
+from recordable.engine.plan import Value
 from recordable.engine.registry import add
-from recordable.format.records import Node, Tagged
+from recordable.engine.upgrades import earlier_version
+from recordable.format.records import Node, Tagged, has_tag
 from recordable.integrations._entries import EntryCodec
 from recordable.integrations.tokenizers import Backend
 from recordable.integrations.transformers import private
 from recordable.integrations.transformers.allowlist import REOPEN_THEIR_FILES
+from recordable.integrations.transformers.upgrade import tokenizers
+from recordable.integrations.transformers.upgrade.classes import spans_release_5
+from recordable.integrations.transformers.upgrade.settings import match_upgraded
 from recordable.names import full_classname, package_of
+from recordable.paths import TreePath
+
+_UPGRADED = (
+    transformers.PretrainedConfig,
+    transformers.GenerationConfig,
+    transformers.PreTrainedTokenizerBase,
+)
 
 
 class PreprocessorCodec(EntryCodec):
@@ -25,6 +37,12 @@ class PreprocessorCodec(EntryCodec):
         state = super().stored_state(obj, state)
         is_backed = isinstance(obj, transformers.PreTrainedTokenizerFast)
         return private.without_second_vocabulary(type(obj), state) if is_backed else state
+
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        is_upgraded = isinstance(live, _UPGRADED) and earlier_version("transformers", matcher.context)
+        if is_upgraded and has_tag(node, "object", SentencePieceCodec.tag):
+            return match_upgraded(live, node, path, matcher)
+        return super().match(live, node, path, matcher)
 
     def live_part(self, live: Any, name: str) -> Any:
         part = super().live_part(live, name)
@@ -74,6 +92,19 @@ class SentencePieceCodec(Converter):
         vars(tokenizer).update(data["attributes"])
         private.set_up_normalizer(tokenizer)
         return tokenizer
+
+    def decode(self, node: Tagged, decoder: Decoder) -> Any:
+        if spans_release_5(decoder.context):
+            raise tokenizers.cannot_convert(node, decoder.context)
+        tokenizer = super().decode(node, decoder)
+        if earlier_version("transformers", decoder.context) and isinstance(tokenizer, _UPGRADED):
+            tokenizers.complete(tokenizer)
+        return tokenizer
+
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        if has_tag(node, self.tag) and earlier_version("transformers", matcher.context):
+            return match_upgraded(live, node, path, matcher)
+        return super().match(live, node, path, matcher)
 
     def can_refill(self, live: Any, node: Tagged) -> bool:
         return bool(node["type"] == full_classname(type(live)))

@@ -1,0 +1,31 @@
+"""Run the library's constructors on stored values, which must not lead them to a hub, a file or other code."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from huggingface_hub import constants
+
+from recordable.engine.global_rng import generators_preserved
+
+_lock = threading.RLock()
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Some constructors look up a backbone or fetch a kernel, and take no `local_files_only`."""
+    with _lock, generators_preserved():
+        was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+        try:
+            yield
+        finally:
+            constants.HF_HUB_OFFLINE = was_offline
+
+
+def refuse_named_backbone(fields: Mapping[str, Any]) -> None:
+    """A constructor would look up the name in a config's `backbone`, which may be the path of a folder."""
+    if isinstance(fields.get("backbone"), str) and not fields.get("backbone_config", True):
+        raise ValueError("it names a backbone that would have to be looked up")
