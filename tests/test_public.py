@@ -203,7 +203,7 @@ def test_no_other_integration_offers_a_name():
 def test_type_checkers_and_completion_see_exactly_the_public_names():
     source = Path(recordable.__file__).read_text()
     imports = source.partition("if TYPE_CHECKING:")[2].partition("\n\n")[0]
-    imported = re.findall(r"\w+", re.sub(r"from \S+ import", "", imports))
+    imported = re.findall(r"\w+", re.sub(r"from \S+ import| as \w+", "", imports))
     assert sorted(imported) == dir(recordable) == sorted([*recordable.__all__, "copy"])
 
 

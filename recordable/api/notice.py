@@ -43,7 +43,7 @@ def notice(outcome: Outcome, target: object, *, attributes: bool, is_resume: boo
             f"This job sets these otherwise than the last, but got the saved values back: "
             f"{_listed(outcome.overwritten)}. To keep a new value, set it after `resume`."
         )
-    if is_resume and outcome.changed_code:
+    if outcome.changed_code:
         sentences.append(outcome.changed_code)
     if is_resume and (copies := _copied_states(target)):
         sentences.append(

@@ -98,9 +98,10 @@ def execute(checked: CheckedPlan) -> Outcome:
     with generators_preserved():  # Comparing runs the user's code, after the generators have been set.
         different = [*plan.different, *found.different, *unaccounted(checked.matcher, checked.consumption)]
         replaced = [*filter(_is_noticeable, checked.replacements), *found.replaced]
-    step = checked.matcher.context.checkpoint.manifest.run
-    note = step.settings if step else {}
-    return Outcome(plan.missing, plan.unexpected, different, replaced, plan.changed_defaults, note)
+    context = checked.matcher.context
+    note = step.settings if (step := context.checkpoint.manifest.run) else {}
+    code = context.about_changed_code() if checked.matcher.scope.is_resume else ""
+    return Outcome(plan.missing, plan.unexpected, different, replaced, plan.changed_defaults, note, code)
 
 
 def _is_noticeable(replacement: Replacement) -> bool:

@@ -59,9 +59,9 @@ class Outcome:
     """Settings that an object, such as an optimizer, was constructed with another value of when it was saved."""
     note: Mapping[str, str]
     """The step's note of settings, if a `Run` saved it."""
+    changed_code: str
+    """For a resume, a sentence about the classes whose source has changed, if there are any."""
     overwritten: Sequence[TreePath] = ()
-    changed_code: str = ""
-    """For a resume, a sentence about the classes whose source has changed."""
 
     def report(self) -> RestoreReport:
         replaced = [each.path for each in self.replaced]

@@ -186,7 +186,7 @@ def test_a_file_that_is_rewritten_meanwhile_is_not_converted(tmp_path, monkeypat
         save_content(*arguments, **keywords)
 
     torch.save(WEIGHTS, tmp_path / "in")
-    monkeypatch.setitem(convert.__globals__, "save_content", rewrite_first)
+    monkeypatch.setattr("recordable.tools.convert.save_content", rewrite_first)
     with pytest.raises(recordable.StorageError, match="changed while"):
         convert(tmp_path / "in", tmp_path / "new")
     assert not (tmp_path / "new").exists()

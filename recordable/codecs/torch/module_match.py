@@ -121,6 +121,7 @@ class _WeightMatch:
     def _match_parameter(self, name: str, live: nn.Parameter, node: Tagged) -> bool:
         """See to its flag and its tie. Return whether it gives way to the weight that it was tied to."""
         matcher, place = self._matcher, self._at(name)
+        matcher.weights_by_name.setdefault(name, []).append(node)
         if "parameter" in node and live.requires_grad != (was_trained := "requires_grad" in node):
             if matcher.scope.attributes and (live.is_floating_point() or live.is_complex()):
                 matcher.add(Update(place, live, torch.Tensor.requires_grad_, (was_trained,)))

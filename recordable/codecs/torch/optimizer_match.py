@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -31,6 +32,7 @@ def match_optimizer(
     """`saved` is the `state_dict` of the node, in torch's form."""
     groups = [matcher.entries(group) for _, group in entries(saved["param_groups"])]
     ours, theirs = _live_slots(live), _stored_slots(node, groups)
+    theirs = _with_named_weights(theirs, ours, matcher)
     _refuse_replaced(live, [each.parameter for each in theirs], path, matcher)
     pairs = pair_slots(ours, theirs, matcher)
     if not _report_unpaired(live, groups, ours, theirs, pairs, path, matcher):
@@ -108,6 +110,21 @@ def _stored_slots(node: Node, groups: list[dict[str, Node]]) -> list[Slot]:
             Slot(number, position, each, name, key) for position, (key, each, name) in enumerate(listed)
         ]
     return slots
+
+
+def _with_named_weights(stored: list[Slot], live: list[Slot], matcher: Matcher) -> list[Slot]:
+    """A bare `state_dict` that is keyed by the model's names, as FSDP's is, says which weights it means."""
+    held = {id(each.parameter) for each in live}
+
+    def weight_of(slot: Slot) -> Any:
+        if slot.parameter is not None or not isinstance(slot.key, str):
+            return slot.parameter
+        named = matcher.weights_by_name.get(slot.key, [])
+        # Two models may each have a weight of that name.
+        meant = [each for each in named if id(matcher.counterpart(each)) in held] or named[:1]
+        return meant[0] if len(meant) == 1 else None
+
+    return [dataclasses.replace(slot, parameter=weight_of(slot)) for slot in stored]
 
 
 def _items(node: Node) -> list[Any]:

@@ -1,7 +1,7 @@
 """Hugging Face transformers: models, configs, tokenizers, processors and schedulers.
 
 Nothing goes through `from_pretrained`, which forgets later edits and may contact a hub. A constructor runs only
-in `upgrade`, for what an earlier version saved.
+in `upgrade`, for what an earlier version saved, and in `export`, to see what `from_pretrained` will build.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from recordable.integrations.transformers import (  # noqa: F401
     allowlist,
     arguments,
     closures,
+    export,
     models,
     preprocessors,
     trainer,
@@ -29,6 +30,3 @@ def __getattr__(name: str) -> Any:
     from recordable.integrations.transformers.training import mixin
 
     return mixin.CheckpointMixin
-
-
-from recordable.integrations.transformers import export  # noqa: E402, F401

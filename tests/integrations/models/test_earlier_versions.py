@@ -19,8 +19,8 @@ import recordable
 from recordable import MismatchError, RebuildError, Run
 from recordable.engine import upgrades
 from recordable.format.manifest import Package
+from recordable.integrations.transformers.offline import offline
 from recordable.integrations.transformers.upgrade import models
-from recordable.integrations.transformers.upgrade.offline import offline
 from tests.integrations.models import architectures, hugging_face
 from tests.integrations.models.earlier import parts
 

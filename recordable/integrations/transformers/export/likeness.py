@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PretrainedConfig
 
 from recordable.codecs.torch.wrappers import Weights
-from recordable.engine.global_rng import generators_preserved
 from recordable.integrations.transformers.closures import require_grads
 from recordable.integrations.transformers.export import private
+from recordable.integrations.transformers.offline import offline, without_code
 from recordable.logs import warn
 from recordable.names import full_classname
 from recordable.tools.export.hollow import Gap, Hollow
@@ -41,19 +40,10 @@ def as_reopened(model: Any, folder: Path) -> Any:
     if "add_pooling_layer" in inspect.signature(cls).parameters and getattr(model, "pooler", ...) is None:
         warn(f"This {cls.__name__} has no pooler, so pass add_pooling_layer=False to `from_pretrained`.")
         keywords["add_pooling_layer"] = False
-    with private.offline(), generators_preserved():
+    with offline():
         config = type(config).from_pretrained(folder, attn_implementation="eager")
-        _forget_remote_code(config)
-        with torch.device("meta"):
+        with without_code(config), torch.device("meta"):
             return cls(config, **keywords)
-
-
-def _forget_remote_code(config: Any) -> None:
-    """An `AutoModel` in the constructor would offer to run the code that a stored `auto_map` names."""
-    vars(config).pop("auto_map", None)
-    for each in vars(config).values():
-        if isinstance(each, PretrainedConfig):
-            _forget_remote_code(each)
 
 
 def differences(stored: Weights, built: Weights, hollow: Hollow) -> list[str]:

@@ -5,28 +5,23 @@ from __future__ import annotations
 import importlib
 import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import transformers
-from huggingface_hub import constants
 from transformers import modeling_utils
 from transformers.dynamic_module_utils import custom_object_save
 
+from recordable.integrations.transformers.private import IS_RELEASE_4
 from recordable.tools.export.hollow import Tensors
 from recordable.tools.export.names import GENERATION_CONFIG
 
-_IS_RELEASE_4 = transformers.__version__.startswith("4.")
-
-UNTIES_WHAT_DIFFERS = not _IS_RELEASE_4
+UNTIES_WHAT_DIFFERS = not IS_RELEASE_4
 """Whether `from_pretrained` keeps two weights apart that the config ties, if the files have two values."""
 
 
 def with_hub_names(model: Any, twin: Any, state: Tensors) -> Tensors:
     """Undo the renaming and fusing of `from_pretrained`. `twin` is the model, built anew from its config."""
-    if _IS_RELEASE_4:  # It has no function for that, but lets one see what it would write.
+    if IS_RELEASE_4:  # It has no function for that, but lets one see what it would write.
         written: Tensors = {}
         with tempfile.TemporaryDirectory() as folder:
             twin.save_pretrained(
@@ -67,16 +62,6 @@ def write_generation_config(model: Any, folder: Path) -> None:
     if model.can_generate():
         model.generation_config.compile_config = None
         model.generation_config.to_json_file(folder / GENERATION_CONFIG)
-
-
-@contextmanager
-def offline() -> Iterator[None]:
-    """Some constructors look up a backbone or fetch a kernel, and take no `local_files_only`."""
-    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
-    try:
-        yield
-    finally:
-        constants.HF_HUB_OFFLINE = before
 
 
 def forward_hooks(module: Any) -> list[Any]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 from transformers import GenerationConfig, PretrainedConfig
@@ -14,13 +13,13 @@ from recordable.engine.codec import Decoder
 from recordable.engine.upgrades import Upgrade, amended
 from recordable.format.records import Tagged, has_tag
 from recordable.integrations.transformers import private
+from recordable.integrations.transformers.offline import configs_in, offline, refuse_named_backbone
 from recordable.integrations.transformers.upgrade.classes import (
     class_of,
     is_librarys,
     library_base,
     spans_release_5,
 )
-from recordable.integrations.transformers.upgrade.offline import offline, refuse_named_backbone
 from recordable.names import full_classname
 
 
@@ -32,14 +31,6 @@ def upgrade_config(node: Tagged, decoder: Decoder) -> Upgrade | None:
     if class_of(node, decoder.importer, GenerationConfig):
         return amended(node, decoder, functools.partial(_renew_generation, decoder=decoder))
     return None
-
-
-def configs_in(config: Any) -> Iterator[Any]:
-    """Yield it, and those of its parts."""
-    yield config
-    for value in vars(config).values():
-        if isinstance(value, PretrainedConfig):
-            yield from configs_in(value)
 
 
 def _renew(config: Any, decoder: Decoder) -> None:

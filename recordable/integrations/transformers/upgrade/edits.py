@@ -15,8 +15,8 @@ from recordable.codecs.torch.values import constant
 from recordable.engine.codec import Decoder
 from recordable.format.records import Node, children, entries, follow, has_tag, is_tensor
 from recordable.integrations.transformers import private
+from recordable.integrations.transformers.offline import configs_in
 from recordable.integrations.transformers.upgrade.classes import class_of, is_librarys, lost_names
-from recordable.integrations.transformers.upgrade.configs import configs_in
 from recordable.integrations.transformers.upgrade.layers import Layer, members_of
 from recordable.names import importable_name, module_name
 from recordable.trust.importer import Importer

@@ -12,9 +12,9 @@ from recordable.engine.upgrades import Upgrade
 from recordable.errors import RebuildError, UntrustedError
 from recordable.format.records import Tagged, has_kind, has_tag, walk
 from recordable.format.tags import Kind
+from recordable.integrations.transformers.offline import configs_in
 from recordable.integrations.transformers.upgrade import fit
 from recordable.integrations.transformers.upgrade.classes import class_of, is_librarys, library_base
-from recordable.integrations.transformers.upgrade.configs import configs_in
 from recordable.integrations.transformers.upgrade.layers import Layer, submodules
 from recordable.integrations.transformers.upgrade.rebuild import Rebuild, cannot_rebuild
 from recordable.integrations.transformers.upgrade.twin import build_twin

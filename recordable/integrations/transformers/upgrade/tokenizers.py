@@ -17,6 +17,7 @@ from recordable.engine.upgrades import Upgrade
 from recordable.errors import RebuildError
 from recordable.format.records import Node, Tagged, has_tag
 from recordable.integrations.transformers import private
+from recordable.integrations.transformers.offline import offline
 from recordable.integrations.transformers.upgrade.classes import (
     class_of,
     is_librarys,
@@ -24,7 +25,6 @@ from recordable.integrations.transformers.upgrade.classes import (
     lost_names,
     spans_release_5,
 )
-from recordable.integrations.transformers.upgrade.offline import offline
 from recordable.names import full_classname
 
 _SETTINGS = (

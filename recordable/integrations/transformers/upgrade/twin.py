@@ -12,9 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from recordable.codecs.torch.values import constant
 from recordable.integrations.transformers import private
-from recordable.integrations.transformers.upgrade.configs import configs_in
+from recordable.integrations.transformers.offline import configs_in, offline, without_code
 from recordable.integrations.transformers.upgrade.layers import Layer
-from recordable.integrations.transformers.upgrade.offline import offline, refuse_named_backbone
 
 _BUILT_IN = ("eager", "sdpa", "batched_mm", "grouped_mm")
 _MAIN_DTYPES = ("float32", "float16", "bfloat16", "float64")
@@ -30,7 +29,7 @@ class _WeightsOnMeta(TorchFunctionMode):
 
 def build_twin(cls: Any, config: Any, stored: Layer) -> Any:
     """The config is left with the default for a kernel that has to be imported or fetched, or is now refused."""
-    with _without_code(config), offline(), _default_dtype(_main_dtype(stored)), _WeightsOnMeta():
+    with without_code(config), offline(), _default_dtype(_main_dtype(stored)), _WeightsOnMeta():
         try:
             twin = cls(_with_kernels(config, _BUILT_IN))
         except ValueError:
@@ -46,22 +45,6 @@ def _with_kernels(config: Any, allowed: tuple[str, ...]) -> Any:
             if vars(each).get(name) not in (None, *allowed):
                 vars(each)[name] = None
     return config
-
-
-@contextmanager
-def _without_code(config: Any) -> Iterator[None]:
-    configs = list(configs_in(config))
-    for each in configs:
-        refuse_named_backbone(vars(each))
-        if each.model_type.startswith("timm"):
-            raise ValueError("timm would build what its config names, which may be a file")
-    # With an `auto_map`, an `AutoModel` inside would offer to run the code that it names.
-    maps = [(each, vars(each).pop("auto_map")) for each in configs if "auto_map" in vars(each)]
-    try:
-        yield
-    finally:
-        for each, auto_map in maps:
-            each.auto_map = auto_map
 
 
 def _main_dtype(stored: Layer) -> torch.dtype:

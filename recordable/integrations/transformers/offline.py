@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from huggingface_hub import constants
+from transformers import PretrainedConfig
 
 from recordable.engine.global_rng import generators_preserved
 
@@ -29,3 +30,28 @@ def refuse_named_backbone(fields: Mapping[str, Any]) -> None:
     """A constructor would look up the name in a config's `backbone`, which may be the path of a folder."""
     if isinstance(fields.get("backbone"), str) and not fields.get("backbone_config", True):
         raise ValueError("it names a backbone that would have to be looked up")
+
+
+@contextmanager
+def without_code(config: Any) -> Iterator[None]:
+    """Around the constructor of a model, which then builds nothing but the library's own layers."""
+    configs = list(configs_in(config))
+    for each in configs:
+        refuse_named_backbone(vars(each))
+        if each.model_type.startswith("timm"):
+            raise ValueError("timm would build what its config names, which may be a file")
+    # With an `auto_map`, an `AutoModel` inside would offer to run the code that it names.
+    maps = [(each, vars(each).pop("auto_map")) for each in configs if "auto_map" in vars(each)]
+    try:
+        yield
+    finally:
+        for each, auto_map in maps:
+            each.auto_map = auto_map
+
+
+def configs_in(config: Any) -> Iterator[Any]:
+    """Yield it, and those of its parts."""
+    yield config
+    for value in vars(config).values():
+        if isinstance(value, PretrainedConfig):
+            yield from configs_in(value)
