@@ -11,6 +11,7 @@ from typing import Any
 from recordable.errors import UnsupportedError
 from recordable.format.layout import REQUIREMENTS
 from recordable.names import MAIN, is_findable, module_name, package_of, script_name, stored_package_of
+from recordable.provenance.drift import edited_functions, with_bases
 from recordable.provenance.imports import Needed
 from recordable.provenance.running import own_file, source_in
 from recordable.trust.origins import installed, is_downloaded
@@ -49,11 +50,23 @@ def bundle(named: Mapping[str, Any], packages: Iterable[str], *, takes_own: bool
     explained = {module_name(own[name]) for name in faults}
     unexplained = {module: fault for module, fault in needed.faults.items() if module not in explained}
     shortfalls = [f"{name} is left out, since {fault}" for name, fault in (faults | unexplained).items()]
-    for module, edits in needed.edits.items():
+    taken = (obj for name, obj in own.items() if takes_own and name not in faults)
+    for module, edits in (_edits_in(taken) | needed.edits).items():
         shortfalls.append(f"the file of {module} differs from the running code in {', '.join(edits)}")
     files = _merged([*earlier, needed.files])
     files[REQUIREMENTS] = _requirements({"recordable", *packages, *needed.others}, earlier)
     return Bundle(files, list(faults if takes_own else own), shortfalls)
+
+
+def _edits_in(objects: Iterable[object]) -> dict[str, Sequence[str]]:
+    """An object from before a reload runs methods that neither its module nor the file has any more."""
+    found: dict[str, Sequence[str]] = {}
+    for each in (base for obj in objects for base in with_bases(obj)):
+        module = sys.modules.get(each.__module__)
+        source = source_in(file, module) if (file := own_file(module)) else None
+        if module and source and (edits := edited_functions(source, module, each)):
+            found[module_name(each)] = sorted({*found.get(module_name(each), ()), *edits})
+    return found
 
 
 def _stored_files(objects: Iterable[object]) -> list[Mapping[str, bytes]]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from recordable.format.manifest import checksum
 from recordable.names import MAIN
-from recordable.provenance.drift import behaviour, compiles_plainly, defines, functions_of
+from recordable.provenance.drift import behaviour, edited_functions, functions_of, with_bases
 from recordable.provenance.running import own_file, source_in
 from recordable.provenance.source import Definition, Source
 
@@ -29,7 +29,7 @@ def changed_among(named: Mapping[str, object], saved: Mapping[str, str]) -> list
 
 def _digest(obj: Any) -> str | None:
     """That of a class covers the user's own base classes too."""
-    own, *inherited = map(_own_digest, obj.__mro__ if isinstance(obj, type) else [obj])
+    own, *inherited = map(_own_digest, with_bases(obj))
     return own and _hashed([own, *filter(None, inherited)])
 
 
@@ -40,8 +40,10 @@ def _own_digest(obj: Any) -> str | None:
         return None
     codes = tuple(each.__code__ for each in functions_of(obj))
     source = source_in(file, module) if file else _cell(codes[0].co_filename) if codes else None
-    can_check = file is not None and compiles_plainly(module)
-    return _of_definition(source, obj.__qualname__, codes, can_check) if source else None
+    if source and file and edited_functions(source, module, obj):
+        # The source that it runs is lost. No source has this digest, so a later load warns.
+        return _hashed(repr(behaviour(code)) for code in codes)
+    return _of_definition(source, obj.__qualname__, codes) if source else None
 
 
 def _cell(name: str) -> Source:
@@ -53,14 +55,14 @@ _source = functools.lru_cache(maxsize=256)(Source)
 
 
 @functools.lru_cache(maxsize=4096)
-def _of_definition(source: Source, name: str, codes: Sequence[CodeType], can_check: bool) -> str | None:
-    if can_check and not all(defines(source, code) for code in codes):
-        # The file was edited before it was first read. No source has this digest, so a later load warns.
-        return _hashed(repr(behaviour(code)) for code in codes)
+def _of_definition(source: Source, name: str, codes: Sequence[CodeType]) -> str | None:
     if not (written := source.definitions.get(name)):
         return None
     around = (each for each in written if any(_holds(each, code) for code in codes))
-    return _hashed([repr(_meaning(next(around, written[-1]), without="name"))])
+    try:
+        return _hashed([repr(_meaning(next(around, written[-1]), without="name"))])
+    except RecursionError:  # Hundreds of `elif`s or terms in a row.
+        return None
 
 
 def _holds(definition: Definition, code: CodeType) -> bool:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import ast
 import functools
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from recordable.provenance.source import Source
+
+
+def with_bases(obj: Any) -> Sequence[Any]:
+    return obj.__mro__ if isinstance(obj, type) else [obj]
 
 
 def functions_of(obj: object) -> list[FunctionType]:
@@ -21,17 +24,17 @@ def functions_of(obj: object) -> list[FunctionType]:
     return _unwrapped(obj)
 
 
-def _unwrapped(member: object) -> list[FunctionType]:
+def _unwrapped(member: Any) -> list[FunctionType]:
     """It goes by the type alone, since `isinstance` would wake a lazy proxy."""
     kind: Any = type(member)
     if issubclass(kind, property):
         return [each for name in ("fget", "fset") for each in _unwrapped(getattr(member, name))]
     if kind is functools.cached_property:
         return _unwrapped(vars(member)["func"])
-    if kind in (FunctionType, staticmethod, classmethod, type(functools.cache(len))):
-        inner = inspect.unwrap(member)  # type: ignore[arg-type]
-        return [inner] if isinstance(inner, FunctionType) else []
-    return []
+    can_wrap = kind in (FunctionType, staticmethod, classmethod, type(functools.cache(len)))
+    if can_wrap and (inner := getattr(member, "__wrapped__", member)) is not member:
+        return _unwrapped(inner)
+    return [member] if kind is FunctionType else []
 
 
 def behaviour(code: CodeType) -> tuple[object, ...]:
@@ -40,20 +43,30 @@ def behaviour(code: CodeType) -> tuple[object, ...]:
     return code.co_code, code.co_names, code.co_varnames, *constants
 
 
-def compiles_plainly(module: ModuleType) -> bool:
+def _compiles_plainly(module: ModuleType) -> bool:
     """An import hook, such as pytest's or jaxtyping's, runs other bytecode than the source gives."""
     return type(getattr(module, "__loader__", None)) is SourceFileLoader
 
 
-def defines(source: Source, code: CodeType) -> bool:
-    return behaviour(code) in map(behaviour, source.compiled.get(code.co_qualname, ()))
+@functools.lru_cache(maxsize=16384)
+def _defines(source: Source, function: FunctionType) -> bool:
+    """Whether the source has this bytecode and these default arguments. A lambda has no definition to tell."""
+    code = function.__code__
+    compiled, written = source.compiled.get(code.co_qualname, ()), source.definitions.get(code.co_qualname)
+    return behaviour(code) in map(behaviour, compiled) and (not written or _has_defaults(function, written))
+
+
+def edited_functions(source: Source, module: ModuleType, obj: object) -> list[str]:
+    """Those of a class or function that are not as the source has them. It may be from before a reload."""
+    functions = functions_of(obj) if _compiles_plainly(module) else ()
+    return [each.__code__.co_qualname for each in functions if not _defines(source, each)]
 
 
 def edited_names(source: Source, module: ModuleType) -> list[str]:
     """The module's functions, default arguments and constants that are not as the source has them."""
     if source.tree is None:
         return ["its syntax"]
-    if not compiles_plainly(module):
+    if not _compiles_plainly(module):
         return []
     return list(dict.fromkeys(_edited(source, source.tree.body, vars(module), module.__file__, "")))
 
@@ -66,7 +79,7 @@ def _edited(
         for function in _unwrapped(value):
             code = function.__code__
             is_from_here = code.co_filename == file and code.co_qualname == prefix + name
-            if is_from_here and not (defines(source, code) and _has_defaults(function, written)):
+            if is_from_here and not _defines(source, function):
                 yield prefix + name
         is_class = issubclass(type(value), type) and value.__qualname__ == prefix + name
         if is_class and (written or any(each.__code__.co_filename == file for each in functions_of(value))):

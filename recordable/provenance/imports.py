@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import functools
 import importlib.util
 import os
 import sys
@@ -19,7 +18,7 @@ from recordable.provenance.drift import edited_names
 from recordable.provenance.running import own_file, source_in
 from recordable.provenance.source import Source
 from recordable.trust.origins import is_own_source
-from recordable.trust.stored_code import imports_by_name
+from recordable.trust.stored_code import names_imported_by
 
 
 class _Place(NamedTuple):
@@ -75,13 +74,10 @@ class Needed:
         elif name == script_name() and not source.has_main_guard:
             self.faults[name] = 'it is a script with no `if __name__ == "__main__":`'
         else:
-            if module and (edits := _edits(source, module)):
+            if module and (edits := edited_names(source, module)):
                 self.edits[name] = edits
             return source
         return None
-
-
-_edits = functools.lru_cache(maxsize=1024)(edited_names)
 
 
 def _imported(name: str) -> ModuleType | None:
@@ -129,13 +125,21 @@ def _imports(source: Source, package: str) -> Iterator[str]:
                 names = [each.name for each in node.names]
                 listed = getattr(sys.modules.get(module), "__all__", ()) if names == ["*"] else names
                 yield from (f"{module}.{name}" for name in listed)
-        elif imports_by_name(node):
-            match node.args[0]:
-                case ast.Constant(str(name)) if name:
+        else:
+            match names_imported_by(node):
+                case [ast.Constant(str(name)), ast.Constant(str(anchor))] if name:
+                    yield from _absolute(name, anchor)
+                case [ast.Constant(str(name)), *_] if name:
                     yield from _absolute(name, package)
-                case _:  # A registry, say. What it has imported so far is the best guess.
-                    modules = list(sys.modules.items())
-                    yield from (n for n, m in modules if is_within(n, package_of(package)) and own_file(m))
+                case [ast.JoinedStr([ast.Constant(str(start)), *_]), *_] if "." in start[1:]:
+                    yield from _imported_from(package_of(start) or package_of(package))
+                case [_, *_]:
+                    yield from _imported_from(package_of(package))
+
+
+def _imported_from(package: str) -> list[str]:
+    """For a name that is computed, as in a registry, what has been imported so far is the best guess."""
+    return [name for name, each in list(sys.modules.items()) if is_within(name, package) and own_file(each)]
 
 
 def _absolute(name: str, package: str) -> Iterator[str]:

@@ -138,7 +138,8 @@ def _distributions(package: str) -> list[metadata.Distribution]:
         if not any(map(is_installed, locations(package) or ())):
             return []
     # Few packages are named otherwise than their distribution, and the search for those is slow.
-    return list(map(metadata.distribution, _distributions_by_package().get(package, ())))
+    names = _distributions_by_package().get(package, ())
+    return [metadata.distribution(name) for name in names if name]  # A broken install leaves one with none.
 
 
 @functools.cache

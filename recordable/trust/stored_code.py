@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType
-from typing import Any, TypeGuard
+from typing import Any
 
 from recordable.checkpoint.files import Files
 from recordable.checkpoint.folders import lasting_folder
@@ -86,9 +86,13 @@ def redirected(name: Any, package: str) -> Any:
     return f"{package}.{name}" if is_stored else name
 
 
-def imports_by_name(node: ast.AST) -> TypeGuard[ast.Call]:
-    """Whether this is a call of `importlib.import_module`."""
-    return isinstance(node, ast.Call) and bool(node.args) and ast.unparse(node.func).endswith("import_module")
+def names_imported_by(node: ast.AST) -> list[ast.expr]:
+    """If this is a call of `importlib.import_module`: the module's name, and the package that it is relative to."""
+    match node:
+        case ast.Call(ast.Name(called) | ast.Attribute(_, called)) if called.endswith("import_module"):
+            named = [each.value for key in ("name", "package") for each in node.keywords if each.arg == key]
+            return [each for each in (*node.args[:2], *named) if not isinstance(each, ast.Starred)]
+    return []
 
 
 class _Redirect(ast.NodeTransformer):
@@ -118,13 +122,17 @@ class _Redirect(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        if imports_by_name(node):
-            function = ast.parse(f"__import__({__name__!r}, fromlist=['_']).redirected", mode="eval").body
-            call = ast.Call(function, [node.args[0], ast.Constant(self._package)], [])
-            for each in ast.walk(function):
-                ast.copy_location(each, node)
-            node.args[0] = call
+        calls = {name: self._redirecting(name) for name in names_imported_by(node)}
+        node.args = [calls.get(each, each) for each in node.args]
+        for each in node.keywords:
+            each.value = calls.get(each.value, each.value)
         return node
+
+    def _redirecting(self, name: ast.expr) -> ast.expr:
+        function = ast.parse(f"__import__({__name__!r}, fromlist=['_']).redirected", mode="eval").body
+        for each in ast.walk(function):
+            ast.copy_location(each, name)
+        return ast.Call(function, [name, ast.Constant(self._package)], [])
 
 
 class _Loader(SourceFileLoader):

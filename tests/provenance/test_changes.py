@@ -1,6 +1,6 @@
 """The warning about classes whose source has changed since the save."""
 
-import importlib
+import importlib.util
 import linecache
 import sys
 import types
@@ -107,9 +107,10 @@ def test_a_renamed_class_has_not_changed(project, nets, exp):
     assert type(recordable.load(exp, aliases={f"{project.name}.Block": renamed})) is renamed
 
 
-def test_the_digest_is_that_of_the_running_code(project, nets, exp):
+@pytest.mark.parametrize(("old", "new"), [("x * 2", "x * 3"), ("gain=1.0", "gain=2.0")])
+def test_the_digest_is_that_of_the_running_code(project, nets, exp, old, new):
     """Edited before its first save, so that the source that it runs is nowhere to be read."""
-    project.write("PKG.py", NETS.replace("x * 2", "x * 3"))
+    project.write("PKG.py", NETS.replace(old, new))
     recordable.save(nets.Block(), exp)
     recordable.load(exp)
     importlib.reload(nets)
@@ -169,6 +170,38 @@ def test_a_notebooks_class_that_was_defined_anew_is_noticed(exp, monkeypatch):
     run_cell("<cell-3>", "class Net:\n    def f(self): return 2")
     with pytest.warns(UserWarning, match="__main__.Net has changed"):
         recordable.load(exp)
+
+
+@pytest.mark.parametrize(
+    "body", [" + ".join("x" * 600), "600\n    f.__wrapped__ = f"], ids=["too deep to hash", "wraps itself"]
+)
+def test_an_odd_method_does_not_stop_a_save(project, exp, body):
+    project.write("PKG.py", f"class Net:\n    def f(self, x): return {body}")
+    recordable.save(project.module().Net(), exp)
+    assert recordable.load(exp).f(1) == 600
+
+
+def test_a_run_wakes_no_lazy_module(project, exp, monkeypatch):
+    monkeypatch.syspath_prepend(project.write("site-packages/PKG_installed.py", "raise OSError").parent)
+    project.write("PKG.py", "raise OSError")
+    for name in (project.name, f"{project.name}_installed"):
+        spec = importlib.util.find_spec(name)
+        spec.loader = importlib.util.LazyLoader(spec.loader)
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    assert recordable.Run(exp).steps() == []
+
+
+def test_a_base_class_from_a_broken_install_does_not_stop_a_save(project):
+    project.write("site-packages/broken-1.dist-info/top_level.txt", "library")
+    folder = project.write("site-packages/library.py", "class Base: pass").parent
+    source = f"""
+        import sys; sys.path.append({str(folder)!r})
+        import library, recordable
+        class Net(library.Base): pass
+        print(type(recordable.loads(recordable.dumps(Net()))).__name__)
+    """
+    assert project.run(project.write("train.py", source)).stdout == "Net\n"
 
 
 def test_a_digest_is_the_same_in_every_python_and_every_release(project):

@@ -5,6 +5,7 @@ import inspect
 import json
 import py_compile
 import sys
+import types
 
 import pytest
 import torch
@@ -105,6 +106,23 @@ def test_a_package_that_imports_its_modules_by_computed_names_brings_them(projec
     recordable.save(project.module().Factory(), exp, code=True)
     project.delete()
     assert recordable.load(exp, allow_code=True).names() == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "arguments", ["'.part', 'PKG_parts'", "name='.part', package='PKG_parts'", "f'PKG_parts.{name}'"]
+)
+def test_an_import_by_name_gets_the_stored_module_however_it_is_spelled(project, exp, arguments):
+    source = (
+        f"import importlib\nclass Net:\n def f(self, name): return importlib.import_module({arguments}).K"
+    )
+    project.write("PKG.py", source)
+    project.write("PKG_parts/part.py", "K = 1")
+    net = project.module().Net()
+    assert net.f("part") == 1
+    recordable.save(net, exp, code=True)
+    project.write("PKG_parts/part.py", "K = 2")
+    project.restart()
+    assert recordable.load(exp, allow_code=True).f("part") == 1
 
 
 def test_two_versions_of_a_class_give_their_own_outputs_beside_the_programs(project, tmp_path):
@@ -208,6 +226,34 @@ def test_a_reloaded_module_is_read_again(project, exp):
     project.write("PKG.py", NETS.replace("= 2", "= 3"))
     recordable.save(importlib.reload(project.module()).Tagger(), exp, code=True)
     assert recordable.load(exp, allow_code=True)(1) == 3
+
+
+def test_an_object_from_before_a_reload_is_named(project, exp):
+    model = tagger(project)
+    project.write("PKG.py", NETS.replace("x *", "x /"))
+    importlib.reload(project.module())
+    with pytest.warns(UserWarning, match="differs from the running code in Tagger.forward"):
+        recordable.save(model, exp, code=True)
+
+
+def test_a_method_that_was_swapped_in_place_is_read_again(project, exp):
+    recordable.save(model := tagger(project), exp, code=True)
+    file = project.write("PKG.py", NETS.replace("x *", "x /"))
+    exec(compile(file.read_text(), file, "exec"), anew := {})
+    type(model).forward.__code__ = anew["Tagger"].forward.__code__  # As IPython's `%autoreload` does.
+    recordable.save(model, exp, code=True)
+    assert recordable.load(exp, allow_code=True)(1) == model(1) == 0.5
+
+
+def test_a_script_that_runs_twice_in_a_process_is_read_again(project, exp, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", main := types.ModuleType("__main__"))
+    for number in (1, 2):
+        file = project.write("PKG.py", NET.replace("1", str(number)) + GUARD + "pass")
+        vars(main).clear()  # As IPython's `%run` does, which leaves no `__spec__`.
+        vars(main).update(__name__="__main__", __file__=str(file))
+        exec(compile(file.read_text(), file, "exec"), vars(main))
+        recordable.save(main.Net(), exp, code=True)
+        assert recordable.load(exp, allow_code=True).f() == number
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from torch.utils.data import DataLoader, Dataset, Subset
@@ -24,7 +25,7 @@ class Reader:
         return {"file": __file__}
 
 
-@dataclass
+@dataclass(frozen=True, slots=True)
 class Config:
     data: str
 
@@ -67,7 +68,8 @@ def test_datasets_that_hold_paths_and_objects_that_reopen_a_file_are_named(tmp_p
 def test_a_path_alone_is_no_dependency(tmp_path, exp, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train").mkdir()
-    recordable.save([Config(__file__), Path(__file__), Images(split="train", texts=["a/b", "\0."])], exp)
+    configs = [Config(__file__), SimpleNamespace(data=__file__), Path(__file__)]
+    recordable.save([configs, Images(split="train", texts=["a/b", "\0."])], exp)
     assert recordable.inspect(exp).external == []
 
 

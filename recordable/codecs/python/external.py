@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from recordable.engine.builder import Fields
@@ -15,6 +16,7 @@ from recordable.paths import show
 
 _URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|hf)://")
 _NAMES_A_FOLDER = re.compile(r"(root|dir|directory|folder|path)s?$", re.IGNORECASE)
+_LISTS_OF_FIELDS = ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields__")
 _FIRST_ITEMS = 3
 _MOST_IN_A_DATASET, _MOST_ELSEWHERE = 500, 20
 _LONGEST = 1024
@@ -26,13 +28,18 @@ def note_external_files(obj: object, node: Fields, encoder: Encoder, *, chooses_
     Most other objects that hold a path, such as a config, are whole without what it leads to.
     """
     is_dataset = isinstance(obj, getattr(sys.modules.get("torch.utils.data"), "Dataset", ()))
-    if not (is_dataset or chooses_state):
+    if not (is_dataset or (chooses_state and not _is_just_fields(obj))):
         return
     texts = _texts(node, _MOST_IN_A_DATASET if is_dataset else _MOST_ELSEWHERE)
     if any(_is_file(text) or (is_dataset and _is_folder_or_url(key, text)) for key, text in texts):
         # Users know `data`, not `data/_data/blocks/0`.
         place = itertools.takewhile(lambda key: not str(key).startswith("_"), encoder.path)
         encoder.context.external[show(tuple(place))] = None
+
+
+def _is_just_fields(obj: object) -> bool:
+    """The usual kinds of config. Their libraries give them a `__getstate__` or `__reduce__` that keeps it all."""
+    return isinstance(obj, SimpleNamespace) or any(hasattr(type(obj), name) for name in _LISTS_OF_FIELDS)
 
 
 def _texts(node: Fields, most: int) -> Iterator[tuple[str, str]]:
