@@ -48,12 +48,16 @@ def _compiles_plainly(module: ModuleType) -> bool:
     return type(getattr(module, "__loader__", None)) is SourceFileLoader
 
 
-@functools.lru_cache(maxsize=16384)
 def _defines(source: Source, function: FunctionType) -> bool:
     """Whether the source has this bytecode and these default arguments. A lambda has no definition to tell."""
-    code = function.__code__
-    compiled, written = source.compiled.get(code.co_qualname, ()), source.definitions.get(code.co_qualname)
-    return behaviour(code) in map(behaviour, compiled) and (not written or _has_defaults(function, written))
+    written = source.definitions.get(function.__code__.co_qualname)
+    return _compiles_to(source, function.__code__) and (not written or _has_defaults(function, written))
+
+
+@functools.lru_cache(maxsize=16384)
+def _compiles_to(source: Source, code: CodeType) -> bool:
+    """It is cached by the bytecode, since a function would keep all in its closure alive."""
+    return behaviour(code) in map(behaviour, source.compiled.get(code.co_qualname, ()))
 
 
 def edited_functions(source: Source, module: ModuleType, obj: object) -> list[str]:

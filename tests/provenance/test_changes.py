@@ -217,3 +217,19 @@ def test_a_digest_is_the_same_in_every_python_and_every_release(project):
     assert digests_of({"net": project.module().Net, "torch's": torch.nn.Linear}) == {
         "net": "36d7395fb5750174"
     }
+
+
+@pytest.mark.filterwarnings("ignore:`load` will not find")
+def test_a_save_keeps_no_closure_alive(project):
+    source = """
+        def build(tensor):
+            class Net:
+                def f(self): return tensor
+            return Net()
+    """
+    project.write("PKG.py", source)
+    reference = weakref.ref(tensor := torch.ones(2))
+    recordable.dumps(project.module().build(tensor))
+    del tensor
+    gc.collect()
+    assert reference() is None
