@@ -1,9 +1,11 @@
 """The warning about classes whose source has changed since the save."""
 
+import gc
 import importlib.util
 import linecache
 import sys
 import types
+import weakref
 
 import pytest
 import torch
