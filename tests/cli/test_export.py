@@ -225,6 +225,14 @@ def test_a_converted_trainers_folder_gives_its_adapter(tmp_path):
     assert json.loads((tmp_path / "out/adapter_config.json").read_text()) == {"r": 2}
 
 
+def test_a_converted_folder_with_a_bin_file_comes_back_as_a_folder(tmp_path):
+    put(locate(tmp_path / "hub/config.json"), b"{}")
+    torch.save(state := nn.Linear(2, 2).state_dict(), tmp_path / "hub/pytorch_model.bin")
+    recordable.convert(tmp_path / "hub", tmp_path / "exp")
+    export(tmp_path / "exp", tmp_path / "out")
+    assert_same(safetensors.torch.load_file(tmp_path / "out/model.safetensors"), state)
+
+
 def test_the_command_writes_a_file_under_any_new_name_as_release_1_did(converted, tmp_path):
     assert "end its name with /" in cli("export", tmp_path / "exp", tmp_path / "command").err
     assert_same(safetensors.torch.load_file(tmp_path / "command"), converted)

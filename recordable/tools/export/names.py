@@ -11,7 +11,8 @@ CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json"
 OF_A_MODEL = re.compile(
     r"(generation_)?config\.json|(diffusion_pytorch_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"
 )
-OF_A_PREPROCESSOR = re.compile(
-    r"(tokenizer(_config)?|special_tokens_map|added_tokens|chat_template|(video_pre|pre)?processor_config)\.json"
+OF_A_PROCESSOR = re.compile(r"(video_pre|pre)?processor_config\.json")
+OF_A_TOKENIZER = re.compile(
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|chat_template)\.json"
     r"|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
 )

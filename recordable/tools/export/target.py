@@ -12,7 +12,7 @@ from recordable.checkpoint.plan import CHUNK, File, HashedChunks
 from recordable.errors import MismatchError, NotFoundError
 from recordable.format import layout
 from recordable.progress import progress
-from recordable.tools.export.names import ADAPTER_CONFIG, CONFIG, OF_A_MODEL, OF_A_PREPROCESSOR
+from recordable.tools.export.names import ADAPTER_CONFIG, CONFIG, OF_A_MODEL, OF_A_PROCESSOR, OF_A_TOKENIZER
 from stores import Location
 from stores.pages import aligned_buffer
 from stores.system import native
@@ -97,7 +97,7 @@ def _outdated(folder: Location, names: Collection[str]) -> list[str]:
             file=folder,
             remedy="Use another folder.",
         )
-    kinds = [kind for kind in (OF_A_MODEL, OF_A_PREPROCESSOR) if any(map(kind.fullmatch, names))]
+    kinds = [kind for kind in (OF_A_MODEL, OF_A_PROCESSOR, OF_A_TOKENIZER) if any(map(kind.fullmatch, names))]
     outdated = [name for name in held if name in names or any(kind.fullmatch(name) for kind in kinds)]
     return sorted(outdated, key=_is_config, reverse=True)
 

@@ -165,6 +165,24 @@ def test_each_model_gets_the_tokenizer_beside_it_and_no_guess():
         exported({"model": build(LLAMA), "first": wordpiece(), "second": wordpiece()})
 
 
+def test_a_tokenizer_keeps_the_settings_that_it_got_after_its_constructor():
+    tokenizer, text = wordpiece(), "a [SEP] ."
+    tokenizer.split_special_tokens = tokenizer.clean_up_tokenization_spaces = True
+    tokenizer.model_input_names = ["input_ids"]
+    reopened = transformers.AutoTokenizer.from_pretrained(exported([build(LLAMA), tokenizer]))
+    assert reopened(text) == tokenizer(text)
+    assert reopened.clean_up_tokenization_spaces
+
+
+def test_a_tokenizer_and_a_feature_extractor_do_not_replace_each_other():
+    model, tokenizer = build(LLAMA), wordpiece()
+    exported([model, tokenizer])
+    exported([model, transformers.Wav2Vec2FeatureExtractor(sampling_rate=8)])
+    assert transformers.AutoTokenizer.from_pretrained("out")(TEXTS) == tokenizer(TEXTS)
+    exported([model, tokenizer])
+    assert json_in("out/preprocessor_config.json")["sampling_rate"] == 8
+
+
 def test_a_tokenizer_follows_no_stored_path(tmp_path):
     pytest.importorskip("sentencepiece")
     tokenizer = hugging_face.from_files("BertGenerationTokenizer", "spm")
@@ -293,6 +311,16 @@ def test_an_adapter_finds_its_base_and_brings_resized_embeddings():
     exported(model)
     assert json_in("out/adapter_config.json")["base_model_name_or_path"] == "base"
     assert_same(peft.PeftModel.from_pretrained(resized(), "out")(IDS).logits, model.eval()(IDS).logits)
+
+
+def test_a_backbone_given_by_name_is_refused_except_below_an_adapter():
+    (model := build(LLAMA)).config.update({"backbone": "some/name", "backbone_config": None})
+    with pytest.raises(recordable.UnsupportedError, match=r"names a backbone.*save_pretrained"):
+        exported(model)
+    assert not locate("out").local_path.exists()
+    exported(model := peft.get_peft_model(model, peft.LoraConfig()))
+    model.save_pretrained("stock")
+    assert_same(weights_in("out"), weights_in("stock"))
 
 
 def test_an_adapter_does_not_hide_changes_to_its_base():

@@ -13,7 +13,7 @@ import peft
 from transformers import PreTrainedModel
 
 from recordable.codecs.torch.wrappers import Weights
-from recordable.errors import MismatchError
+from recordable.errors import MismatchError, UnsupportedError
 from recordable.integrations.transformers.export.likeness import as_reopened, differences
 from recordable.integrations.transformers.export.preprocessors import check_is_a_name
 from recordable.integrations.transformers.export.private import write_generation_config
@@ -62,8 +62,8 @@ def _warn_of_an_edited_base(hollow: Hollow) -> None:
     if not is_plain or model.active_peft_config.is_prompt_learning:
         return
     base = copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())}).unload()
-    # A class of the user's may need more than its config to be built.
-    with tempfile.TemporaryDirectory() as folder, suppress(TypeError):
+    # A class of the user's may need more than its config to be built, and a backbone of timm is never built.
+    with tempfile.TemporaryDirectory() as folder, suppress(TypeError, UnsupportedError):
         if found := differences(Weights(base), Weights(as_reopened(base, Path(folder))), hollow):
             warn(f"The adapter needs a base model that is edited like the stored one: {listed(found, '; ')}.")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -13,12 +14,14 @@ import torch
 from torch import nn
 
 from recordable.codecs.torch.wrappers import Weights
+from recordable.errors import UnsupportedError
 from recordable.integrations.transformers.closures import require_grads
 from recordable.integrations.transformers.export import private
 from recordable.integrations.transformers.offline import offline, without_code
 from recordable.logs import warn
 from recordable.names import full_classname
 from recordable.tools.export.hollow import Gap, Hollow
+from recordable.tools.export.names import MODEL
 
 _HARMLESS = re.compile(
     r"_.*|training|p|.*(drop|checkpointing|cached|debug|implementation|sdpa|flash).*|name_or_path|loss_type"
@@ -40,9 +43,16 @@ def as_reopened(model: Any, folder: Path) -> Any:
     if "add_pooling_layer" in inspect.signature(cls).parameters and getattr(model, "pooler", ...) is None:
         warn(f"This {cls.__name__} has no pooler, so pass add_pooling_layer=False to `from_pretrained`.")
         keywords["add_pooling_layer"] = False
-    with offline():
+    with offline(), ExitStack() as guards:
         config = type(config).from_pretrained(folder, attn_implementation="eager")
-        with without_code(config), torch.device("meta"):
+        try:
+            guards.enter_context(without_code(config))
+        except ValueError as error:
+            raise UnsupportedError(
+                f"This {cls.__name__} cannot be exported to a folder. Its config is not safe to build: {error}.",
+                remedy=f"Load it and call `save_pretrained`, or export the weights to a file, such as {MODEL}.",
+            ) from None
+        with torch.device("meta"):
             return cls(config, **keywords)
 
 

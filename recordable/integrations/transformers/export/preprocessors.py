@@ -16,6 +16,13 @@ from recordable.paths import TreePath, show
 
 _PROCESSOR = transformers.ProcessorMixin
 _PARTS = (transformers.PreTrainedTokenizerBase, (FeatureExtractionMixin, ImageProcessingMixin))
+_SETTINGS = (
+    "padding_side",
+    "truncation_side",
+    "model_input_names",
+    "split_special_tokens",
+    "clean_up_tokenization_spaces",
+)
 
 
 def write_preprocessors(groups: Sequence[Mapping[TreePath, object]], folder: Path) -> None:
@@ -30,7 +37,7 @@ def write_preprocessors(groups: Sequence[Mapping[TreePath, object]], folder: Pat
         for preprocessor in nearest.values():
             for each in (preprocessor, *vars(preprocessor).values()):
                 _keep_within_the_folder(each)
-                _keep_sides(each)
+                _keep_settings(each)
             preprocessor.save_pretrained(folder)
 
 
@@ -44,11 +51,11 @@ def _keep_within_the_folder(part: Any) -> None:
         vars(part).update((name, "") for name in ("vocab_file",) if getattr(part, name, None))
 
 
-def _keep_sides(part: object) -> None:
+def _keep_settings(part: object) -> None:
     """`save_pretrained` would forget one that was set after the constructor."""
     if isinstance(part, transformers.PreTrainedTokenizerBase):
-        for name in ("padding_side", "truncation_side"):
-            if getattr(part, name) != getattr(type(part), name):
+        for name in _SETTINGS:
+            if getattr(part, name) != getattr(type(part), name, False):
                 part.init_kwargs[name] = getattr(part, name)
 
 
