@@ -221,7 +221,6 @@ def test_a_digest_is_the_same_in_every_python_and_every_release(project):
     }
 
 
-@pytest.mark.filterwarnings("ignore:`load` will not find")
 def test_a_save_keeps_no_closure_alive(project):
     source = """
         def build(tensor):
@@ -231,7 +230,8 @@ def test_a_save_keeps_no_closure_alive(project):
     """
     project.write("PKG.py", source)
     reference = weakref.ref(tensor := torch.ones(2))
-    recordable.dumps(project.module().build(tensor))
+    with pytest.warns(UserWarning, match="will not find"):
+        recordable.dumps(project.module().build(tensor))
     del tensor
     gc.collect()
     assert reference() is None

@@ -14,6 +14,7 @@ from recordable.engine.context import LoadContext
 from recordable.errors import MismatchError, UnsupportedError, is_unexpected
 from recordable.format.records import has_kind
 from recordable.format.tags import Kind
+from recordable.logs import warn
 from recordable.outline.items import Item
 from recordable.paths import Selector, TreePath
 from recordable.plugins import load_plugin
@@ -66,6 +67,11 @@ def export_folder(
             }
         else:
             contents = _describe_model(context, root, at, scratch)
+            dtypes = sorted({each.dtype for each in contents.get(MODEL, {}).values()} & {*FLOATING})
+            if len(dtypes) > 1 and not dtype:
+                warn(
+                    f"The weights are of {' and '.join(dtypes)}, and `from_pretrained` may cast them to one."
+                )
         if dtype and (config := scratch / CONFIG).exists():
             config.write_bytes(_as_json(_with_dtype(json.loads(config.read_bytes()), dtype)))
         files = [*_files_in(scratch)]

@@ -331,3 +331,45 @@ def test_an_adapter_does_not_hide_changes_to_its_base():
     base.model.norm.requires_grad_(True)
     with pytest.raises(recordable.MismatchError, match=r"norm\.weight"):
         exported(model)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda layer: layer.set_scale("default", 0.5), "another scale"),
+        (lambda layer: layer.enable_adapters(False), "adapters are disabled"),
+    ],
+)
+def test_a_switch_that_an_adapters_files_cannot_hold_is_named(edit, message):
+    model = peft.get_peft_model(build(LLAMA), peft.LoraConfig(r=2))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        exported(model)
+    edit(next(each for each in model.modules() if isinstance(each, peft.tuners.lora.LoraLayer)))
+    with pytest.warns(UserWarning, match=message):
+        exported(model)
+
+
+def test_weights_of_several_dtypes_are_named():
+    (model := build(LLAMA).bfloat16()).model.norm.float()
+    with pytest.warns(UserWarning, match="bfloat16 and float32"):
+        exported(model)
+
+
+@pytest.mark.skipif(not IS_RELEASE_5, reason="release 4 reads all of tokenizer.json")
+def test_a_normalizer_that_would_not_come_back_is_named():
+    import tokenizers
+
+    tokenizer = transformers.BertTokenizer(
+        vocab={"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "[PAD]": 3, "[MASK]": 4}
+    )
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        exported({"model": build(LLAMA), "tokenizer": tokenizer})
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Replace("b", "a")
+    with pytest.warns(UserWarning, match="another normalizer"):
+        exported({"model": build(LLAMA), "tokenizer": tokenizer})
+    assert (
+        transformers.PreTrainedTokenizerFast.from_pretrained(
+            "out"
+        ).backend_tokenizer.normalizer.normalize_str("b")
+        == "a"
+    )

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import peft
+from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedModel
 
 from recordable.codecs.torch.wrappers import Weights
@@ -33,6 +36,9 @@ def describe_adapters(hollow: Hollow, folder: Path) -> Contents:
         _warn_of_an_edited_base(hollow)
     else:
         write_generation_config(model, folder)
+    layers = (each for each in model.modules() if isinstance(each, BaseTunerLayer))
+    if lost := sorted({each for layer in layers for each in _switches(layer, first)}):
+        warn(f"An adapter's files do not say {listed(lost, ', or ')}. Set that again after loading it.")
     own = {name: each for name, each in state.items() if _is_of_an_adapter(name, model)}
     # Some methods compute what they save. The copies of whole layers are only renamed, and may be large.
     hollow.fill(each for name, each in own.items() if ".modules_to_save." not in name)
@@ -66,6 +72,19 @@ def _warn_of_an_edited_base(hollow: Hollow) -> None:
     with tempfile.TemporaryDirectory() as folder, suppress(TypeError, UnsupportedError):
         if found := differences(Weights(base), Weights(as_reopened(base, Path(folder))), hollow):
             warn(f"The adapter needs a base model that is edited like the stored one: {listed(found, '; ')}.")
+
+
+def _switches(layer: Any, usual: str) -> Iterator[str]:
+    """What was set on a layer after it was made."""
+    if layer.disable_adapters:
+        yield "that the adapters are disabled"
+    elif layer.active_adapters != [usual]:
+        yield "which adapters are active"
+    if isinstance(layer, peft.tuners.lora.LoraLayer):
+        for name, scale in layer.scaling.items():
+            alpha, rank = layer.lora_alpha[name], layer.r[name]
+            if not any(math.isclose(scale, alpha / each) for each in (rank, math.sqrt(rank))):
+                yield f"that {name} has another scale"
 
 
 def _is_of_an_adapter(name: str, model: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from transformers.feature_extraction_utils import FeatureExtractionMixin
 from transformers.image_processing_base import ImageProcessingMixin
 
 from recordable.errors import UntrustedError
+from recordable.integrations.transformers.offline import offline
+from recordable.integrations.transformers.upgrade.classes import is_librarys
 from recordable.logs import listed, warn
 from recordable.paths import TreePath, show
 
@@ -39,6 +42,21 @@ def write_preprocessors(groups: Sequence[Mapping[TreePath, object]], folder: Pat
                 _keep_within_the_folder(each)
                 _keep_settings(each)
             preprocessor.save_pretrained(folder)
+            _warn_of_lost_stages(getattr(preprocessor, "tokenizer", preprocessor), folder)
+
+
+def _warn_of_lost_stages(tokenizer: Any, folder: Path) -> None:
+    """In release 5, a model's own tokenizer class builds these anew, whatever `tokenizer.json` has."""
+    if not (isinstance(tokenizer, transformers.PreTrainedTokenizerFast) and is_librarys(type(tokenizer))):
+        return
+    with offline():
+        reopened = type(tokenizer).from_pretrained(folder)
+    ours, theirs = (json.loads(each.backend_tokenizer.to_str()) for each in (tokenizer, reopened))
+    if lost := [name for name in ("normalizer", "pre_tokenizer") if ours[name] != theirs[name]]:
+        warn(
+            f"{type(tokenizer).__name__}.from_pretrained will build another {' and '.join(lost)} than the stored "
+            "one. To split text as before, open the folder with `PreTrainedTokenizerFast`."
+        )
 
 
 def _keep_within_the_folder(part: Any) -> None:
