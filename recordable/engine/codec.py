@@ -140,7 +140,7 @@ class Matcher(Protocol):
     orphans: set[int]
     moved: set[int]
     former_names: dict[int, str]
-    weights_by_name: dict[str, list[Node]]
+    weights_by_name: dict[int, dict[str, Node]]
     adopted: dict[Hashable, Any]
     resizable: set[int]
 

@@ -75,8 +75,8 @@ class TreeMatcher:
         """The ids of live weights that their library has renamed, and so may have put in another order."""
         self.former_names: dict[int, str] = {}
         """The stored names of live weights that have others now, by their ids."""
-        self.weights_by_name: dict[str, list[Node]] = {}
-        """The stored weights that were matched with parameters, by the names that those have in their modules."""
+        self.weights_by_name: dict[int, dict[str, Node]] = {}
+        """By the id of each module that was matched: the stored weights for its parameters, by their live names."""
         self.adopted: dict[Hashable, Any] = {}
         """For each live part of an object that saved itself, the loaded part whose state it takes on."""
         self.resizable: set[int] = set()

@@ -22,7 +22,7 @@ from recordable.codecs.torch.saved_weights import SavedWeights, saved_weights
 from recordable.codecs.torch.translation import memory_of, translated
 from recordable.codecs.torch.values import constant_name
 from recordable.codecs.torch.wrappers import Weights, longest_prefix, refuse_older_fsdp, unwrap
-from recordable.engine.codec import MISSING, TIED_BUT_DIFFERENT, UNEXPECTED, Matcher
+from recordable.engine.codec import MISSING, UNEXPECTED, Matcher
 from recordable.engine.plan import AsStored, Entries, Keep, LoadState, Replace, TakeOver, Turn, Update, Value
 from recordable.engine.registry import codec_for
 from recordable.format.records import Node, Tagged, follow, has_field, has_tag, is_tensor
@@ -121,7 +121,7 @@ class _WeightMatch:
     def _match_parameter(self, name: str, live: nn.Parameter, node: Tagged) -> bool:
         """See to its flag and its tie. Return whether it gives way to the weight that it was tied to."""
         matcher, place = self._matcher, self._at(name)
-        matcher.weights_by_name.setdefault(name, []).append(node)
+        matcher.weights_by_name.setdefault(id(self._module), {})[name] = node
         if "parameter" in node and live.requires_grad != (was_trained := "requires_grad" in node):
             if matcher.scope.attributes and (live.is_floating_point() or live.is_complex()):
                 matcher.add(Update(place, live, torch.Tensor.requires_grad_, (was_trained,)))
@@ -172,10 +172,10 @@ class _WeightMatch:
             yield f"stored as {node.class_name or 'a plain tensor'}, but the target has {type(live).__name__}"
         elif problem := meta_misfit(live, node):
             matcher.mismatch(live, path, problem)
-        elif not hold_the_same(matcher.first_source(memory_of(live), node), node, matcher):
-            matcher.mismatch(live, path, TIED_BUT_DIFFERENT)
         else:
-            if node["dtype"] != constant_name(live.dtype):
+            # Its module's code may choose among the stored values of tied weights, so that is no mismatch.
+            first = matcher.first_source(memory_of(live), node)
+            if node["dtype"] != constant_name(live.dtype) or not hold_the_same(first, node, matcher):
                 matcher.different(path)
             if node.array and is_ordinary(live):
                 match_attributes(live, node, path, matcher)

@@ -114,14 +114,21 @@ def _stored_slots(node: Node, groups: list[dict[str, Node]]) -> list[Slot]:
 
 def _with_named_weights(stored: list[Slot], live: list[Slot], matcher: Matcher) -> list[Slot]:
     """A bare `state_dict` that is keyed by the model's names, as FSDP's is, says which weights it means."""
+    if not any(isinstance(each.key, str) for each in stored):
+        return stored
     held = {id(each.parameter) for each in live}
 
+    def is_held(weight: Node) -> bool:
+        return id(matcher.counterpart(weight)) in held
+
+    # Another model, such as an average of this one, may have the same names.
+    trained = [each for each in matcher.weights_by_name.values() if any(map(is_held, each.values()))]
+
     def weight_of(slot: Slot) -> Any:
-        if slot.parameter is not None or not isinstance(slot.key, str):
+        if slot.parameter is not None:
             return slot.parameter
-        named = matcher.weights_by_name.get(slot.key, [])
-        # Two models may each have a weight of that name.
-        meant = [each for each in named if id(matcher.counterpart(each)) in held] or named[:1]
+        named = [each[slot.key] for each in trained if slot.key in each]
+        meant = list(filter(is_held, named)) or named[:1]
         return meant[0] if len(meant) == 1 else None
 
     return [dataclasses.replace(slot, parameter=weight_of(slot)) for slot in stored]

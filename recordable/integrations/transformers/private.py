@@ -140,6 +140,12 @@ FORMER_FIELDS = (
 )
 """What configs once had, although their models had no use for it, or now find it in another field."""
 
+POSITIONS = "position_embedding_type"
+"""BERT and its kin now always add absolute positions."""
+
+STALE = ("vocab_size", "warnings_issued")
+"""What a layer notes but computes nothing with. Resizing the embeddings leaves the first as it was."""
+
 CONVERSIONS = "_weight_conversions"
 """How `from_pretrained` converted the weights, in objects that change with each version."""
 

@@ -282,6 +282,41 @@ def test_what_fits_a_later_version_keeps_every_edit(upgraded):
     assert (loaded["settings"].width, loaded["settings"].temperature) == (6, 1.0)
 
 
+@pytest.mark.parametrize("attributes", [False, True])
+def test_the_users_own_attributes_are_still_restored_or_reported(upgraded, tmp_path, attributes):
+    def make(seen):
+        model = parts.Tagger(architectures.build("BertForMaskedLM").config, 4)
+        model._seen, model.bert.losses = seen, [seen]
+        return model
+
+    recordable.save(make(7), tmp_path / "model")
+    with warnings.catch_warnings(action="ignore"):
+        report = recordable.restore(live := make(0), tmp_path / "model", attributes=attributes)
+    assert (live._seen, live.bert.losses) == ((7, [7]) if attributes else (0, [0]))
+    assert set(report.different) == (set() if attributes else {"_seen", "bert/losses"})
+
+
+def test_a_rebuild_names_a_borrowed_layer_and_settings_that_are_gone(upgraded):
+    model = architectures.build("MistralForCausalLM")
+    model.resize_token_embeddings(70, mean_resizing=False)
+    attention = model.model.layers[0].self_attn
+    del attention.scaling  # So it no longer fits.
+    attention.dropout_prob, attention.position_embedding_type = 0.5, "none"
+    model.model.norm = transformers.models.gemma.modeling_gemma.GemmaRMSNorm(model.config.hidden_size)
+    names = r"model.layers.0.self_attn.dropout_prob, \S+position_embedding_type, model.norm\. If"
+    with pytest.warns(UserWarning, match=f"were saved: {names}"):
+        recordable.loads(recordable.dumps(model))
+
+
+def test_a_tokenizer_fills_the_base_class_that_auto_tokenizer_may_give(upgraded, tmp_path):
+    stored = hugging_face.wordpiece()
+    stored.__class__ = transformers.DistilBertTokenizer
+    stored.add_tokens(["foxes"])
+    recordable.save(stored, tmp_path / "tokenizer")
+    recordable.restore(live := hugging_face.wordpiece(), tmp_path / "tokenizer")
+    assert live(parts.TEXTS)["input_ids"] == stored(parts.TEXTS)["input_ids"]
+
+
 def test_a_backbone_that_a_config_names_is_not_looked_up(upgraded):
     config = architectures.build("ViTForImageClassification").config
     config.backbone, config.backbone_config = "someone/backbone", None

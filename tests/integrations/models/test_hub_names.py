@@ -110,6 +110,34 @@ def test_a_tie_is_checked_in_a_module_that_loads_in_its_own_way(tmp_path):
         restored(build("MambaForCausalLM"), weights, tmp_path)
 
 
+def test_a_module_may_choose_among_the_stored_values_of_tied_weights(tmp_path):
+    class Tied(torch.nn.Sequential):
+        def load_state_dict(self, weights):
+            return super().load_state_dict(weights | {"1.weight": weights["0.weight"]})
+
+    live = Tied(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    weights = {name: torch.rand_like(each) for name, each in live.state_dict().items()}
+    live[1].weight = live[0].weight
+    with pytest.warns(UserWarning, match="not as they were saved"):
+        assert restored(live, weights, tmp_path).different == ["1/weight"]
+    assert torch.equal(live[1].weight, weights["0.weight"])
+
+
+@pytest.mark.parametrize("has_own_weights", [False, True])
+def test_an_optimizer_keyed_by_name_ignores_a_model_that_it_does_not_train(has_own_weights, tmp_path):
+    model, average = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    state = {name: {"momentum_buffer": torch.rand_like(each)} for name, each in model.named_parameters()}
+    groups = [optimizer.state_dict()["param_groups"][0] | {"params": list(state)}]
+    modules = {"average": average} | ({"holder": torch.nn.Sequential(model)} if has_own_weights else {})
+    stored = {name: each.state_dict() for name, each in modules.items()}
+    stored["optimizer"] = {"state": state, "param_groups": groups}
+    assert restored(modules | {"optimizer": optimizer}, stored, tmp_path) == RestoreReport()
+    torch.testing.assert_close(
+        {name: optimizer.state[each] for name, each in model.named_parameters()}, state
+    )
+
+
 def test_tied_weights_that_are_stored_once_fill_any_module(tmp_path):
     def tied():
         model = torch.nn.Sequential(torch.nn.Embedding(4, 2), torch.nn.Linear(2, 4, bias=False))

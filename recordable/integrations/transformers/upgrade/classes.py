@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 from recordable.engine.context import LoadContext
@@ -32,9 +35,32 @@ def is_librarys(cls: type | str) -> bool:
     return package_of(cls if isinstance(cls, str) else module_name(cls)) == "transformers"
 
 
+def is_of_an_architecture(cls: type) -> bool:
+    return module_name(cls).startswith("transformers.models.")
+
+
 def library_base(cls: type) -> Any:
     """The class itself or, for a user's, its nearest base in transformers. Only that one's constructor is known."""
     return next(filter(is_librarys, cls.__mro__))
+
+
+@functools.cache
+def names_in(cls: type, but: str = "") -> frozenset[str]:
+    """The attributes and globals that a class's own methods use."""
+    methods = (
+        getattr(each, "fget", getattr(each, "__func__", each))
+        for name, each in vars(cls).items()
+        if name != but
+    )
+    codes = (inspect.unwrap(each).__code__ for each in methods if inspect.isfunction(each))
+    return frozenset(name for code in codes for name in _names_in_code(code))
+
+
+def _names_in_code(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in_code(inner)
 
 
 def lost_names(node: Node, importer: Importer) -> Iterator[str]:

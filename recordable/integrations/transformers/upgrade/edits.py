@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,9 +17,14 @@ from recordable.engine.codec import Decoder
 from recordable.format.records import Node, children, entries, follow, has_tag, is_tensor
 from recordable.integrations.transformers import private
 from recordable.integrations.transformers.offline import configs_in
-from recordable.integrations.transformers.upgrade.classes import class_of, is_librarys, lost_names
+from recordable.integrations.transformers.upgrade.classes import (
+    class_of,
+    is_librarys,
+    is_of_an_architecture,
+    lost_names,
+)
 from recordable.integrations.transformers.upgrade.layers import Layer, members_of
-from recordable.names import importable_name, module_name
+from recordable.names import importable_name
 from recordable.trust.importer import Importer
 
 _ALWAYS_CARRIED = ("generation_config", "name_or_path", "loss_type", "gradient_checkpointing")
@@ -35,10 +41,8 @@ def stands_in_for(layer: Layer, module: nn.Module, importer: Importer) -> bool:
         module.state_dict()
     )
     if not layer.is_stock:
-        return has_same_weights and (
-            issubclass(cls, type(module)) or not _is_of_an_architecture(type(module))
-        )
-    return has_same_weights and not any(map(_is_of_an_architecture, (cls, type(module))))
+        return has_same_weights and (issubclass(cls, type(module)) or not is_of_an_architecture(type(module)))
+    return has_same_weights and not any(map(is_of_an_architecture, (cls, type(module))))
 
 
 def has_hooks(layer: Layer) -> bool:
@@ -88,6 +92,18 @@ def dropped(
     return [each.prefix[:-1] for each in added] + ["the names in peft's target_modules"] * has_moved
 
 
+def lost_settings(root: Layer, places: Mapping[str, str], modules: Mapping[str, nn.Module]) -> Iterator[str]:
+    """Yield those that made a stored layer compute otherwise, and that the new one has under no name."""
+    for layer in (each for each in root.walk() if each.package == "transformers"):
+        prefix = layer.prefix
+        while prefix not in places:  # It was merged into a layer above.
+            prefix = prefix.removesuffix(f"{_last(prefix)}.")
+        module = modules[places[prefix]]
+        for name, stored in layer.attributes.items():
+            if not hasattr(module, name) and _had_an_effect(name, stored, module):
+                yield layer.prefix + name
+
+
 def frequencies(layers: Sequence[Layer]) -> list[Node]:
     """RoPE's, which versions keep under different names and in different layers."""
     return [
@@ -131,12 +147,15 @@ def move_computed(
                     table[name] = each.to(device, floating[0] if is_cast else each.dtype)
 
 
+def _had_an_effect(name: str, stored: Node, module: nn.Module) -> bool:
+    if name == private.POSITIONS:
+        return stored != "absolute"
+    rates = (each for layer in module.modules() for each in vars(layer).values() if type(each) is float)
+    return "dropout" in name and type(stored) is float and stored not in itertools.chain([0], rates)
+
+
 def _last(prefix: str) -> str:
     return prefix.split(".")[-2]
-
-
-def _is_of_an_architecture(cls: type) -> bool:
-    return module_name(cls).startswith("transformers.models.")
 
 
 def _carried(layer: Layer, module: nn.Module, importer: Importer) -> dict[str, Node]:
@@ -192,7 +211,8 @@ def _agree(new: torch.Tensor, stored: torch.Tensor) -> bool:
 def _other_settings(layer: Layer, module: nn.Module) -> Iterator[str]:
     members = members_of(module)
     for name, node in layer.attributes.items():
-        if name in members and not name.startswith("_") and _differs(follow(node), members[name]):
+        is_setting = name in members and not (name.startswith("_") or name in private.STALE)
+        if is_setting and _differs(follow(node), members[name]):
             yield name
 
 
@@ -208,7 +228,7 @@ def _differs(stored: Node, new: object) -> bool:
 
 
 def _is_replaced(layer: Layer, module: nn.Module, importer: Importer) -> bool:
-    """Whether a layer of torch gave way to one that need not compute the same. A router was a `Linear`."""
-    if layer.package != "torch" or layer.is_of(module) or not (cls := class_of(layer.node, importer)):
+    """Whether a layer gave way to one that need not compute the same. A router was a `Linear`."""
+    if not layer.is_stock or layer.is_of(module) or not (cls := class_of(layer.node, importer)):
         return False
     return not (isinstance(module, cls) or issubclass(cls, nn.Linear | nn.ModuleList))

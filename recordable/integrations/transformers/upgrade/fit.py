@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from types import CodeType
 from typing import Any
 
 import torch
@@ -17,9 +16,15 @@ from recordable.engine.codec import Decoder
 from recordable.engine.live import reachable
 from recordable.engine.upgrades import Upgrade, amended
 from recordable.integrations.transformers import private
-from recordable.integrations.transformers.upgrade.classes import class_of, is_librarys, is_lost, lost_names
+from recordable.integrations.transformers.upgrade.classes import (
+    class_of,
+    is_librarys,
+    is_lost,
+    is_of_an_architecture,
+    lost_names,
+    names_in,
+)
 from recordable.integrations.transformers.upgrade.layers import Layer, members_of
-from recordable.names import module_name
 from recordable.trust.importer import Importer
 
 
@@ -108,19 +113,7 @@ def _has_taken_over(module: nn.Module, layer: Layer, importer: Importer) -> bool
     return is_special and bool(layer.tensors(persistent=True))
 
 
-@functools.cache
-def _names_used_by(cls: type) -> frozenset[str]:
+def _names_used_by(cls: type) -> set[str]:
     """By the methods that an architecture defines for it, other than the constructor."""
-    own = (vars(base) for base in cls.__mro__ if module_name(base).startswith("transformers.models."))
-    methods = (
-        getattr(each, "fget", each) for table in own for name, each in table.items() if name != "__init__"
-    )
-    codes = (inspect.unwrap(each).__code__ for each in methods if inspect.isfunction(each))
-    return frozenset(name for code in codes for name in _names_in(code))
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)
+    own = filter(is_of_an_architecture, cls.__mro__)
+    return {name for base in own for name in names_in(base, but="__init__")}

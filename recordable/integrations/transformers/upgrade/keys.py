@@ -34,6 +34,10 @@ class Fusion:
     def nodes(self) -> list[Tagged]:
         return [node for _, _, node in self.sources]
 
+    @property
+    def is_partly_frozen(self) -> bool:
+        return len({"requires_grad" in each for each in self.nodes}) > 1
+
     def of(self, tensors: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
         named = [
             (name, pattern, each) for (name, pattern, _), each in zip(self.sources, tensors, strict=True)

@@ -177,10 +177,14 @@ class Rebuild:
         for fusion in self._conversion.fusions:
             weights |= self._fused(fusion)
         self._fill(weights)
-        changed = edits.carry_over(self._paired, twin, decoder)
+        changed = list(edits.lost_settings(self._root, self._places, self._modules))
+        changed += edits.carry_over(self._paired, twin, decoder)
         changed += edits.dropped(self.layers, self._places, self._kept, twin.config)
         changed += edits.other_attention(self._root, twin.config)
         changed += edits.other_frequencies(twin, list(map(decoder.decode, edits.frequencies(self.layers))))
+        changed += [
+            f"{each.target}.requires_grad" for each in self._conversion.fusions if each.is_partly_frozen
+        ]
         if weights:
             edits.move_computed(twin, self.layers, next(iter(weights.values())).device, weights)
         for prefix, layer in self._kept.items():

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import GenerationConfig, PretrainedConfig
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from recordable.codecs.torch import private as torch_private
 from recordable.codecs.torch.translation import Translation
@@ -18,17 +18,18 @@ from recordable.engine.registry import codec_for
 from recordable.errors import RebuildError, UntrustedError
 from recordable.format.records import Node, Tagged, follow, has_field, is_plain
 from recordable.integrations.transformers import private
-from recordable.integrations.transformers.upgrade.classes import is_librarys
+from recordable.integrations.transformers.upgrade.classes import is_librarys, names_in
+from recordable.integrations.transformers.upgrade.edits import lost_settings
 from recordable.integrations.transformers.upgrade.keys import Keys
 from recordable.integrations.transformers.upgrade.layers import Layer, members_of, places, submodules
-from recordable.names import full_classname, package_of
+from recordable.names import full_classname, module_name, package_of
 from recordable.paths import TreePath
 
 
 def match_upgraded(live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> Value:
     """Fill a config or a tokenizer with what loading gives. If it cannot be loaded, the live one is reported."""
     loaded = _loaded(live, node, matcher)
-    if loaded is not None and type(loaded) is not type(live):
+    if loaded is not None and not _can_fill(live, loaded):
         return matcher.wrong_kind(live, node, path)
     matcher.pair(live, node, path)
     matcher.redirect(node, emptied := Tagged("object", {"class": full_classname(type(live))}, node.record))
@@ -42,7 +43,10 @@ def match_upgraded(live: Any, node: Tagged, path: TreePath, matcher: Matcher) ->
 
 def show_as_now(root: Layer, part: Translation, keys: Keys, matcher: Matcher) -> None:
     """Redirect each stored layer to a node of the live one's form. The weights are matched by their names."""
-    placed = places(root, submodules(part.module), keys.place_of)
+    placed = places(root, modules := submodules(part.module), keys.place_of)
+    for name in lost_settings(root, placed, modules):
+        if matcher.selects(path := (*part.path, *name.split("."))):
+            matcher.different(path)
     layers = {placed[each.prefix]: each for each in root.walk() if each.prefix in placed}
     compared: set[int] = set()
 
@@ -54,10 +58,9 @@ def show_as_now(root: Layer, part: Translation, keys: Keys, matcher: Matcher) ->
         fields = _fields_now(layer, module) if layer else {"class": name, "attributes": {"training": mode}}
         for key, config in _configs_of(layer, module, compared):
             _compare(vars(module)[key], config, (*part.path, *place.split(".")[:-1], key), matcher)
+        # A tensor that is no weight follows from the config, which is compared.
         for each in members_of(module).values() if is_librarys(name) else ():
-            if isinstance(
-                each, torch.Tensor
-            ):  # What is no weight follows from the config, which is compared.
+            if isinstance(each, torch.Tensor):
                 matcher.excuse(each)
         below = {key: show(unwrap(each), f"{place}{key}.", mode) for key, each in module.named_children()}
         fields["modules"] = _users_layers(layer, placed) | {key: each for key, each in below.items() if each}
@@ -84,9 +87,7 @@ def _fields_now(layer: Layer, module: nn.Module) -> dict[str, Any]:
     buffers = layer.tensors(persistent=False)
     fields: dict[str, Any] = {
         "attributes": {
-            name: node
-            for name, node in layer.attributes.items()
-            if _counts(name, node, vars(module).get(name), layer)
+            name: node for name, node in layer.attributes.items() if _counts(name, node, module, layer)
         },
         "parameters": {},
         "buffers": {name: each for name, each in buffers.items() if name in members or not layer.is_stock},
@@ -96,15 +97,27 @@ def _fields_now(layer: Layer, module: nn.Module) -> dict[str, Any]:
     return fields
 
 
-def _counts(name: str, node: Node, live: object, layer: Layer) -> bool:
-    """Of a library's layer, only the public settings that it still has in the same form."""
-    if isinstance(live, PretrainedConfig | GenerationConfig) or (name.startswith("_") and live is not None):
+def _counts(name: str, node: Node, module: nn.Module, layer: Layer) -> bool:
+    """The user's own attributes. Of the library's, only the public settings that it still has in the same form."""
+    live = vars(module).get(name)
+    if isinstance(live, PretrainedConfig | GenerationConfig) or name in private.STALE:
+        return False
+    if _is_users(name, module):
+        return True
+    if name.startswith("_") and live is not None:
         return False
     if not layer.is_stock:
         return live is not None or not is_plain(node)
     if isinstance(live, torch.Tensor):
         return has_field(follow(node), "shape")
     return is_plain(node) and live is not None and type(node) is type(live)
+
+
+def _is_users(name: str, module: nn.Module) -> bool:
+    """Whether no code of the library knows it, but the live layer has it or the user's class uses it."""
+    knowing = [cls for cls in (*type(module).__mro__, PreTrainedModel) if name in names_in(cls)]
+    is_stock = any(package_of(module_name(cls)) in ("torch", "transformers") for cls in knowing)
+    return not is_stock and bool(knowing or name in vars(module))
 
 
 def _configs_of(layer: Layer | None, module: nn.Module, compared: set[int]) -> Iterator[tuple[str, Tagged]]:
@@ -161,6 +174,12 @@ def _loaded(live: Any, node: Tagged, matcher: Matcher) -> Any:
         return matcher.load(node)[0]
     except (RebuildError, UntrustedError):
         return None
+
+
+def _can_fill(live: Any, loaded: Any) -> bool:
+    """`AutoTokenizer` may now give a base class, such as BERT's for DistilBERT."""
+    is_backed = isinstance(live, PreTrainedTokenizerFast) and is_librarys(type(loaded))
+    return isinstance(loaded, type(live)) if is_backed else type(loaded) is type(live)
 
 
 def _refill(live: Any, loaded: Any, kept: set[str]) -> None:
