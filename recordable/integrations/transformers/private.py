@@ -140,6 +140,9 @@ FORMER_FIELDS = (
 )
 """What configs once had, although their models had no use for it, or now find it in another field."""
 
+FORMER_BUFFERS = ("bias", "masked_bias", "inv_freq", "embed_positions")
+"""Non-persistent ones that layers no longer have, or have elsewhere."""
+
 POSITIONS = "position_embedding_type"
 """BERT and its kin now always add absolute positions."""
 

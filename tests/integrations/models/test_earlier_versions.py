@@ -296,6 +296,35 @@ def test_the_users_own_attributes_are_still_restored_or_reported(upgraded, tmp_p
     assert set(report.different) == (set() if attributes else {"_seen", "bert/losses"})
 
 
+def test_what_the_user_added_to_a_librarys_layer_is_loaded_and_can_be_restored(upgraded, tmp_path):
+    model = architectures.build("MistralForCausalLM")
+    attention = model.model.layers[0].self_attn
+    del attention.scaling  # So it no longer fits.
+    attention.calls = 3
+    for layer in (attention, attention.q_proj):
+        layer.register_buffer("mask", torch.tensor([1.0, 0.0]), persistent=False)
+    recordable.save(model, tmp_path / "model")
+
+    loaded = recordable.load(tmp_path / "model").model.layers[0].self_attn
+    assert loaded.calls == 3 and loaded.mask.tolist() == loaded.q_proj.mask.tolist() == [1, 0]
+    assert "mask" not in loaded.state_dict()
+    with pytest.warns(UserWarning, match="self_attn/mask"):
+        recordable.restore(new_like(model), tmp_path / "model")
+    with warnings.catch_warnings(action="ignore"):
+        recordable.restore(live := new_like(model), tmp_path / "model", attributes=True)
+    assert live.model.layers[0].self_attn.calls == 3
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_attributes_that_the_library_has_dropped_do_no_harm(saved, name):
+    if (saved.name, name) == ("5.0", "MambaForCausalLM"):
+        pytest.skip("that version forgot to tie its head")
+    state = recordable.load(saved / name)
+    with warnings.catch_warnings(action="ignore"):
+        recordable.restore(live := new_like(state["model"]), saved / name, at="model", attributes=True)
+    assert_gives_the_saved_output(live, state)
+
+
 def test_a_rebuild_names_a_borrowed_layer_and_settings_that_are_gone(upgraded):
     model = architectures.build("MistralForCausalLM")
     model.resize_token_embeddings(70, mean_resizing=False)

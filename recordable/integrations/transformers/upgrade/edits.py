@@ -54,6 +54,18 @@ def parts(layer: Layer, module: nn.Module, importer: Importer) -> list[Node]:
     return [*_carried(layer, module, importer).values(), *_tensors(layer, module).values()]
 
 
+def added(layer: Layer, module: nn.Module, importer: Importer) -> dict[str, Node]:
+    """The stored attributes that the new layer lacks. The user's cannot be told from the library's former ones."""
+    return {
+        name: each for name, each in _carried(layer, module, importer).items() if not hasattr(module, name)
+    }
+
+
+def is_former_buffer(name: str, layer: Layer, module: nn.Module) -> bool:
+    is_gone = name not in members_of(module)
+    return is_gone and layer.package == "transformers" and name in private.FORMER_BUFFERS
+
+
 def carry_over(paired: Sequence[tuple[Layer, nn.Module]], twin: Any, decoder: Decoder) -> list[str]:
     """Give the new layers the mode, hooks and further attributes of the stored ones. Return what still differs."""
     carried = [decoder.decode_fields(_carried(layer, module, decoder.importer)) for layer, module in paired]
@@ -80,7 +92,7 @@ def dropped(
         0,
         *(value for each in configs_in(config) for value in vars(each).values() if type(value) is float),
     ]
-    added = [
+    gone = [
         child
         for layer in layers
         for child in layer.children().values()
@@ -89,7 +101,7 @@ def dropped(
         or (layer.class_name.endswith(".Sequential") and layer.prefix in places)
     ]
     has_moved = any(each.package == "peft" and _last(new) != _last(each.prefix) for new, each in kept.items())
-    return [each.prefix[:-1] for each in added] + ["the names in peft's target_modules"] * has_moved
+    return [each.prefix[:-1] for each in gone] + ["the names in peft's target_modules"] * has_moved
 
 
 def lost_settings(root: Layer, places: Mapping[str, str], modules: Mapping[str, nn.Module]) -> Iterator[str]:
@@ -180,12 +192,13 @@ def _carried(layer: Layer, module: nn.Module, importer: Importer) -> dict[str, N
 
 
 def _tensors(layer: Layer, module: nn.Module) -> dict[str, Node]:
-    """The stored buffers that the constructor computes again, and those that a subclass has added."""
+    """The stored buffers that the constructor computes again, and those that the user has added."""
     buffers = torch_private.non_persistent_buffers(module)
     return {
         name: each
         for name, each in layer.tensors(persistent=False).items()
-        if buffers.get(name) is not None or not (layer.is_stock or hasattr(module, name))
+        if buffers.get(name) is not None
+        or not (hasattr(module, name) or is_former_buffer(name, layer, module))
     }
 
 

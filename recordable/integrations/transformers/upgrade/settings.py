@@ -19,7 +19,7 @@ from recordable.errors import RebuildError, UntrustedError
 from recordable.format.records import Node, Tagged, follow, has_field, is_plain
 from recordable.integrations.transformers import private
 from recordable.integrations.transformers.upgrade.classes import is_librarys, names_in
-from recordable.integrations.transformers.upgrade.edits import lost_settings
+from recordable.integrations.transformers.upgrade.edits import added, is_former_buffer, lost_settings
 from recordable.integrations.transformers.upgrade.keys import Keys
 from recordable.integrations.transformers.upgrade.layers import Layer, members_of, places, submodules
 from recordable.names import full_classname, module_name, package_of
@@ -55,7 +55,8 @@ def show_as_now(root: Layer, part: Translation, keys: Keys, matcher: Matcher) ->
         if layer is None and package_of(name) not in ("torch", "transformers"):
             return None
         mode = layer.attributes.get("training", mode) if layer else mode
-        fields = _fields_now(layer, module) if layer else {"class": name, "attributes": {"training": mode}}
+        new = {"class": name, "attributes": {"training": mode}}
+        fields = _fields_now(layer, module, matcher) if layer else new
         for key, config in _configs_of(layer, module, compared):
             _compare(vars(module)[key], config, (*part.path, *place.split(".")[:-1], key), matcher)
         # A tensor that is no weight follows from the config, which is compared.
@@ -80,18 +81,21 @@ def _users_layers(layer: Layer | None, placed: dict[str, str]) -> dict[str, Node
     }
 
 
-def _fields_now(layer: Layer, module: nn.Module) -> dict[str, Any]:
+def _fields_now(layer: Layer, module: nn.Module, matcher: Matcher) -> dict[str, Any]:
     if not (is_librarys(layer.class_name) or any(map(is_librarys, type(module).__mro__))):
         return {}
-    members = members_of(module)
     buffers = layer.tensors(persistent=False)
     fields: dict[str, Any] = {
         "attributes": {
             name: node for name, node in layer.attributes.items() if _counts(name, node, module, layer)
         },
         "parameters": {},
-        "buffers": {name: each for name, each in buffers.items() if name in members or not layer.is_stock},
+        "buffers": {
+            name: each for name, each in buffers.items() if not is_former_buffer(name, layer, module)
+        },
     }
+    if matcher.scope.attributes:
+        fields["attributes"] |= added(layer, module, matcher.context.importer)
     if layer.is_stock and is_librarys(type(module)):
         fields["class"] = full_classname(torch_private.stored_class(module))
     return fields
