@@ -106,9 +106,9 @@ class Ledger:
     def committed(self, info: StepInfo, save_id: SaveId) -> None:
         step = self._head = Step(self._local.folder, info.step, save_id, info)
         before = self._local = self._local.with_step(step)
-        self.prune()
-        if self._mirror:
+        if self._mirror:  # First, or it would take the pruned step of its last order for a lost one.
             self._mirror.send(Order(self._local, step, may_delete=True))
+        self.prune()
         if self._health_warning:
             warn(self._health_warning)
         self._warn_if_blind(before)

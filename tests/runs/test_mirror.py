@@ -16,6 +16,8 @@ import torch
 from recordable import CorruptError, MismatchError, Run, StorageError
 from recordable.format import layout
 from recordable.runs import follower
+from recordable.runs.copier import Copier
+from recordable.runs.ledger import Ledger
 from stores import locate
 from tests.checkpoint.injection import watched
 from tests.cli.commands import cli, contents, put
@@ -144,6 +146,30 @@ def test_a_copy_whose_last_answer_is_lost_is_still_followed_by_pruning(disk, far
     with recorded(), resumed(disk, mirror=watched(locate(far), lose_the_answer), keep_last=1) as run:
         fill(run, [2])
         until(lambda: folders(far) == [2])
+
+
+def test_a_step_that_is_pruned_before_its_copy_begins_is_no_outage(disk, far, monkeypatch):
+    is_pruned, has_advanced = threading.Event(), threading.Event()
+    prune, advance = Ledger.prune, Copier.advance
+
+    def prune_and_pause(ledger):
+        prune(ledger)
+        if folders(disk) == [2]:
+            is_pruned.set()
+            assert has_advanced.wait(60)
+
+    def advance_late(copier):
+        assert is_pruned.wait(60)
+        try:
+            return advance(copier)
+        finally:
+            has_advanced.set()
+
+    monkeypatch.setattr(Ledger, "prune", prune_and_pause)
+    monkeypatch.setattr(Copier, "advance", advance_late)
+    with recorded() as messages, resumed(disk, mirror=far, keep_last=1) as run:
+        fill(run, [1, 2])
+    assert (messages, folders(far)) == ([], [2])
 
 
 def test_close_raises_until_the_latest_step_is_there(disk, far, link):
