@@ -73,6 +73,11 @@ def test_a_path_alone_is_no_dependency(tmp_path, exp, monkeypatch):
     assert recordable.inspect(exp).external == []
 
 
+def test_neither_is_a_file_that_comes_with_an_installed_library(exp):
+    recordable.save(Images(samples=[pytest.__file__], root=Path(pytest.__file__).parent), exp)
+    assert recordable.inspect(exp).external == []
+
+
 def test_a_run_says_it_once(exp):
     run, state = recordable.Run(exp), {"reader": Reader()}
     with pytest.warns(UserWarning, match="files that reader"):

@@ -7,12 +7,14 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Encoder
 from recordable.paths import show
+from recordable.trust.origins import is_installed
 
 _URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|hf)://")
 _NAMES_A_FOLDER = re.compile(r"(root|dir|directory|folder|path)s?$", re.IGNORECASE)
@@ -63,8 +65,13 @@ def _texts(node: Fields, most: int) -> Iterator[tuple[str, str]]:
 
 
 def _is_file(text: str) -> bool:
-    return ("." in text or os.sep in text) and os.path.isfile(text)
+    return ("." in text or os.sep in text) and os.path.isfile(text) and _is_users(text)
 
 
 def _is_folder_or_url(key: str, text: str) -> bool:
-    return bool(_URL.match(text) or (_NAMES_A_FOLDER.search(key) and os.path.isdir(text)))
+    return bool(_URL.match(text) or (_NAMES_A_FOLDER.search(key) and os.path.isdir(text) and _is_users(text)))
+
+
+def _is_users(path: str) -> bool:
+    """What comes with a library, such as the XML of gymnasium's robots, is installed again with it."""
+    return not is_installed(Path(path).resolve())
