@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -37,12 +37,18 @@ def add_upgrader(package: str, upgrader: Upgrader) -> None:
 
 def upgrades_for(needs: Requirements, decoder: Decoder) -> dict[int, Upgrade]:
     """Ask the plugin of each package that is newer now. Where the versions are equal, no node is looked at."""
-    upgraders = []
-    for package in sorted(needs.packages):
-        with suppress(ImportError):  # The check that follows says what to install.
-            if earlier_version(package, decoder.context) and load_plugin(package) and package in _upgraders:
-                upgraders.append(_upgraders[package])
+    upgraders = [_upgraders[package] for package in upgraded_among(needs.packages, decoder.context)]
     return {key: each for upgrader in upgraders for key, each in upgrader(needs.named, decoder).items()}
+
+
+def upgraded_among(packages: Iterable[str], context: LoadContext) -> list[str]:
+    """Those that are newer now, and whose models are known to change with the version."""
+    found = []
+    for package in sorted(packages):
+        with suppress(ImportError):  # Whatever needs the package says what to install.
+            if earlier_version(package, context) and load_plugin(package) and package in _upgraders:
+                found.append(package)
+    return found
 
 
 def earlier_version(package: str, context: LoadContext) -> tuple[int, ...] | None:

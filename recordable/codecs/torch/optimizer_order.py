@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from recordable.engine.codec import Matcher
+from recordable.engine.upgrades import upgraded_among
 from recordable.paths import TreePath
 
 _BY_POSITION = (
     "The optimizer's state has no names, so it is restored by position, and the model's weights were renamed. "
     "That is right only if the version of the model's library that saved it had them in the same order."
+)
+_WITHOUT_ITS_MODEL = (
+    "The optimizer's state is restored by position, but it was saved with an earlier version of {}, which may have "
+    "had the weights in another order. Restore the model in the same call, so that the state follows each weight."
 )
 
 
@@ -60,9 +66,19 @@ def pair_slots(live: list[Slot], stored: list[Slot], matcher: Matcher) -> dict[S
         )
         if len(ours) == len(theirs):
             pairs.update(zip(ours, theirs, strict=True))
-            if any(id(each.parameter) in matcher.moved for each in ours):
-                matcher.context.warn_once("order", _BY_POSITION)
+            _warn_of_another_order(ours, theirs, matcher)
     return pairs
+
+
+def _warn_of_another_order(ours: list[Slot], theirs: list[Slot], matcher: Matcher) -> None:
+    """Shapes do not show that two weights have changed places, if they are alike."""
+    context = matcher.context
+    if any(id(each.parameter) in matcher.moved for each in ours):
+        context.warn_once("order", _BY_POSITION)
+    elif any(each.parameter is not None for each in theirs):
+        imported = (name for name in context.packages if name in sys.modules)  # As a live model's library is.
+        if upgraded := upgraded_among(imported, context):
+            context.warn_once("order", _WITHOUT_ITS_MODEL.format(" and ".join(upgraded)))
 
 
 def _by_unique_name(named: Iterable[tuple[str | None, Slot]]) -> dict[str, Slot]:

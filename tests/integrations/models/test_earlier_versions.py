@@ -296,6 +296,21 @@ def test_the_users_own_attributes_are_still_restored_or_reported(upgraded, tmp_p
     assert set(report.different) == (set() if attributes else {"_seen", "bert/losses"})
 
 
+def test_an_optimizer_without_its_model_warns_that_it_goes_by_position(request, tmp_path):
+    def make():
+        model = architectures.build("BertForMaskedLM")
+        by_position, by_name = map(torch.optim.AdamW, (model.parameters(), model.named_parameters()))
+        return {"model": model, "by_position": by_position, "by_name": by_name}
+
+    recordable.save(make(), folder := tmp_path / "state")
+    recordable.restore(make()["by_position"], folder, at="by_position")
+    request.getfixturevalue("upgraded")
+    recordable.restore(make(), folder)
+    recordable.restore(make()["by_name"], folder, at="by_name")
+    with pytest.warns(UserWarning, match="by position.*earlier version of transformers"):
+        recordable.restore(make()["by_position"], folder, at="by_position")
+
+
 def test_what_the_user_added_to_a_librarys_layer_is_loaded_and_can_be_restored(upgraded, tmp_path):
     model = architectures.build("MistralForCausalLM")
     attention = model.model.layers[0].self_attn
