@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from recordable.codecs.python.registered import register
     from recordable.data.loader import ResumableLoader
     from recordable.data.rng import RngState
+    from recordable.distributed.per_rank import PerRank
     from recordable.engine.report import RestoreReport
     from recordable.errors import (
         CorruptError,
@@ -56,6 +57,7 @@ _MODULES = {
     "api.restore": ("restore",),
     "api.save": ("dump", "dumps", "save"),
     "codecs.python.registered": ("register",),
+    "distributed.per_rank": ("PerRank",),
     "engine.report": ("RestoreReport",),
     "errors": (
         "CorruptError",
@@ -95,6 +97,7 @@ __all__ = [
     "MismatchError",
     "NoneRecordable",
     "NotFoundError",
+    "PerRank",
     "RebuildError",
     "Recordable",
     "RecordableError",

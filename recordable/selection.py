@@ -34,6 +34,8 @@ class Selection:
         self.selectors = [each for each in (*(only or ()), *exclude) if isinstance(each, Selector)]
         self.is_everything = only is None and not exclude
         self.matched: set[Selector] = set()
+        self.is_shared = False
+        """Whether other ranks restore too, for any of which a selector may be meant."""
 
     @classmethod
     def parse(cls, only: Iterable[PathSpec] | None, exclude: Iterable[PathSpec] | None) -> Self:
@@ -51,21 +53,27 @@ class Selection:
         self.matched.update(selector for selector in self.selectors if selector.covers(path))
         return any(each.covers(path) for each in self.exclude)
 
-    def check_all_matched(self) -> None:
+    def idle(self) -> list[Selector]:
         excluding = [each for each in self.exclude if each in self.matched or isinstance(each, _Paths)]
-        idle = [
+        return [
             selector
             for selector in self.selectors
             if selector not in self.matched
             and not any(other.covers((selector.pattern or selector).parts) for other in excluding)
         ]
-        if idle:
-            listed = ", ".join(repr(str(selector)) for selector in idle)
-            raise NotFoundError(
-                f"{listed} matches nothing that can be restored by itself.",
-                path=str(idle[0]),
-                remedy="Paths start below `at` and join keys with slashes, as in 'encoder/layers/0'.",
-            )
+
+    def check_all_matched(self) -> None:
+        if not self.is_shared:
+            refuse_idle(list(map(str, self.idle())))
+
+
+def refuse_idle(selectors: Sequence[str]) -> None:
+    if selectors:
+        raise NotFoundError(
+            f"{', '.join(map(repr, selectors))} matches nothing that can be restored by itself.",
+            path=selectors[0],
+            remedy="Paths start below `at` and join keys with slashes, as in 'encoder/layers/0'.",
+        )
 
 
 class Survey(Selection):
@@ -95,4 +103,6 @@ class Survey(Selection):
             return _Paths(hits) if hits else picker
 
         only, exclude = self._given.only, self._given.exclude
-        return Selection(only and list(map(meaning, only)), list(map(meaning, exclude)))
+        result = Selection(only and list(map(meaning, only)), list(map(meaning, exclude)))
+        result.is_shared = self._given.is_shared
+        return result

@@ -16,8 +16,9 @@ from recordable.engine.decoder import TreeDecoder
 from recordable.engine.live import descend
 from recordable.engine.memory import uncollected
 from recordable.errors import NotFoundError
+from recordable.format.holders import Holders
 from recordable.format.records import Tagged, container_base, has_field
-from recordable.logs import warn
+from recordable.logs import listed, warn
 from recordable.paths import PathSpec, Selector, show
 from recordable.settings import Aliases, Device, Options, Where, check_switches, passed_on, resolve
 from stores import locate
@@ -33,6 +34,8 @@ def rebuild(context: LoadContext, at: Selector | None = None, only: Sequence[Sel
         node, depth = checkpoint.find(at, TreeDecoder(context).load)
     is_inside = at is not None and depth < len(at.parts)
     is_whole = at is None and only is None
+    start = at.parts if at else ()
+    selected = [Selector((*start, *each.parts), exact=False) for each in only or [Selector((), exact=False)]]
     if only is not None:
         is_closed = is_inside or (isinstance(node, Tagged) and container_base(node) != "dict")
         if not is_closed or has_field(node, "modules"):
@@ -43,9 +46,22 @@ def rebuild(context: LoadContext, at: Selector | None = None, only: Sequence[Sel
         checkpoint.check_the_rest()
     if context.outer is None and (message := context.about_changed_code()):
         context.warn_once("changed code", message)
+    _warn_of_first_ranks(context, selected)
     if at is not None:
         obj = descend(obj, at, depth)
     return obj if only is None else narrow_loaded(obj, only)
+
+
+def _warn_of_first_ranks(context: LoadContext, selected: Sequence[Selector]) -> None:
+    """A model that is put together from stages has one class, and one value of a flag such as `is_last`."""
+    holders = Holders.of(context.checkpoint.records) if context.checkpoint.is_top else None
+    mixed = [] if holders is None else [(each.path, each.path) for each in holders.attributes]
+    mixed += [] if holders is None else [(each.path, f"the class of {each.path}") for each in holders.modules]
+    if names := [name for path, name in mixed if any(each.covers(tuple(path.split("/"))) for each in selected)]:
+        warn(
+            f"The ranks that saved this differed in {listed(names)}, and the first rank's is loaded. Check that it "
+            "suits the whole, or build the whole yourself and `restore` it."
+        )
 
 
 @dataclass(frozen=True)

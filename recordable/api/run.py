@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 from recordable.api.as_built import AsBuilt
 from recordable.api.forewarning import Forewarnings
 from recordable.api.notice import notice
-from recordable.api.restore import RestoreRequest
+from recordable.api.prepare import RestoreRequest
 from recordable.api.run_reader import load_step, restore_step
 from recordable.api.run_writer import RunWriter
 from recordable.check import hooks

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from recordable.api.load import load
-from recordable.api.restore import RestoreRequest, restore_from
+from recordable.api.prepare import RestoreRequest
+from recordable.api.restore import restore_from
 from recordable.distributed.collective import Collective
 from recordable.engine.report import Outcome
 from recordable.errors import CorruptError, NotFoundError, StorageError, problem_of, storage_errors

@@ -109,9 +109,10 @@ class PendingSave:
         self._summary = ""
         with self._guarded():
             encoded = collective.on_all(encode, content, self.context)
+            is_alone = not collective.is_collective
+            plan, records = (pack(encoded), encoded.records()) if is_alone else partition(encoded, collective)
             if earlier:  # Before anything is lost, so that a program may turn the warning into an error.
-                warn_of_dropped_records(folder, earlier, encoded.records())
-            plan = partition(encoded, collective) if collective.is_collective else pack(encoded)
+                collective.on_rank0(warn_of_dropped_records, folder, earlier, records)
             plan = collective.on_all(lambda: stamp(plan, self.context) if self._is_rank0 else plan)
             if snapshots:
                 plan, self.snapshot = collective.on_all(snapshots.take, plan)

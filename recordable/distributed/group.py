@@ -40,6 +40,21 @@ class _Failure(NamedTuple):
         return cls(rank, kind, problem_of(error), fields)
 
 
+def _new_group(world: Any, timeout: float) -> Any:
+    """A new group would be bound to the job's device, and gloo serves no accelerator but CUDA."""
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+    except RuntimeError as error:
+        raise StorageError(
+            f"Cannot start the gloo group over which the ranks save and restore: {error}.",
+            remedy=f"Every rank has to make this call within {timeout:g} s (RECORDABLE_TIMEOUT), and reach the "
+            "others over the network interface in GLOO_SOCKET_IFNAME.",
+        ) from None
+    finally:
+        world.bound_device_id = device
+
+
 class ProcessGroup(Collective):
     is_collective = True
 
@@ -47,9 +62,7 @@ class ProcessGroup(Collective):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.world = dist.group.WORLD
         self._timeout = float(os.environ.get("RECORDABLE_TIMEOUT", _DEFAULT_TIMEOUT))
-        self._group: Any = None
-        with self._talking(is_connected=False):
-            self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self._timeout))
+        self._group: Any = _new_group(self.world, self._timeout)
 
     @property
     def is_usable(self) -> bool:
@@ -121,9 +134,9 @@ class ProcessGroup(Collective):
             del group, backend
 
     @contextmanager
-    def _talking(self, *, is_connected: bool = True) -> Iterator[None]:
+    def _talking(self) -> Iterator[None]:
         try:
-            if is_connected and self._group is None:
+            if self._group is None:
                 raise RuntimeError("an earlier call lost contact")
             yield
         except RuntimeError as error:

@@ -1,49 +1,110 @@
-"""What each rank has its own of: random generators, and positions in the data.
+"""What each rank has its own of: random generators, positions in the data, and whatever is in a `PerRank`.
 
-The ordinary tree holds rank 0's, so the checkpoint opens like any other. A list under `ranks/` holds
-each rank's, in one order; rank 0's list refers into the tree, and so says where each of them belongs.
+The ordinary tree holds the first rank's, so the checkpoint opens like any other. A list under `ranks/` holds each
+rank's, in one order; rank 0's list refers into the tree, and so says where each of them belongs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Generic, TypeVar
 
 from recordable.codecs.python.generators import GeneratorCodec
+from recordable.codecs.python.objects import ObjectCodec
 from recordable.codecs.python.stateful import StateOnlyCodec
-from recordable.engine.codec import has_state_dict
-from recordable.engine.registry import codec_for, codec_named
+from recordable.engine.codec import Folder, Matcher, has_state_dict
+from recordable.engine.plan import Value
+from recordable.engine.registry import codec_for, codec_named, route
 from recordable.format import layout
-from recordable.format.records import Node, Records, Tagged, entries, follow
+from recordable.format.records import Node, Records, Tagged, entries, follow, has_tag, stored_in
+from recordable.paths import TreePath
 
+T = TypeVar("T")
+
+PER_RANK = "recordable.PerRank"
 _READERS = ("DataLoader", "DataLoaderShard", "IterableDataset", "Sampler")
+
+
+class PerRank(Generic[T]):
+    """Marks an entry that each rank has its own of, such as a replay buffer or a count of its own tokens.
+
+    With `distributed=True` every rank's value is stored, and each gets its own back. `load` gives rank 0's. At
+    another world size a new rank keeps its live value, and the restore warns.
+
+    Args:
+        value: Anything that `save` takes, except sharded tensors. It is in `.value`. A number or a string is
+            replaced there, so read it from there after a restore.
+
+    Example:
+        >>> recordable.save({"tokens": recordable.PerRank(512)}, "exp")
+        >>> tokens = recordable.PerRank(0)
+        >>> report = recordable.restore({"tokens": tokens}, "exp")
+        >>> tokens.value
+        512
+    """
+
+    __module__ = "recordable"
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"PerRank({self.value!r})"
+
+
+class PerRankCodec(ObjectCodec):
+    types = (PerRank,)
+
+    def folder(self, obj: object) -> Folder:
+        return Folder.AS_ENTRY
+
+    def match(self, live: PerRank[object], node: Node, path: TreePath, matcher: Matcher) -> Value:
+        if has_tag(node, self.tag) and matcher.means(node["class"], type(live)):
+            return super().match(live, node, path, matcher)
+        name = "/".join(map(str, path))
+        problem = f"stored without `PerRank`; to give every rank that value, pass rename={{{name!r}: '{name}/value'}}"
+        return matcher.mismatch(live, path, problem)
+
+
+route(PerRankCodec())
 
 
 def is_per_rank(obj: object) -> bool:
     has_position = has_state_dict(obj) and any(base.__name__ in _READERS for base in type(obj).__mro__)
-    return has_position or isinstance(codec_for(type(obj)), GeneratorCodec | StateOnlyCodec)
+    return has_position or isinstance(codec_for(type(obj)), GeneratorCodec | StateOnlyCodec | PerRankCodec)
 
 
-def select_rank(records: Records, rank: int, known_generators: Iterable[Node]) -> list[Tagged]:
-    """Put this rank's values in the tree in place of rank 0's, and return the nodes that are generators.
+def select_rank(records: Records, rank: int, known: Iterable[Node]) -> list[Tagged]:
+    """Put this rank's values in the tree in place of the first rank's. Return the generators and the `PerRank`s.
 
-    A rank that is new keeps its live generators, since a copy of another's would repeat that one's draws.
+    A rank that is new keeps its live ones of those, since a copy of another's generator would repeat its draws.
+    `known` are those of a checkpoint that one process saved, which has no lists.
     """
     lists = layout.rank_records(records)
-    in_tree = _nodes(records, lists[0]) if lists else []
-    generators = [
-        node for node in (*in_tree, *known_generators) if isinstance(node, Tagged) and _is_generator(node)
-    ]
-    if 0 < rank < len(lists):
-        for node, own in zip(in_tree, _nodes(records, lists[rank]), strict=True):
+    in_tree = _nodes(records, lists[0]) if lists else list(known)
+    is_new = rank >= max(len(lists), 1)
+    owns = _nodes(records, lists[rank]) if 0 < rank < len(lists) else [None] * len(in_tree)
+    found = [node for node in in_tree if isinstance(node, Tagged) and (_is_generator(node) or is_marked(node))]
+    for node, own in zip(in_tree, owns, strict=True) if rank else ():
+        if isinstance(node, Tagged) and isinstance(own, Tagged):
             node.replace_with(own)
-    elif rank > 0:
-        for node in generators:
+        elif isinstance(node, Tagged) and is_marked(node):  # With no value, so that the live one is reported.
+            node.replace_with(node.with_fields(attributes={}))
+        elif isinstance(node, Tagged) and is_new and _is_generator(node):
             node.replace_with(Tagged("gap", {"path": [], "reason": "this rank is new"}, node.record))
-    return generators
+    return found
 
 
-def _nodes(records: Records, path: str) -> list[Tagged]:
-    return [node for _, item in entries(records[path].root) if isinstance(node := follow(item), Tagged)]
+def marked_in(root: Node) -> list[Tagged]:
+    return list(filter(is_marked, stored_in(root)))
+
+
+def is_marked(node: Tagged) -> bool:
+    return node.class_name == PER_RANK
+
+
+def _nodes(records: Records, path: str) -> list[Node]:
+    return [follow(item) for _, item in entries(records[path].root)]
 
 
 def _is_generator(node: Tagged) -> bool:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import posixpath
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from recordable.checkpoint.plan import File, Part
 from recordable.format import layout, strict_json
-from recordable.format.arrays import reach
+from recordable.format.arrays import Box, reach
 from recordable.format.manifest import FORMAT
+from recordable.format.tags import Kind, declaration
 from recordable.paths import TreePath
 
 Fields: TypeAlias = dict[str, Any]
@@ -39,6 +41,30 @@ def replace_node(node: Fields, other: Fields) -> None:
     """Change a node in place, since other records may refer to it."""
     node.clear()
     node.update(other)
+
+
+def places_in(node: Any) -> list[Any]:
+    """The keys or positions under which a compound node holds other nodes, rather than facts about itself."""
+    if isinstance(node, list):
+        return list(range(len(node)))
+    if "$" not in node:
+        return list(node)
+    declared = declaration(node["$"])
+    has_own_fields = declared.kind is Kind.OPAQUE  # An integration's codec may add some.
+    return [n for n in node if n in declared.content or (has_own_fields and n not in ("$", *declared.fields))]
+
+
+def nodes_in(root: Any) -> Iterator[Any]:
+    """Yield the compound nodes at or below one, without following links."""
+    stack = [root] if isinstance(root, dict | list) else []
+    while stack:
+        yield (node := stack.pop())
+        held = node if isinstance(node, list) else map(node.get, places_in(node))
+        stack += [each for each in held if isinstance(each, (dict, list))]
+
+
+class Attached(str):
+    """In a node, the name of a file of its record. If the node moves to another record, the file goes with it."""
 
 
 class Mark:
@@ -69,6 +95,8 @@ class RecordBuilder:
     """Fields of the root node that go in a JSON file of their own."""
     tensor_stem: str = "tensors"
     tensor_files: dict[str, int] = field(default_factory=dict)
+    is_entered: bool = False
+    """Whether another record mentions a node inside this one."""
     _ids: dict[int, int] = field(default_factory=dict)
     _shared: list[Any] = field(default_factory=list)
     _relative: dict[str, str] = field(default_factory=dict)
@@ -82,6 +110,28 @@ class RecordBuilder:
             self._relative[path] = posixpath.relpath(f"/{path}", f"/{posixpath.dirname(self.file)}")
         return self._relative[path]
 
+    def resolve(self, relative: str) -> str:
+        return posixpath.normpath(posixpath.join(posixpath.dirname(self.file), relative))
+
+    @property
+    def linked(self) -> Set[str]:
+        """The files that it points to."""
+        return self._relative.keys()
+
+    def mentioned(self, number: int) -> Any:
+        return self._shared[number]
+
+    def portable(self) -> RecordBuilder:
+        """Return its nodes in a form that can be pickled, for another rank to read."""
+        place = tuple(key if type(key) in (str, int) else layout.folder_name(key) for key in self.place)
+        return dataclasses.replace(self, place=place, files=[], _ids={}, _relative={})
+
+    def moved_to(self, folder: str) -> RecordBuilder:
+        """Return a record with the same root. Its links have to be made again, and its files added."""
+        file = folder + self.file.removeprefix(self.folder)
+        fresh: dict[str, Any] = {"files": [], "empty_folders": [], "_ids": {}, "_shared": [], "_relative": {}}
+        return dataclasses.replace(self, folder=folder, file=file, **fresh)
+
     def tensor_file(self, path: str) -> int:
         return self.tensor_files.setdefault(path, len(self.tensor_files))
 
@@ -91,6 +141,7 @@ class RecordBuilder:
         if owner is not self:
             reference["record"] = self.relative(owner.file)
         if node is not owner.root:
+            owner.is_entered |= owner is not self
             if id(node) not in owner._ids:
                 owner._ids[id(node)] = len(owner._ids)
                 owner._shared.append(node)
@@ -126,6 +177,16 @@ class RecordBuilder:
         return {"$": "list", "$id": self._ids[id(node)], "items": items} if id(node) in self._ids else items
 
 
+class Shard(NamedTuple):
+    """One rank's part of a tensor."""
+
+    box: Box
+    mesh: int
+    """The same number on all the ranks whose shards add up to the tensor."""
+    memory: Hashable
+    """Equal for two tensors over the same shards."""
+
+
 @dataclass(slots=True, eq=False)
 class Array:
     """A tensor, a NumPy array or any other typed run of bytes that a node needs stored."""
@@ -152,8 +213,7 @@ class Array:
 
     placed: tuple[str, int] = ("", 0)
     """The file and the offset that it was given, if it shares no memory."""
-    starts: Sequence[int] | None = None
-    """If it is one rank's shard of a tensor, where in the whole it begins."""
+    shard: Shard | None = None
 
     def bounds(self) -> tuple[int, int]:
         if self.strides is None:

@@ -13,6 +13,7 @@ from recordable.checkpoint import folders
 from recordable.checkpoint.plan import File, Part
 from recordable.engine.builder import (
     Array,
+    Attached,
     Fields,
     FolderNames,
     Mark,
@@ -133,8 +134,6 @@ class TreeEncoder:
         """By the id of their node."""
         self.submodules: set[int] = set()
         """Ids of modules whose weights an enclosing module's `state_dict` covers."""
-        self.places: dict[int, TreePath] = {}
-        """Where the objects are that ranks have their own of, and must tell each other about."""
         self._builder = RecordBuilder("", "", ())
         self.path: list[Hashable] = list(nested_at or ())
         self._gaps = _Gaps()
@@ -142,13 +141,13 @@ class TreeEncoder:
         self.builders: list[RecordBuilder] = []
         self._waiting: list[_Waiting] = []
         self._at_the_end: list[tuple[Callable[..., None], object, Fields, RecordBuilder, TreePath]] = []
-        self._folders = FolderNames()
+        self.folders = FolderNames()
         self._depth = 0
         self._unbuilt: set[int] = set()
 
     def add_root(self, obj: object, *, folder: str = "", codec: Codec | None = None) -> RecordBuilder:
         obj = codec_for(type(obj)).unwrap(obj)
-        return self._reserve(obj, codec or codec_for(type(obj)), folder and self._folders.fresh("", folder))
+        return self._reserve(obj, codec or codec_for(type(obj)), folder and self.folders.fresh("", folder))
 
     def walk(self) -> None:
         """Encode the roots, and all that they hold."""
@@ -195,7 +194,7 @@ class TreeEncoder:
             return self.encode_here(inner)
         if (folder := codec.folder(value)) is not Folder.NEVER and self._deserves(folder):
             keys = tuple(self.path[len(self._builder.place) :])
-            builder = self._reserve(value, codec, self._folders.below(self._builder.folder, keys))
+            builder = self._reserve(value, codec, self.folders.below(self._builder.folder, keys))
             if folder is Folder.AS_TOP_ENTRY:  # In its turn, so that later entries refer to it.
                 self._encode_inner_record(self._waiting.pop())
             return {"$": "record", "record": self._builder.relative(builder.file)}
@@ -264,8 +263,7 @@ class TreeEncoder:
         self._at_the_end.append((encode, obj, node, self._builder, tuple(self.path)))
 
     def note_place(self, obj: object) -> None:
-        """Remember the path of something that each rank has its own of."""
-        self.places[id(obj)] = tuple(self.path)
+        pass
 
     def _array_name(self) -> str:
         return ".".join(map(str, self.path[len(self._builder.place) :]))
@@ -319,13 +317,13 @@ class TreeEncoder:
         """Add a file to the current record, and return its name there. The data must not change."""
         name = self._reserve_file(name)
         self._builder.files.append(File.of(self._builder.path_of(name), data))
-        return name
+        return Attached(name)
 
     def _reserve_file(self, name: str) -> str:
         """A name in the current record's folder that nothing else has: `name` itself if possible."""
         if layout.is_record(name) or name.startswith(f"{self._builder.tensor_stem}-0"):
             name += "~"
-        return self._folders.fresh(self._builder.folder, name).removeprefix(self._builder.path_of(""))
+        return self.folders.fresh(self._builder.folder, name).removeprefix(self._builder.path_of(""))
 
     def tie(self, node: Fields, obj: object, state: Callable[[], Hashable]) -> None:
         """In a nested save, number an object that other parts of the checkpoint may hold too.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +15,7 @@ from recordable.format.dtypes import itemsize as itemsize_of
 Target: TypeAlias = tuple[int, memoryview]
 """An offset in a file, and the memory for the bytes from there on."""
 
-PLACEMENT_FIELDS = frozenset(("at", "span", "chunks"))
+PLACEMENT_FIELDS = frozenset(("at", "span", "chunks", "shared"))
 """They say where an array's bytes are, which is no part of its value."""
 
 ARRAY_FIELDS = PLACEMENT_FIELDS | {"strides"}
@@ -85,7 +86,8 @@ class StoredArray:
         nbytes = math.prod(shape := _naturals(shape)) * itemsize
         if "chunks" in fields:
             chunks = _parse_chunks(fields["chunks"], shape, itemsize, paths, files)
-            return cls(dtype, shape, chunks, None, None, itemsize, nbytes)
+            shared = Span(*chunks[0][:2], nbytes) if chunks and fields.get("shared") else None
+            return cls(dtype, shape, chunks, shared, None, itemsize, nbytes)
         index, offset = _naturals(fields["at"], 2)
         if index >= len(paths):
             raise ValueError("an array is in no tensor file")
@@ -114,6 +116,8 @@ class StoredArray:
 
     def storage(self) -> StoredArray:
         """Return the bytes that a view is of, as an array."""
+        if self.chunks[0].box:
+            return dataclasses.replace(self, view=None)
         file, offset, nbytes = self.view or Span(*self.chunks[0][:2], self.nbytes)
         return StoredArray("uint8", [nbytes], [Chunk(file, offset)], None, None, 1, nbytes)
 
@@ -192,13 +196,13 @@ def check_claims(arrays: Iterable[StoredArray], files: Readable) -> set[str]:
     claimed: dict[str, int] = defaultdict(int)
     spans: set[Span] = set()
     for array in arrays:
+        if array.view in spans:
+            continue
         if array.view:
             spans.add(array.view)
-            continue
+            array = array.storage()
         for file, _, box in array.chunks:
             claimed[file] += array.nbytes if box is None else math.prod(box.sizes) * array.itemsize
-    for file, _, nbytes in spans:
-        claimed[file] += nbytes
     for file, total in claimed.items():
         if total > files.size(file):
             raise damaged(files.describe(file), "is malformed (its records claim more bytes than it has)")
@@ -220,9 +224,28 @@ def place(
         fields["span"] = list(span)
 
 
-def place_chunks(fields: dict[str, Any], chunks: Iterable[tuple[int, int, Box]]) -> None:
-    """The same for an array of which several ranks each write a box."""
+class Placement(NamedTuple):
+    """What `place` has written into a node, on its way to another rank's node for the same array."""
+
+    path: str
+    offset: int
+    strides: Sequence[int] | None
+    span: tuple[int, int] | None
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any], paths: Sequence[str]) -> Placement:
+        file, offset = fields["at"]
+        return cls(paths[file], offset, fields.get("strides"), fields.get("span"))
+
+    def put_in(self, fields: dict[str, Any], file: int) -> None:
+        place(fields, file, self.offset, self.strides, self.span)
+
+
+def place_chunks(fields: dict[str, Any], chunks: Iterable[tuple[int, int, Box]], *, are_shared: bool) -> None:
+    """Like `place`, for an array of which several ranks each write a box."""
     fields["chunks"] = [(file, offset, *box) for file, offset, box in chunks]
+    if are_shared:
+        fields["shared"] = True
 
 
 def reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
@@ -260,7 +283,7 @@ def _parse_chunks(
     chunks, total = [], 0
     for index, offset, starts, sizes in listed:
         _naturals([index, offset])
-        box = Box(_naturals(starts, len(shape)), _naturals(sizes, len(shape)))
+        box = Box(tuple(_naturals(starts, len(shape))), tuple(_naturals(sizes, len(shape))))
         total += (count := math.prod(sizes))
         if index >= len(paths) or offset + count * itemsize > files.size(paths[index]):
             raise ValueError("a chunk ends after its file does")

@@ -22,6 +22,9 @@ RECORD_SUFFIX = "." + RECORD
 GENERATORS = "generators"
 """The folder of the global RNG state, in a run's step."""
 
+HOLDERS = f"ranks/holders/builtins.list/{RECORD}"
+"""After a save by ranks that held different things, the record that says which held what."""
+
 CODE = "recordable.code"
 """The folder of the stored source. The dot keeps any import from reaching it."""
 
@@ -107,10 +110,13 @@ def rank_folder(rank: int) -> str:
     return f"ranks/{rank:06d}"
 
 
+def rank_record(rank: int) -> str:
+    return f"{rank_folder(rank)}/builtins.list/{RECORD}"
+
+
 def rank_records(paths: Container[str]) -> list[str]:
     """One for each rank that took part in a save; none if a single process made it."""
-    records = (f"{rank_folder(rank)}/builtins.list/{RECORD}" for rank in itertools.count())
-    return list(itertools.takewhile(paths.__contains__, records))
+    return list(itertools.takewhile(paths.__contains__, map(rank_record, itertools.count())))
 
 
 def folder_name(key: Hashable, longest: int = 64) -> str:

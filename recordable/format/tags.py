@@ -211,7 +211,10 @@ _declare("numpy.seed_sequence", Kind.VALUE, value=_PART)
 _declare("numpy.generator", Kind.OBJECT, bits=_PART)
 
 # PyTorch.
-_declare("torch.tensor torch.subclass torch.sharded", Kind.TENSOR, _TENSOR, _ELEMENTS)
+SHARED_SHARDS = "torch.shared_shards"
+"""A `torch.sharded` whose chunks another has too, which release 1.0 would take for damage."""
+SHARDED = ("torch.sharded", SHARED_SHARDS)
+_declare(" ".join(("torch.tensor", "torch.subclass", *SHARDED)), Kind.TENSOR, _TENSOR, _ELEMENTS)
 _declare("torch.meta torch.quantized", Kind.TENSOR, _ASSEMBLED)
 _declare("torch.sparse", Kind.TENSOR, _ASSEMBLED, layout=_TEXT)
 _declare("torch.wrapper", Kind.TENSOR, _ASSEMBLED, _CLASS, stride=_SHAPE, context=_PART)

@@ -26,7 +26,7 @@ from recordable.format.records import (
     has_tag,
     is_plain,
 )
-from recordable.format.tags import UNKNOWN, Kind, Role
+from recordable.format.tags import SHARDED, UNKNOWN, Kind, Role
 from recordable.outline.items import Item, Label, Sort
 from recordable.outline.literals import literal
 from recordable.paths import TreePath, show
@@ -181,7 +181,7 @@ class _Builder:
 
     def _fill_tensor(self, item: Item, node: Tagged) -> None:
         # How a tensor was shared out among ranks is no part of its value.
-        item.sort, item.text = Sort.TENSOR, "torch.tensor" if node.tag == "torch.sharded" else node.tag
+        item.sort, item.text = Sort.TENSOR, "torch.tensor" if node.tag in SHARDED else node.tag
         if stored := node.array:
             self._used.update(chunk.file for chunk in stored.chunks)
             if stored.view is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from recordable.codecs.torch.metadata import without_flags
 from recordable.format.records import Node, Tagged, entries, follow, walk
-from recordable.format.tags import TAGS, Kind, Role
+from recordable.format.tags import SHARDED, TAGS, Kind, Role
 from recordable.plain import configs, folders, weights
 
 _VALUES = {
@@ -17,7 +17,7 @@ _VALUES = {
 
 _AS_STORED = {"list", "tuple", "dict", "attachment", "numpy.array", "numpy.objects", "torch.packed"}
 _TENSORS = {
-    *("torch.tensor", "torch.subclass", "torch.sharded", "torch.meta"),
+    *("torch.tensor", "torch.subclass", *SHARDED, "torch.meta"),
     *("torch.lazy", "torch.sparse", "torch.quantized", "torch.nested"),
 }
 """Those that torch can put together alone."""

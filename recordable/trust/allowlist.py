@@ -65,7 +65,7 @@ allow("_operator", "add|sub|mul|matmul|truediv|floordiv|mod|pow|neg|abs|lt|le|eq
 allow(
     "recordable",
     "(None|Dict|HoconConfig|ConfigFile)?Recordable|Recordable(Mapping|TorchModule|TorchModuleMapping)",
-    "ResumableLoader|RngState",
+    "ResumableLoader|RngState|PerRank",
 )
 
 # torch's classes are here so that they are known without importing torch. Its functions come with its codecs.

@@ -52,3 +52,8 @@ def on_ranks(size, function, *arguments):
     failures = [f"Rank {rank}: {failure}" for rank, (_, failure) in enumerate(outcomes) if failure]
     assert not failures, "\n".join(failures)
     return [result for result, _ in outcomes]
+
+
+def on(size, function, *arguments):
+    """Size 0 is this process, which has no process group."""
+    return on_ranks(size, function, *arguments) if size else [function(*arguments)]

@@ -47,7 +47,10 @@ def save_and_restore_own(where):
 
 
 def test_each_rank_gets_its_own_generators_and_stream_and_other_differing_state_is_warned_of(tmp_path):
-    warning = "Only rank 0's cursor is stored, although other ranks have other values."
+    warning = (
+        "Only rank 0's cursor is stored, although other ranks have other values. "
+        "To store each rank's own, wrap it in `recordable.PerRank`."
+    )
     expected = [([True, True], 0, [warning]), ([True, True], 1, [])]
     assert on_ranks(2, save_and_restore_own, tmp_path) == expected
 

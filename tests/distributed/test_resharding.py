@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 import recordable
 from stores.local import LocalStore
 from tests.distributed import job
-from tests.distributed.launch import on_ranks
+from tests.distributed.launch import on, on_ranks
 from tests.distributed.old_torch import HAS_FSDP_ON_CPU
 
 
@@ -30,11 +30,6 @@ def restore_and_train(layout, where, options=None):
     restored = job.contents(state)
     job.train(state)
     return restored
-
-
-def on(size, function, *arguments):
-    """Size 0 is this process, which has no process group."""
-    return on_ranks(size, function, *arguments) if size else [function(*arguments)]
 
 
 @pytest.mark.parametrize(
@@ -146,7 +141,7 @@ def refusals(where):
     for error, match, value in [
         (unsupported, "partial sums", partial),
         (mismatch, "differs between ranks", nn.Parameter(torch.full((3,), float(rank)))),
-        (mismatch, "different objects", nn.Linear(1, 1) if rank else None),
+        (mismatch, "value/weight differs between ranks", nn.Linear(1, 1) if rank else 1),
     ]:
         refused(error, match, recordable.save, {"value": value}, where / "bad", distributed=True)
     refused(mismatch, "different steps", recordable.Run(where / "bad", distributed=True).save, rank, state)

@@ -13,4 +13,5 @@ from recordable.codecs.torch import (
     subclasses,
     tensors,
     values,
+    zero,
 )

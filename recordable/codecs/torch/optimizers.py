@@ -146,7 +146,7 @@ def _compare_defaults(live: Optimizer, node: Tagged, path: TreePath, matcher: Ma
         stored = saved.get(key, value)
         if has_tag(stored, "tuple"):
             stored = tuple(stored["items"])
-        if type(value) in (*PLAIN, tuple) and stored != value:
+        if type(value) in (*PLAIN, tuple) and stored != value and not has_tag(stored, "gap"):
             for number in range(len(_groups(live))):
                 matcher.changed_default((*path, "param_groups", number, key))
 

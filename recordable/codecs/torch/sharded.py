@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ from recordable.codecs.torch.adapter import TensorAdapter
 from recordable.codecs.torch.memory import copy_elements, has_memory, have_same_elements, is_ordinary, plain
 from recordable.codecs.torch.metadata import NAMES
 from recordable.codecs.torch.tensors import TensorCodec, add_elements
-from recordable.engine.builder import Fields
+from recordable.engine.builder import Fields, Shard
 from recordable.engine.codec import ABSENT, Encoder, Matcher
 from recordable.engine.plan import CopyInto, Keep, Value
 from recordable.engine.registry import add
 from recordable.errors import UnsupportedError
 from recordable.format.arrays import Box, StoredArray
 from recordable.format.records import Node, is_tensor
+from recordable.format.tags import SHARED_SHARDS
 from recordable.paths import TreePath, show
 
 
@@ -32,17 +33,35 @@ def _require_collective(is_collective: bool, path: Iterable[Any]) -> None:
         raise UnsupportedError(
             f"{show(path)} is sharded over ranks.",
             path=show(path),
-            remedy="Call this on all of them with distributed=True, and keep it out of objects with "
-            "their own `save`.",
+            remedy="Call this on all of them with distributed=True, and keep it out of `PerRank` and of objects "
+            "with their own `save`.",
         )
+
+
+def local_elements(tensor: Any) -> torch.Tensor:
+    """Return this rank's shard of a `DTensor`, and any other tensor as it is."""
+    with torch.no_grad():
+        local: torch.Tensor = tensor.to_local() if _is_dtensor(type(tensor)) else tensor
+    return local
+
+
+def _number_of(mesh: Any) -> int:
+    """The same on all ranks of the mesh, and on no others."""
+    return hash(tuple(mesh.mesh.flatten().tolist()))
+
+
+def _memory_of(tensor: Any) -> Hashable:
+    """By the storage, since an empty shard has no address."""
+    local = local_elements(tensor)
+    layout = local.storage_offset(), local.stride(), tensor.shape, tensor.dtype, tensor.placements
+    return id(local.untyped_storage()), *layout
 
 
 def _local_part(tensor: Any, path: Iterable[Any] = ()) -> tuple[torch.Tensor, Box]:
     """Return the elements that this rank holds, and their box in the whole."""
-    with torch.no_grad():
-        local = tensor.to_local()
+    local = local_elements(tensor)
     if tensor.device_mesh.get_coordinate() is None or not local.numel():
-        return local.new_empty(0), Box([0] * tensor.ndim, [0] * tensor.ndim)
+        return local.new_empty(0), Box((0,) * tensor.ndim, (0,) * tensor.ndim)
     if any(placement.is_partial() for placement in tensor.placements):
         raise UnsupportedError(
             f"{show(path)} holds partial sums.", path=show(path), remedy="Redistribute it first."
@@ -71,7 +90,8 @@ class ShardedCodec(TensorCodec):
             node["device"] = str(local.device)
         array = add_elements(local, list(local.shape), node, encoder)
         # Shards are stored row-major, never as views.
-        array.starts, array.address, array.strides = box.starts, 0, None
+        array.address, array.strides = 0, None
+        array.shard = Shard(box, _number_of(obj.device_mesh), _memory_of(obj))
         array.is_frozen = not obj.requires_grad if facts["parameter"] else None
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
@@ -109,4 +129,9 @@ class ShardedCodec(TensorCodec):
         return have_same_elements(local, loaded if loaded.shape == local.shape else loaded[box.slices])
 
 
+class SharedShardsCodec(ShardedCodec):
+    tag = SHARED_SHARDS
+
+
 add(ShardedCodec(), when=_is_dtensor)
+add(SharedShardsCodec())

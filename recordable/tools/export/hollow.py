@@ -21,6 +21,7 @@ from recordable.engine.decoder import TreeDecoder
 from recordable.format.arrays import StoredArray
 from recordable.format.records import view_of
 from recordable.format.scan import scan
+from recordable.format.tags import SHARDED
 from recordable.outline.elements import elements_of
 from recordable.paths import Selector
 from recordable.tools.export.lineage import Lineage
@@ -105,7 +106,7 @@ def load_hollow(context: LoadContext, at: Selector) -> Hollow:
     views: dict[Hashable, torch.Tensor] = {}
     for each in needs.arrays:
         is_parameter = "parameter" in each or "requires_grad" in each
-        if not (each.tag in ("torch.tensor", "torch.sharded") and (stored := each.array)):
+        if not (each.tag in ("torch.tensor", *SHARDED) and (stored := each.array)):
             continue
         if is_parameter or stored.view or stored.nbytes > _LARGEST_READ:
             tensor = torch.empty(stored.shape, dtype=constant(stored.dtype), device="meta")
