@@ -60,6 +60,8 @@ class PerRankCodec(ObjectCodec):
 
     def match(self, live: PerRank[object], node: Node, path: TreePath, matcher: Matcher) -> Value:
         if has_tag(node, self.tag) and matcher.means(node["class"], type(live)):
+            if not node.get("attributes"):  # No rank of this number saved one.
+                return matcher.pass_over(live, node, path)
             return super().match(live, node, path, matcher)
         name = "/".join(map(str, path))
         problem = f"stored without `PerRank`; to give every rank that value, pass rename={{{name!r}: '{name}/value'}}"

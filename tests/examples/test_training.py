@@ -22,17 +22,37 @@ def test_the_demo_resumes_bit_for_bit(request, tmp_path, store):
     assert "bit-identical" in printed
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-@pytest.mark.skipif(not HAS_FSDP_ON_CPU, reason="the example needs FSDP2 on the CPU")
-def test_a_torchrun_job_whose_rank_is_killed_restarts_and_ends_bit_identical(tmp_path):
-    def torchrun(*arguments):
-        launcher = "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --local-addr 127.0.0.1"
-        rendezvous = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-        script = ROOT / "examples" / "distributed" / "train.py"
-        return run(*launcher.split(), *rendezvous.split(), script, *arguments, GLOO_SOCKET_IFNAME="lo").stdout
+def torchrun(script, ranks, *arguments):
+    if sys.platform != "linux":
+        pytest.skip("names Linux's loopback interface")
+    if not HAS_FSDP_ON_CPU:
+        pytest.skip("the example needs FSDP2 on the CPU")
+    launcher = f"-m torch.distributed.run --nproc-per-node {ranks} --max-restarts 1 --local-addr 127.0.0.1"
+    rendezvous = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    script = ROOT / "examples" / "distributed" / script
+    return run(*launcher.split(), *rendezvous.split(), script, *arguments, GLOO_SOCKET_IFNAME="lo").stdout
 
-    torchrun(tmp_path / "unbroken")
-    printed = torchrun(tmp_path / "killed", "--die-at", 25)
+
+def assert_same_end(first, second):
+    expected, found = (recordable.load(each, plain=True) for each in (first, second))
+    for state in (expected, found):
+        state["optimizer"] = state["optimizer"]["state"]
+        del state["loader"]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_torchrun_job_whose_rank_is_killed_restarts_and_ends_bit_identical(tmp_path):
+    torchrun("train.py", 2, tmp_path / "unbroken")
+    printed = torchrun("train.py", 2, tmp_path / "killed", "--die-at", 25)
     assert re.fullmatch(r"starting at step 0\nstarting at step (16|24)\nfinished at step 48\n", printed)
-    expected, found = (recordable.load(tmp_path / name, at="model") for name in ("unbroken", "killed"))
-    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert_same_end(tmp_path / "unbroken", tmp_path / "killed")
+
+
+def test_so_does_a_pipeline_of_two_sharded_stages_which_then_goes_on_as_three(tmp_path):
+    torchrun("pipeline.py", 4, tmp_path / "unbroken")
+    printed = torchrun("pipeline.py", 4, tmp_path / "killed", "--die-at", 13)
+    assert re.fullmatch(r"starting at step 0\nstarting at step (8|12)\nfinished at step 24\n", printed)
+    assert_same_end(tmp_path / "unbroken", tmp_path / "killed")
+    assert len(recordable.load(tmp_path / "killed", at="model")) == 6
+    printed = torchrun("pipeline.py", 3, tmp_path / "killed", "--stages", 3, "--epochs", 4)
+    assert printed == "starting at step 24\nfinished at step 40\n"

@@ -5,6 +5,7 @@ from contextlib import chdir
 from pathlib import Path
 
 import recordable
+from recordable.format.tags import SHARDED
 from tests.cli.commands import cli
 from tests.codecs.likeness import assert_same
 from tests.format import goldens, reader
@@ -34,9 +35,7 @@ def check(name, scratch):
         folder, other = saved(case.build(0), "first"), saved(case.build(1), "other")
         expected = case.facts(case.build(0))
         # Only several ranks write a sharded tensor.
-        assert _tags(goldens.checkpoints_of(name, "golden")) - _tags([reader.open_folder(folder)]) <= {
-            "torch.sharded"
-        }
+        assert _tags(goldens.checkpoints_of(name, "golden")) - _tags([reader.open_folder(folder)]) <= set(SHARDED)
 
         assert_same(expected, case.facts(recordable.load(folder, **options)))
 

@@ -6,7 +6,7 @@ ranks, and into a plain optimizer.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from torch.optim import Optimizer
@@ -15,9 +15,9 @@ from recordable.codecs.python.state import blank
 from recordable.codecs.torch.optimizers import OptimizerCodec
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Encoder, Matcher
-from recordable.engine.plan import Keep, Stage, Turn, Update, Value
+from recordable.engine.plan import Stage, Turn, Update, Value
 from recordable.engine.registry import route
-from recordable.format.optimizers import StoredOptimizer
+from recordable.format.optimizers import PER_PARAMETER, StoredOptimizer
 from recordable.format.records import Node, has_field
 from recordable.paths import TreePath, show
 
@@ -34,11 +34,21 @@ def _inner(zero: Any) -> Optimizer | None:
     return inner if isinstance(inner, Optimizer) else None
 
 
-def _whole(zero: Any) -> Any:
-    """Return an optimizer of the inner class over all the parameters. It shares the groups and the state."""
-    whole = blank(type(zero.optim))
-    vars(whole).update(vars(zero.optim), param_groups=zero.param_groups)
-    return whole
+def _stand_in(zero: Any, *, is_whole: bool = True) -> Any:
+    """Return an optimizer of the inner class with the same state, over all the parameters or just this rank's.
+
+    Its settings are the outer groups', since the inner ones hear of a scheduler's change only at the next step.
+    """
+    own = [outer | {"params": inner["params"]} for outer, inner in _paired_groups(zero, zero.optim)]
+    for group in own:
+        group.pop("param_names", None)
+    stand_in = blank(type(zero.optim))
+    vars(stand_in).update(vars(zero.optim), param_groups=zero.param_groups if is_whole else own)
+    return stand_in
+
+
+def _paired_groups(first: Optimizer, second: Optimizer) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    return zip(first.param_groups, second.param_groups, strict=True)
 
 
 class ZeroCodec(OptimizerCodec):
@@ -50,13 +60,13 @@ class ZeroCodec(OptimizerCodec):
 
     def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         if _inner(obj) and (encoder.takes_shards or obj.world_size == 1):
-            super().encode(_whole(obj), node, encoder)
+            super().encode(_stand_in(obj), node, encoder)
         elif _inner(obj) and not obj._all_state_dicts:
             encoder.context.cautions.append(
                 f"{show(encoder.path)} has only the state of rank {obj.global_rank}'s parameters, so each rank "
                 "needs a folder of its own, unless all save together with distributed=True"
             )
-            super().encode(obj.optim, node, encoder)
+            super().encode(_stand_in(obj, is_whole=False), node, encoder)
         else:
             super().encode(obj, node, encoder)
 
@@ -66,21 +76,14 @@ class ZeroCodec(OptimizerCodec):
         if is_consolidated or not (stored and _inner(live)):
             return super().match(live, node, path, matcher)
         matcher.pair(live, node, path)
-        if stored.sizes == _sizes(live.optim) != _sizes(live):  # A rank saved its share alone.
-            return self._match_share(live, node, path, matcher)
-        whole = _whole(live)
-        matcher.defer(_drop_state_of_others, live, whole, stored, matcher, stage=Stage.OPTIMIZERS)
-        super().match(whole, node, path, matcher)
-        matcher.add(Update(path, live, _take_over, (whole,), Turn.MEND))
-        return Keep(live)
-
-    def _match_share(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-        super().match(live.optim, node, path, matcher)
-        matcher.add(Update(path, live, _copy_settings, (live.optim,), Turn.MEND))
-        return Keep(live)
+        is_share = stored.sizes == _sizes(live.optim) != _sizes(live)  # As a rank saves it alone.
+        stand_in = _stand_in(live, is_whole=not is_share)
+        matcher.defer(_drop_state_of_others, live, stand_in, stored, matcher, stage=Stage.OPTIMIZERS)
+        super().match(stand_in, node, path, matcher)
+        return matcher.add(Update(path, live, _take_over, (stand_in,), Turn.MEND))
 
     def live_part(self, live: Any, name: str) -> Any:
-        return super().live_part(_whole(live) if _is_zero(type(live)) and _inner(live) else live, name)
+        return super().live_part(_stand_in(live) if _is_zero(type(live)) and _inner(live) else live, name)
 
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
         return super().is_bookkeeping(_inner(live) or live, name)
@@ -100,22 +103,18 @@ def _sizes(optimizer: Optimizer) -> list[int]:
     return [len(group["params"]) for group in optimizer.param_groups]
 
 
-def _drop_state_of_others(zero: Any, whole: Optimizer, stored: StoredOptimizer, matcher: Matcher) -> None:
+def _drop_state_of_others(zero: Any, stand_in: Optimizer, stored: StoredOptimizer, matcher: Matcher) -> None:
     """No rank reads, or makes room for, more than its share."""
     own = {id(parameter) for group in zero.optim.param_groups for parameter in group["params"]}
-    sources = stored_slots_of(whole, stored.node, matcher)
+    sources = stored_slots_of(stand_in, stored.node, matcher)
     others = {(slot.group, slot.position) for parameter, slot in sources if id(parameter) not in own}
     stored.drop_state([slot for slot in stored.slots if (slot.group, slot.position) in others])
 
 
-def _take_over(zero: Any, whole: Optimizer) -> None:
-    vars(zero.optim).update(vars(whole), param_groups=zero.optim.param_groups)
-    _copy_settings(zero.optim, zero)
-
-
-def _copy_settings(optimizer: Optimizer, source: Optimizer) -> None:
-    for group, settings in zip(optimizer.param_groups, source.param_groups, strict=True):
-        group.update({key: value for key, value in settings.items() if key not in ("params", "param_names")})
+def _take_over(zero: Any, stand_in: Optimizer) -> None:
+    vars(zero.optim).update(vars(stand_in), param_groups=zero.optim.param_groups)
+    for group, loaded in (*_paired_groups(zero, stand_in), *_paired_groups(zero.optim, stand_in)):
+        group.update({key: value for key, value in loaded.items() if key not in PER_PARAMETER})
 
 
 route(ZeroCodec(), when=_is_zero)

@@ -57,8 +57,8 @@ class Graph:
         self.shared_out = {id(node) for piece in self.distinct for node in piece.shared_out}
         self.possible_keys: dict[int, Container[Hashable]] = {}
         """By the id of an optimizer's state: the keys that it is worth noting if its rank has nothing under."""
-        self.aligned: set[int] = set()
-        """The ids of the lists and dicts of optimizers that have been lined up, and must be united as they are."""
+        self.aligned: dict[int, Any] = {}
+        """By their ids, the lists and dicts of optimizers that have been lined up, and must be united as they are."""
         self._arrays = {
             id(array.node): _Indexed(piece, index)
             for piece in self.distinct
@@ -68,25 +68,22 @@ class Graph:
         self._targets: dict[int, Any] = {}
         self._merged_into: dict[int, Any] = {}
         self._members: dict[int, dict[int, Any]] = {}
-        self._kept: list[Any] = []  # No id may be used twice.
+        self.nodes: list[Any] = []
+        """All compound ones. They are held, so that no id is used twice."""
         for piece in self.distinct:
             self.adopt(piece.builder.root, piece)
-        self._modules = [node for node in self._kept if kind_of(node) is Kind.MODULE and "state_dict" in node]
+        self._modules = [node for node in self.nodes if kind_of(node) is Kind.MODULE and "state_dict" in node]
 
     def adopt(self, root: Any, piece: Piece) -> Any:
         """Note which piece some nodes are of, and where their links lead."""
         neighbours, builder = self.pieces[piece.ranks[0]], piece.builder
         for node in nodes_in(root):
-            self._kept.append(node)
+            self.nodes.append(node)
             self._piece_of[id(node)] = piece
             if tag_of(node) in ("ref", "record"):
                 owner = neighbours[builder.resolve(node["record"])].builder if "record" in node else builder
                 self._targets[id(node)] = owner.mentioned(node["id"]) if "id" in node else owner.root
         return root
-
-    def keep_aligned(self, node: Any) -> None:
-        self._kept.append(node)
-        self.aligned.add(id(node))
 
     def order_of_weights(self) -> dict[int, int]:
         """Return the position of each node that a module has a name for, by its id."""

@@ -5,11 +5,12 @@ Each rank's lists are stretched to the length of the union's, with a `HOLE` for 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from recordable.distributed.union.graph import HOLE, Graph, is_dict, pairs_of, set_pairs
+from recordable.distributed.union.graph import HOLE, Graph, is_dict, pairs_of, set_pairs, tag_of
 from recordable.distributed.union.likeness import key_of, value_of
 from recordable.distributed.union.order import interleave
 from recordable.engine.builder import nodes_in
@@ -34,6 +35,14 @@ class Aligner:
         self._sources: dict[int, list[int | None]] = {}
         """By the id of an optimizer's node: which of its groups each of the union's is."""
 
+    @functools.cached_property
+    def _placeless(self) -> set[int]:
+        """The ids of the nodes that have no path to be known by: they are stored in an optimizer, or as a key."""
+        nodes = self._graph.nodes
+        keys = (key for node in nodes if tag_of(node) == "dict" for key, _ in pairs_of(node))
+        held = (each for node in nodes if tag_of(node) == "torch.optimizer" for each in nodes_in(node))
+        return {*map(id, keys), *map(id, held)}
+
     def optimizers(self, nodes: Sequence[Any]) -> tuple[list[list[Any]], bool]:
         """Return the ranks' nodes for each parameter that no model names, and whether the ranks have other ones."""
         graph, order = self._graph, self._graph.order_of_weights()
@@ -41,12 +50,12 @@ class Aligner:
         layouts = []
         for node in nodes:
             tables = self._tables(node["params"], node.get("attributes"), node["state_dict"])
-            own, slots = {id(each) for each in nodes_in(node)}, []
+            slots: list[list[Hashable]] = []
             for number, parameters in enumerate(node["params"]):
                 names = self._names(tables, number) or [(number, index) for index in range(len(parameters))]
                 slots.append([])
                 for name, each in zip(names, map(graph.follow, parameters), strict=True):
-                    if id(each) in own and id(graph.find(each)) not in order:
+                    if id(each) in self._placeless and id(graph.find(each)) not in order:
                         unnamed.setdefault(name, []).append(each)
                     else:
                         name = id(graph.find(each))
@@ -167,7 +176,8 @@ class Aligner:
                 new.update(zip(keys, (numbers[slot] for slot in its_slots), strict=True))
                 keys[:] = [new[key] for key in keys]
             own.update(key_of(self._graph, key) for key in keys)
-        self._graph.keep_aligned(state := self._graph.follow(table.get("state")))
+        state = self._graph.follow(table.get("state"))
+        self._graph.aligned[id(state)] = state
         self._graph.possible_keys.setdefault(id(state), own)
         if new and is_dict(state):
             pairs = [(new.get(key, key) if type(key) is int else key, each) for key, each in pairs_of(state)]
@@ -176,7 +186,7 @@ class Aligner:
     def _stretch(self, items: list[Any], stretched: list[Any]) -> None:
         """Once only, since a `state_dict` shares some lists with its object."""
         if id(items) not in self._graph.aligned:
-            self._graph.keep_aligned(items)
+            self._graph.aligned[id(items)] = items
             items[:] = stretched
 
 

@@ -136,7 +136,7 @@ class Uniter:
         if nodes := self._unmerged(nodes):
             unnamed, are_other = self._aligner.optimizers(nodes)
             for parameters in unnamed:
-                self._choose(parameters, site)
+                self._choose(parameters, site, is_named=True)
             self._unite(nodes, site._replace(is_split=are_other))
 
     def _unite_schedulers(self, nodes: list[Any], site: _Site) -> None:
