@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
+GPU_PYTHON ?= $(BIN)/python
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 LAYER := $(VENV)/bigframes
 SITE_PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test test-quick test-oldest check bench
+.PHONY: demo test test-quick test-oldest test-gpu check bench
 
 demo: $(VENV)/core-installed
 	$(BIN)/python examples/demo/demo.py
@@ -22,6 +23,12 @@ test-quick: $(VENV)/all-installed
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
+# With GPU_PYTHON=... it installs nothing, and uses that Python's torch.
+test-gpu: $(if $(filter file,$(origin GPU_PYTHON)),$(VENV)/gpu-installed)
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} in {sys.prefix} sees no GPU. If another Python does, pass GPU_PYTHON=/path/to/python.")'
+	$(GPU_PYTHON) -m pytest -rfE tests/devices/cuda
+	$(GPU_PYTHON) -m benchmarks.gpu
+
 check: $(VENV)/all-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -36,6 +43,10 @@ $(BIN)/python:
 
 $(VENV)/core-installed: setup.cfg $(CONSTRAINTS) | $(BIN)/python
 	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/gpu-installed: $(VENV)/core-installed
+	$(INSTALL) pytest torchmetrics
 	touch $@
 
 # One call, so that s3fs and moto agree on a botocore.

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 _USERS = "_raised_by_the_users_code"
+_NO_MEMORY = ("out of memory", "DefaultCPUAllocator: ")
 
 
 class _Consent(NamedTuple):
@@ -178,4 +179,18 @@ def mark_as_users(error: Exception) -> None:
 
 def is_unexpected(error: Exception) -> bool:
     """Whether an exception has to be turned into one of ours, which names what was being saved or read."""
-    return not (isinstance(error, RecordableError | OSError | MemoryError | Warning) or _USERS in vars(error))
+    is_clear = isinstance(error, RecordableError | OSError | Warning) or is_out_of_memory(error)
+    return not (is_clear or _USERS in vars(error))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch has a class for it only on CUDA and XPU. For the CPU, MPS and pinned memory it has just words."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """For code that takes an exception as an answer. This one says nothing about the state."""
+    if is_out_of_memory(error):
+        raise error

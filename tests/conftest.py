@@ -11,8 +11,8 @@ from tests import servers  # first of all: it keeps the cloud clients from conta
 # transformers 4 fails to import beside Keras 3, unless it is told to leave TensorFlow alone.
 os.environ.update(USE_TF="0", HF_HUB_DISABLE_TELEMETRY="1")
 
-SLOW_FOLDERS = ("distributed", "examples", "integrations")
-"""Several ranks, whole training jobs and the heavy libraries."""
+SLOW_FOLDERS = ("devices", "distributed", "examples", "integrations")
+"""The stand-in for GPUs, several ranks, whole training jobs and the heavy libraries."""
 
 
 def pytest_addoption(parser):

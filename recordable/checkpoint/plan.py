@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from recordable.format.manifest import BLOCK, FileInfo, Manifest, checksum
 
@@ -36,6 +36,47 @@ class LocalFile:
             file.seek(start)
             if file.readinto(target) != len(target):
                 raise OSError(f"{self.path} shrank while it was being saved")
+
+
+class DeviceReader(Protocol):
+    def copy(self, pieces: Sequence[Piece]) -> None:
+        """Fill the targets of all the pieces."""
+
+
+@dataclass(slots=True, eq=False)
+class DevicePart:
+    """Bytes on an accelerator. Waiting for it takes longer than a small copy, so many are copied at a time."""
+
+    reader: DeviceReader
+    source: Any
+    nbytes: int
+
+    def copy_to(self, target: memoryview, start: int) -> None:
+        self.reader.copy([Piece(self.source, start, target)])
+
+
+class Piece(NamedTuple):
+    source: Any
+    start: int
+    target: memoryview
+
+
+class _Copies:
+    """Copies into one buffer. They are complete only after `finish`."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[DeviceReader, list[Piece]] = {}
+
+    def add(self, part: Part, start: int, target: memoryview) -> None:
+        if isinstance(part, DevicePart):
+            self._waiting.setdefault(part.reader, []).append(Piece(part.source, start, target))
+        else:
+            copy_part(part, start, target)
+
+    def finish(self) -> None:
+        while self._waiting:
+            reader, pieces = self._waiting.popitem()
+            reader.copy(pieces)
 
 
 class Span(NamedTuple):
@@ -82,7 +123,7 @@ class File:
 
     def chunks(self, buffer: memoryview) -> Iterator[memoryview]:
         """Pass the file through `buffer`, yielding it each time that it is full and at the end."""
-        used, room = 0, len(buffer)
+        used, room, copies = 0, len(buffer), _Copies()
         for part in self.parts:
             size, start = part.nbytes, 0
             if size < _WORTH_RELEASING_THE_GIL and used + size < room and type(part) is memoryview:
@@ -90,18 +131,20 @@ class File:
                 continue
             while start < size:
                 count = min(size - start, room - used)
-                copy_part(part, start, buffer[used : used + count])
+                copies.add(part, start, buffer[used : used + count])
                 start, used = start + count, used + count
                 if used == room:
+                    copies.finish()
                     yield buffer
                     used = 0
         if used:
+            copies.finish()
             yield buffer[:used]
 
     def checksums(self, buffer: memoryview) -> Iterator[str]:
         """Of each block in turn. What lies in memory is hashed where it is."""
         pieces: list[memoryview] = []
-        used = 0
+        used, copies = 0, _Copies()
         for part in self.parts:
             start = 0
             while count := min(part.nbytes - start, BLOCK - used):
@@ -109,12 +152,14 @@ class File:
                     pieces.append(part[start : start + count])
                 else:
                     pieces.append(buffer[used : used + count])
-                    part.copy_to(pieces[-1], start)
+                    copies.add(part, start, pieces[-1])
                 start, used = start + count, used + count
                 if used == BLOCK:
+                    copies.finish()
                     yield checksum(pieces)
                     pieces, used = [], 0
         if used:
+            copies.finish()
             yield checksum(pieces)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,8 @@ import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from recordable.codecs.python.stateful import stored_as_state
+from recordable.engine import device_rng
+from recordable.engine.context import Placer
 from recordable.errors import MismatchError
 from recordable.logs import warn
 
@@ -19,7 +21,7 @@ _GENERATORS = ("python", "numpy", "torch", "cuda")
 
 
 class RngState:
-    """Stands for the global RNG state of Python, NumPy and torch (CPU and CUDA).
+    """Stands for the global RNG state of Python, NumPy and torch (CPU, CUDA, XPU and MPS).
 
     Saving it stores that state at that moment, and restoring it sets the generators. A `Run` does both by
     itself. The one that `recordable.load` returns only holds what was stored: apply it with
@@ -49,7 +51,7 @@ class RngState:
             Their current state, or the stored one if this instance came from `recordable.load`.
 
         Example:
-            >>> list(recordable.RngState().state_dict())
+            >>> list(recordable.RngState().state_dict())[:4]
             ['python', 'numpy', 'torch', 'cuda']
         """
         if self._held is not None:
@@ -59,7 +61,7 @@ class RngState:
             "python": {"version": version, "words": np.array(words, dtype=np.uint32), "gauss": gauss},
             "numpy": np.random.get_state(legacy=False),
             "torch": torch.get_rng_state(),
-            "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+            **_device_states(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -77,13 +79,18 @@ class RngState:
             >>> torch.equal(torch.rand(1), first)
             True
         """
+        self._follow(state, None)
+
+    def _follow(self, state: Mapping[str, Any], placement: Placer | None) -> None:
+        """`placement` knows which device the job's tensors have moved to."""
         if differences := self._differences(state):
             raise MismatchError(f"Cannot set the random generators: {'; '.join(differences)}.")
         python = state["python"]
         random.setstate((python["version"], tuple(python["words"].tolist()), python["gauss"]))
         _set_numpy(state["numpy"])
         torch.set_rng_state(state["torch"].cpu())
-        _set_cuda(state["cuda"])
+        for kind in device_rng.KINDS:
+            _set_devices(kind, state, placement)
         self._held = None
 
     def _differences(self, state: Mapping[str, Any]) -> list[str]:
@@ -115,17 +122,41 @@ def _set_numpy(state: dict[str, Any]) -> None:
     np.random.set_state(state)
 
 
-def _set_cuda(states: Sequence[torch.Tensor]) -> None:
-    if not states:
+def _device_states() -> dict[str, Any]:
+    """Of each kind that is in use. `cuda` is there in any case, since release 1.0 asks for it."""
+    found: dict[str, Any] = {"cuda": []}
+    for kind in device_rng.KINDS:
+        if states := device_rng.get_states(torch, kind):
+            found |= {kind: states, f"{kind}_device": device_rng.current_index(torch, kind)}
+    return found
+
+
+def _set_devices(kind: str, state: Mapping[str, Any], placement: Placer | None) -> None:
+    if not (states := list(state.get(kind, ()))):
         return
-    present = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if present < len(states):
+    present = device_rng.device_count(torch, kind)
+    if present < len(states) and kind != "mps":  # Every Mac saves that one, whether or not it was used.
         warn(
-            f"The generators of {len(states)} CUDA device(s) were saved, but this process has {present}. "
-            "Random numbers that came from the missing devices will differ from the saved run's."
+            f"The generators of {len(states)} {kind.upper()} device(s) were saved, but this process has "
+            f"{present}. Random numbers that came from the missing devices will differ from the saved run's."
         )
-    if present:
-        # Until CUDA starts, torch only queues a new state, and then runs any queued
-        # `torch.manual_seed` after it, even one that was called earlier.
-        torch.cuda.init()
-        torch.cuda.set_rng_state_all(state.cpu() for state in states[:present])
+    if not present:
+        return
+    states += [None] * (present - len(states))
+    if indices := _job_indices(kind, state.get(f"{kind}_device"), placement):
+        old, new = indices
+        states[old], states[new] = states[new], states[old]
+    device_rng.set_states(torch, kind, states[:present])
+
+
+def _job_indices(kind: str, was_current: int | None, placement: Placer | None) -> tuple[int, int] | None:
+    """Return the device that the job drew on, and the one that it draws on now.
+
+    Its tensors tell best, since a script need not make their device the current one.
+    """
+    if was_current is None:  # Such a state may be one device's alone, as in a converted checkpoint.
+        return None
+    old, new = map(torch.device, (placement and placement.sole_move()) or ("cpu", "cpu"))
+    if old.type == new.type == kind and old.index is not None and new.index is not None:
+        return old.index, new.index
+    return was_current, device_rng.current_index(torch, kind)

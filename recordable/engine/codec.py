@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from recordable.checkpoint.handle import Checkpoint
 from recordable.checkpoint.plan import Part
 from recordable.engine.builder import Array, Fields
-from recordable.engine.context import LoadContext, SaveContext
+from recordable.engine.context import LoadContext, Placer, SaveContext
 from recordable.engine.plan import Operation, Stage, Value
 from recordable.format.arrays import Box, StoredArray
 from recordable.format.records import Node, Tagged
@@ -144,6 +145,8 @@ class Matcher(Protocol):
     adopted: dict[Hashable, Any]
     resizable: set[int]
 
+    @property
+    def placement(self) -> Placer: ...
     def match(
         self, live: Any, node: Node, path: TreePath, *, in_place: bool = False, always: bool = False
     ) -> Value: ...
@@ -170,7 +173,6 @@ class Matcher(Protocol):
     def first_target(self, node: Tagged, live: object) -> Any: ...
     def first_source(self, key: Hashable, node: Tagged) -> Tagged: ...
     def needs(self, node: Node) -> Requirements: ...
-    def note_device(self, saved: str, live: str) -> None: ...
     def holds_state(self, node: Node) -> bool: ...
     def load(self, *nodes: Node) -> list[Any]: ...
     def preview(self, node: Node) -> Any: ...
@@ -246,6 +248,10 @@ class Codec:
         """Check a live object of this codec's types against any node, and add the operations that will fill it."""
         return matcher.replace(live, node, path)
 
+    def device_of(self, live: Any) -> str | None:
+        """The device that a live object's elements are on, or that it names."""
+        return None
+
     # Accounting for what no operation consumed. A codec only shows its objects; the engine compares.
 
     def live_part(self, live: Any, name: str) -> Any:
@@ -308,6 +314,14 @@ class Elements(NamedTuple):
     strides: tuple[int, ...]
 
 
+class Upload(NamedTuple):
+    """Stored elements, or a box of them, and the array on an accelerator that they go into."""
+
+    stored: StoredArray
+    target: Any
+    box: Box | None = None
+
+
 class ArrayCodec(Codec):
     """A codec whose nodes have their elements in tensor files."""
 
@@ -350,7 +364,22 @@ class ArrayCodec(Codec):
         """Return the address and bytes of a live array to be overwritten, if it is laid out as stored."""
         return None
 
+    def upload_target(self, live: Any) -> Any:
+        """Return the elements of a live array as `upload` takes them, or None if it does not."""
+        return None
+
+    def allocate_on(self, device: str, stored: StoredArray) -> Any:
+        """Return a new array for `upload` to fill, with the stored strides, or None if it cannot on that device."""
+        return None
+
+    def upload(self, uploads: Sequence[Upload], checkpoint: Checkpoint) -> None:
+        raise NotImplementedError
+
     def copy_into(self, live: Any, loaded: Any) -> None:
+        raise NotImplementedError
+
+    def move(self, holders: Sequence[Any], destinations: Sequence[tuple[Any, str]]) -> None:
+        """Send each of these arrays, which stay the same objects, to its device. `holders` are what has them."""
         raise NotImplementedError
 
 

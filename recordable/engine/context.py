@@ -7,14 +7,17 @@ import functools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 from recordable.checkpoint.handle import Checkpoint
+from recordable.checkpoint.plan import DeviceReader
 from recordable.format import layout
 from recordable.format.manifest import Package
+from recordable.format.records import Node, Tagged
 from recordable.logs import listed, warn
 from recordable.paths import TreePath
 from recordable.provenance.digests import changed_among
-from recordable.settings import Options
+from recordable.settings import Device, Options
 from recordable.trust.importer import Importer
 from recordable.trust.stored_code import StoredCode
 from stores import Entry
@@ -45,6 +48,17 @@ class SaveContext:
     """Clauses about what the stored code lacks."""
     ties: dict[Hashable, tuple[int, object]] = field(default_factory=dict)
     """Numbers for the objects that nested saves wrote a copy of, so that loading can unite them."""
+    readers: dict[Hashable, DeviceReader] = field(default_factory=dict, init=False)
+    """By device. A nested save has its own, since it may be called on another stream."""
+
+
+class Placer(Protocol):
+    """What a codec may ask about the devices of a restore's target. `Placement` says what each method does."""
+
+    def note(self, live: object, node: Node, path: TreePath) -> None: ...
+    def followed(self, saved: str, node: Tagged) -> str | None: ...
+    def in_use(self, device: str) -> Device: ...
+    def sole_move(self) -> tuple[str, str] | None: ...
 
 
 @dataclass
@@ -57,8 +71,8 @@ class LoadContext:
     """The call whose user-written `load` made this one."""
     ties: dict[int, tuple[object, set[str]]] = field(default_factory=dict)
     """Objects that nested saves wrote several times, with the records that they were loaded from."""
-    devices: dict[str, str] = field(default_factory=dict)
-    """Where the tensors that were saved on each device go."""
+    placement: Placer | None = None
+    """In a restore, this chooses the devices of new tensors."""
     warned: set[str] = field(default_factory=set)
 
     def nested(self, checkpoint: Checkpoint, options: Options) -> LoadContext:

@@ -9,10 +9,10 @@ from typing import Any
 
 from recordable.engine.accounting import Consumption, unaccounted
 from recordable.engine.codec import MISSING, UNEXPECTED
+from recordable.engine.fill import fill
 from recordable.engine.global_rng import generators_preserved
 from recordable.engine.live import PLAIN, is_immutable, is_unchanged
 from recordable.engine.match import TreeMatcher
-from recordable.engine.memory import uncollected
 from recordable.engine.plan import (
     Assemble,
     AsStored,
@@ -29,10 +29,8 @@ from recordable.engine.plan import (
     Value,
     values_in,
 )
-from recordable.engine.registry import codec_for, codec_named
 from recordable.engine.report import Findings, Outcome, Replacement
-from recordable.engine.unpack import Wanted, unpack
-from recordable.errors import CorruptError, MismatchError, RecordableError, problem_of
+from recordable.errors import CorruptError, MismatchError, RecordableError, is_out_of_memory, problem_of
 from recordable.format.records import follow, is_plain, view_of
 from recordable.format.scan import scan
 from recordable.paths import show
@@ -115,17 +113,17 @@ def _is_noticeable(replacement: Replacement) -> bool:
 def _apply(checked: CheckedPlan) -> Findings:
     """All reading comes first, so that damage is found before any container has changed."""
     try:
-        _read(checked.copies, checked.matcher)
+        fill(checked.copies, checked.matcher)
         if checked.checks_the_rest:
             checked.matcher.context.checkpoint.check_the_rest()
         return _update(checked.calls)
     except CorruptError as error:
         remedy = " ".join(filter(None, (error.remedy, PARTLY_FILLED)))
         raise CorruptError(problem_of(error), file=error.file, remedy=remedy) from error
-    except (RecordableError, OSError) as error:
-        error.add_note(PARTLY_FILLED)
-        raise
     except Exception as error:
+        if isinstance(error, RecordableError | OSError) or is_out_of_memory(error):
+            error.add_note(PARTLY_FILLED)
+            raise
         problem = f"A live object refused its stored state: {error!r}."
         raise MismatchError(problem, remedy=PARTLY_FILLED) from error
 
@@ -136,7 +134,7 @@ def _update(calls: Iterable[tuple[Update, list[Any]]]) -> Findings:
         try:
             result = update.action(*arguments)
         except Exception as error:
-            if not update.is_optional or isinstance(error, MemoryError):
+            if not update.is_optional or is_out_of_memory(error):
                 raise
             result = Findings(different=[update.path])
         if isinstance(result, Findings):
@@ -179,34 +177,3 @@ def _resolve(value: Any, matcher: TreeMatcher, assembled: dict[Value, Any]) -> A
                 assembled[value] = value.function(*arguments)
             return assembled[value]
     return value
-
-
-def _read(copies: Iterable[CopyInto], matcher: TreeMatcher) -> None:
-    """Fill tensors and arrays: straight into their memory where that is possible, else through a bounded buffer."""
-    checkpoint, staged, built = matcher.context.checkpoint, [], []
-    opened: list[tuple[int, memoryview, Wanted]] = []
-    with uncollected():
-        for copy in copies:
-            codec: Any = codec_for(type(copy.live))
-            if (stored := copy.node.array) is None:
-                built.append((copy, codec))
-                continue
-            wanted = Wanted((copy, codec), stored, codec_named(copy.node.tag), box=copy.box)  # type: ignore[arg-type]
-            if memory := codec.open_memory(copy.live, stored):
-                opened.append((memory[0], memory[1], wanted))
-            else:
-                staged.append(wanted)
-        requests, end = [], 0
-        for address, memory, wanted in sorted(opened, key=lambda each: each[0]):
-            # Of live arrays that overlap only one is read in place, or each would spoil the other's checksum.
-            if address < end:
-                staged.append(wanted)
-            else:
-                requests.append((wanted.stored, memory, wanted.box))
-                end = address + len(memory)
-    checkpoint.read(requests)
-    for (copy, codec), array in unpack(staged, checkpoint, transient=True) if staged else ():
-        codec.copy_into(copy.live, array)
-    for copy, codec in built:
-        whole = matcher.stored.decode(copy.node)
-        codec.copy_into(copy.live, whole[copy.box.slices] if copy.box else whole)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+from recordable.engine import device_rng
+
 _LOOKAHEAD = (1 << 12, 1 << 20, 1 << 26)
 """Bytes of a stream to search, in turn, for the place that drawing has brought it to."""
 
@@ -27,8 +29,8 @@ def _streams() -> Iterator[_Stream]:
 
 def _preserve_torch(stack: ExitStack, torch: Any) -> None:
     stack.callback(torch.set_rng_state, torch.get_rng_state())
-    if torch.cuda.is_initialized():
-        stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+    for kind in device_rng.KINDS:
+        stack.callback(device_rng.set_states, torch, kind, device_rng.get_states(torch, kind))
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from recordable.engine.decoder import TreeDecoder
 from recordable.engine.exclusions import SharedExclusions
 from recordable.engine.live import PLAIN, holds_state, is_module, is_trained, reachable
 from recordable.engine.memory import uncollected
+from recordable.engine.placement import Placement
 from recordable.engine.plan import (
     AsStored,
     Build,
@@ -65,6 +66,8 @@ class TreeMatcher:
         """Builds values just as they were saved, on the CPU."""
         self.bound = TreeDecoder(context)
         """Builds values that refer to the live objects wherever the saved ones referred to theirs."""
+        self.placement = Placement(None, None)
+        """Chooses the devices of the tensors among those."""
         self.in_place = False
         """Whether the value that is being matched has no container that a new one could be put in."""
         self.replaces_custom_save = False
@@ -97,6 +100,9 @@ class TreeMatcher:
         self._deferred = {stage: deque[_Deferred]() for stage in Stage}
 
     def match_all(self, targets: Sequence[tuple[object, Node]]) -> RestorePlan:
+        self.placement = self.context.placement = Placement(
+            targets[0][0], self.context.options.device, self.plan.operations, self.bound.built
+        )
         with uncollected():
             # A survey may have replaced the selection since this matcher was made.
             self._exclusions = SharedExclusions(self.scope.selection, targets[0][0])
@@ -204,6 +210,7 @@ class TreeMatcher:
         self.replaces_custom_save |= live is not None and has_kind(node, Kind.CUSTOM_SAVE)
         if not isinstance(live, str | int | float | None):
             self.supply(live, deeply=True)
+            self.placement.note(live, node, path)
         return Replace(node, path, live)
 
     def add(self, operation: Operation) -> Value:
@@ -287,6 +294,7 @@ class TreeMatcher:
             self._attempt.paired.append(node)
         self.bound.built.setdefault(id(node), live)
         self._paired.update((id(live), id(node)))
+        self.placement.note(live, node, path)
         if (id(node), id(live)) not in self.plan.matches:
             self._note(Match(path, live, node))
 
@@ -294,6 +302,7 @@ class TreeMatcher:
         """The same for an object that is someone else's to restore, unless the node is stored right here."""
         self.bound.built.setdefault(id(node), live)
         self.plan.referred.setdefault(id(node), Match(path, live, node))
+        self.placement.note(live, node, path)
 
     def pass_over(self, live: object, node: Node, path: TreePath) -> Value:
         """Leave a live object unpaired and report it, since its node has none of its state."""
@@ -345,10 +354,6 @@ class TreeMatcher:
     def needs(self, node: Node) -> Requirements:
         """Return what building the node would take, besides what the target has."""
         return scan([node], self.bound.built)
-
-    def note_device(self, saved: str, live: str) -> None:
-        """New tensors that were saved on the same device as this one go to where this one is."""
-        self.context.devices.setdefault(saved, live)
 
     def load(self, *nodes: Node) -> list[Any]:
         """Return the values that `AsStored` will give, to check them."""

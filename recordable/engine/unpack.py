@@ -1,4 +1,4 @@
-"""Read stored arrays into new memory: their final one, where that is on the CPU."""
+"""Read stored arrays into new memory: their final one, wherever that can be done."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from recordable.checkpoint.handle import Checkpoint, ReadRequest
-from recordable.engine.codec import ArrayCodec, SharedMemory
+from recordable.engine.codec import ArrayCodec, SharedMemory, Upload
+from recordable.engine.memory import uncollected
 from recordable.format.arrays import Box, Span, StoredArray, check_claims
 
 _STAGED_BYTES = 128 << 20
@@ -22,6 +23,21 @@ class Wanted(NamedTuple):
     box: Box | None = None
 
 
+class Uploads:
+    """Those of one read, which are carried out together."""
+
+    def __init__(self) -> None:
+        self._by_codec: dict[ArrayCodec, list[Upload]] = {}
+
+    def add(self, codec: ArrayCodec, upload: Upload) -> None:
+        self._by_codec.setdefault(codec, []).append(upload)
+
+    def run(self, checkpoint: Checkpoint) -> None:
+        with uncollected():
+            for codec, uploads in self._by_codec.items():
+                codec.upload(uploads, checkpoint)
+
+
 def unpack(
     wanted: Sequence[Wanted], checkpoint: Checkpoint, *, mapped: bool = False, transient: bool = False
 ) -> Iterator[tuple[Any, Any]]:
@@ -30,10 +46,20 @@ def unpack(
     files.find_all(check_claims({each.stored for each in wanted}, files))
     requests: list[ReadRequest] = []
     filling: list[tuple[Sequence[Wanted], Any]] = []
+    uploads, uploaded = Uploads(), list[tuple[Any, Any]]()
     staged = 0
     for group in _sharing_memory(wanted):
         _, stored, codec, device, box = group[0]
         stored = stored.storage() if stored.view and not box else stored
+        is_for_one_device = device != "cpu" and all(each.device == device for each in group)
+        if (
+            is_for_one_device
+            and not (mapped or box)
+            and (new := codec.allocate_on(device, stored)) is not None
+        ):
+            uploads.add(codec, Upload(stored, new))
+            uploaded += _views(group, new) if stored is not group[0].stored else [(group[0].key, new)]
+            continue
         if mapped and stored.nbytes and (run := stored.run) and (whole := files.map(run.file)):
             held: Any = SharedMemory(whole[run.offset : run.offset + stored.nbytes])
         elif stored is not group[0].stored:
@@ -52,6 +78,8 @@ def unpack(
             requests, filling, staged = [], [], 0
     checkpoint.read(requests)
     yield from _finished(filling)
+    uploads.run(checkpoint)
+    yield from uploaded
 
 
 def _sharing_memory(wanted: Iterable[Wanted]) -> Iterator[Sequence[Wanted]]:
@@ -62,6 +90,11 @@ def _sharing_memory(wanted: Iterable[Wanted]) -> Iterator[Sequence[Wanted]]:
         else:
             yield (each,)
     yield from views.values()
+
+
+def _views(group: Sequence[Wanted], storage: Any) -> Iterator[tuple[Any, Any]]:
+    """Of memory that is only on their device."""
+    return _finished([(group, SharedMemory(memoryview(b""), {group[0].device: storage}))])
 
 
 def _finished(filled: Iterable[tuple[Sequence[Wanted], Any]]) -> Iterator[tuple[Any, Any]]:

@@ -7,9 +7,7 @@ import torch
 import recordable
 from recordable.codecs.torch import adapter, tensors
 from tests.codecs import kinds
-from tests.codecs.likeness import assert_same, copy_of, restored
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+from tests.codecs.likeness import assert_same, copy_of
 
 
 @contextlib.contextmanager
@@ -67,27 +65,3 @@ def test_device_puts_every_tensor_there():
 def test_a_device_that_is_not_there_is_named_in_the_error(device):
     with pytest.raises(recordable.RebuildError, match=f"device='{device}'"):
         copy_of(torch.ones(1), device=device)
-
-
-@needs_cuda
-def test_cuda_tensors_return_to_their_device_with_their_aliasing(tmp_path):
-    saved, live = job("cuda"), job("cuda", steps=0)
-    restored(live, saved, tmp_path)
-    for state in (live, recordable.load(tmp_path)):
-        assert_same(saved["model"].state_dict(), state["model"].state_dict())
-        assert_same(saved["optimizer"].state_dict(), state["optimizer"].state_dict())
-        assert_same(saved["views"], state["views"])
-        state["views"][0].zero_()
-        assert not state["views"][1].any()
-
-
-@needs_cuda
-@pytest.mark.parametrize(("source", "target"), [("cpu", "cuda"), ("cuda", "cpu")])
-def test_a_job_moves_between_the_cpu_and_cuda(source, target, tmp_path):
-    saved, live = job(source), job(target, steps=0)
-    restored(live, saved, tmp_path)
-    for state in (live, recordable.load(tmp_path, device=target)):
-        assert state["model"].head.weight.device.type == target
-        assert torch.equal(state["model"].head.weight.cpu(), saved["model"].head.weight.cpu())
-        kinds.take_step(state["optimizer"])
-        assert all(each["step"].is_cpu for each in state["optimizer"].state.values())

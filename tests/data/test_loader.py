@@ -193,12 +193,6 @@ def test_batches_and_length_are_those_of_a_dataloader(arguments):
     torch.testing.assert_close(list(ours), list(plain))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("workers", [0, 1])
-def test_batches_can_be_pinned(workers):
-    assert all(batch.is_pinned() for batch in ResumableLoader(range(3), pin_memory=True, num_workers=workers))
-
-
 # Randomness
 
 

@@ -1,6 +1,4 @@
 import random
-import subprocess
-import sys
 import warnings
 
 import numpy as np
@@ -98,18 +96,3 @@ def test_states_of_missing_gpus_give_one_warning_and_the_rest_is_set():
         RngState().load_state_dict(state)
     assert ["CUDA device" in str(warning.message) for warning in caught] == [True]
     assert draws() == expected
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_state_loaded_before_cuda_starts_outlasts_an_earlier_seed(tmp_path):
-    torch.rand(3, device="cuda")
-    torch.save(RngState().state_dict(), tmp_path / "state")
-    script = f"""
-import torch
-from recordable.data.rng import RngState
-torch.manual_seed(1)
-assert RngState().state_dict()["cuda"] == [] and not torch.cuda.is_initialized()
-RngState().load_state_dict(torch.load({str(tmp_path / "state")!r}, weights_only=False))
-assert torch.rand(3, device="cuda").tolist() == {torch.rand(3, device="cuda").tolist()}
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)

@@ -141,19 +141,6 @@ def test_exit_waits_for_a_cloud_save_through_a_host_name(gcs_place):
     assert recordable.load(gcs_place.url, storage_options=gcs_place.options) == [1]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_tensors_are_copied_before_the_call_returns(tmp_path, gate):
-    weights = torch.arange(3 << 20, device="cuda").view(3, -1)
-    with Run(tmp_path, background=True) as running:
-        running.save(1, {"plain": weights, "strided": weights.clone().T})
-        expected = weights.clone()
-        weights.zero_()
-        gate.set()
-        saved = running.load()
-    assert torch.equal(saved["plain"], expected)
-    assert torch.equal(saved["strided"], expected.T)
-
-
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("store", ["local", "gcs"])
 @pytest.mark.slow

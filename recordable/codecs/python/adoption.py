@@ -31,8 +31,10 @@ from recordable.engine.live import (
     is_unchanged,
     reachable,
 )
-from recordable.engine.plan import Assemble, Entries, Keep, TakeOver, Update, Value
+from recordable.engine.placement import Moves, device_of
+from recordable.engine.plan import Assemble, Entries, Keep, TakeOver, Turn, Update, Value
 from recordable.engine.registry import codec_by_type, codec_for
+from recordable.errors import raise_if_out_of_memory
 from recordable.format.tags import Kind
 from recordable.names import package_of
 from recordable.paths import TreePath
@@ -64,7 +66,10 @@ def adopt(
     """Add the operations that make the wanted parts of `live` like `twin`, or return False if none can."""
     try:
         pairs = _Adoption(matcher.adopted).run(live, twin, path)
-    except Exception:  # The objects' own code may fail too, as when a lazy weight is asked for its shape.
+    except (
+        Exception
+    ) as error:  # The objects' own code may fail too, as when a lazy weight is asked its shape.
+        raise_if_out_of_memory(error)
         return False
     matcher.adopted.update((_identity(each.live), each.twin) for each in pairs)
     matcher.defer(_add_updates, pairs, is_wanted, matcher)
@@ -115,8 +120,11 @@ class _Adoption:
                 (queue.appendleft if _is_in_module(inner) else queue.append)(inner)
         if id(twin) not in self._by_twin:
             raise _Disagreement
-        for pair in (pairs := list(self._by_live.values())):
+        moves = _moves_among(pairs := list(self._by_live.values()))
+        for pair in pairs:
+            count = len(self._taken)
             pair.updates += self._updates(pair)
+            pair.updates += self._moving(self._taken[count:], pair, moves)
         if self._refers_to_twin() or any(map(self._loses_weights, self._displaced)):
             raise _Disagreement
         return pairs
@@ -159,6 +167,20 @@ class _Adoption:
         if attributes and not codec.is_generator:
             current = {name: value for name, value in current.items() if name in attributes}
             yield Update(path, live, set_attributes, (self._entries(current, attributes, path),))
+
+    def _moving(self, taken: list[Any], pair: _Pair, moves: Moves) -> Iterator[Update]:
+        """The twin may be on other devices. What is taken over from it follows its neighbours from there."""
+        if all(old == new for old, new in moves.all):
+            return
+        parts = [each for each in reachable(taken, enters_state=True) if id(each) not in self._by_live]
+        destinations = [
+            (each, new)
+            for each in filter(is_array, parts)
+            if (old := device_of(each)) and (new := moves.near(old, (None, *pair.path)))
+        ]
+        if destinations and isinstance(codec := _codec_of(destinations[0][0]), ArrayCodec):
+            holders = [*parts, *(each.live for each in _outwards(pair))]
+            yield Update(pair.path, holders, codec.move, (destinations,), Turn.COMPLETE)
 
     def _entries(self, current: dict[Any, Any], loaded: dict[Any, Any], path: TreePath) -> Entries:
         values = {}
@@ -210,6 +232,21 @@ class _Adoption:
     def _loses_weights(self, old: Any) -> bool:
         lost = (each for each in reachable(old) if id(_unwrapped(each)) not in self._by_live)
         return any(is_trained(each) or is_state(each, counts_arrays=False) for each in lost)
+
+
+def _moves_among(pairs: list[_Pair]) -> Moves:
+    """Scalars tell nothing, since they may stay on the CPU. The paths get a first step, as all have one owner."""
+    moves = Moves()
+    for pair in (each for each in pairs if is_array(each.live) and each.live.ndim):
+        if (old := device_of(pair.twin)) and (new := device_of(pair.live)):
+            moves.note(old, new, (None, *pair.path))
+    return moves
+
+
+def _outwards(pair: _Pair | None) -> Iterator[_Pair]:
+    while pair:
+        yield pair
+        pair = pair.outer
 
 
 def _inside(pair: _Pair) -> Iterator[_Pair]:
@@ -277,7 +314,7 @@ def _identity(value: Any) -> Hashable:
 
 
 def _form(array: Any) -> tuple[Any, ...]:
-    return array.shape, array.dtype, getattr(array, "device", None), getattr(array, "layout", None)
+    return array.shape, array.dtype, getattr(array, "is_meta", None), getattr(array, "layout", None)
 
 
 def _items(value: Any) -> dict[Any, Any]:

@@ -17,7 +17,7 @@ from recordable.engine.codec import Decoder, Encoder, Matcher, Unstorable, has_s
 from recordable.engine.live import holds_state
 from recordable.engine.plan import Keep, Value
 from recordable.engine.registry import codec, codec_by_type, codec_for
-from recordable.errors import UntrustedError
+from recordable.errors import UntrustedError, raise_if_out_of_memory
 from recordable.format.records import Node, Tagged, has_tag
 from recordable.format.tags import Kind
 from recordable.names import full_classname, importable_name, module_name, package_of, stored_package_of
@@ -37,6 +37,7 @@ def _recipe(obj: Any) -> Any:
     try:
         recipe = cls.__reduce_ex__(obj, 4)
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise Unstorable(f"it is a {full_classname(cls)}, which has no state that can be read") from error
     if isinstance(recipe, str):
         return recipe

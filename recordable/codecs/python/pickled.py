@@ -9,7 +9,7 @@ from typing import Any
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Codec, Decoder, Encoder, Unstorable, has_state_dict
 from recordable.engine.registry import codec
-from recordable.errors import UnsupportedError, needs_pickle
+from recordable.errors import UnsupportedError, needs_pickle, raise_if_out_of_memory
 from recordable.format.records import Tagged
 
 
@@ -43,6 +43,7 @@ class PickleCodec(Codec):
         try:
             pickler.dump(obj)
         except Exception as error:
+            raise_if_out_of_memory(error)
             raise Unstorable(f"it cannot be pickled ({error})") from error
         node["path"] = [str(key) for key in encoder.path]
         node["data"] = encoder.encode(data.getvalue(), "pickle")

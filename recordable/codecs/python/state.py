@@ -9,6 +9,7 @@ from typing import Any
 
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Decoder, Encoder, Unstorable
+from recordable.errors import raise_if_out_of_memory
 from recordable.format.records import Tagged
 from recordable.format.strict_json import is_plain_key
 
@@ -18,6 +19,7 @@ def get_state(obj: object) -> Any:
     try:
         state = type(obj).__getstate__(obj)
     except (TypeError, NotImplementedError, RuntimeError) as error:
+        raise_if_out_of_memory(error)
         raise Unstorable(f"{type(obj).__name__} refuses to give its state ({error})") from error
     return merged_slots(obj, state)
 

@@ -26,6 +26,7 @@ from recordable.engine.live import children_of
 from recordable.engine.nested_calls import inherits_recordable
 from recordable.engine.plan import AsStored, Build, LoadState, Turn, Value, load_state_dict
 from recordable.engine.registry import add, codec, codec_for, route
+from recordable.errors import raise_if_out_of_memory
 from recordable.format.records import (
     Node,
     Tagged,
@@ -163,6 +164,7 @@ def compare_state(live: Any, node: Node, path: TreePath, matcher: Matcher) -> It
     """Yield the names and shapes that differ. On the way, let what is live stand for gaps and for shards."""
     node = follow(node)
     matcher.supply(live)
+    matcher.placement.note(live, node, path)
     if has_kind(node, Kind.GAP):
         matcher.stand_in(live, node)
     elif has_field(node, "shape") and hasattr(live, "shape") and node.tag != "torch.nested":
@@ -203,7 +205,8 @@ def _rehearse(live: Any, node: Node, doubts: list[tuple[TreePath, str]], matcher
         return
     try:
         stand_in.load_state_dict(state)
-    except Exception:
+    except Exception as error:
+        raise_if_out_of_memory(error)
         for path, problem in doubts:
             matcher.mismatch(live, path, problem)
 
@@ -211,7 +214,8 @@ def _rehearse(live: Any, node: Node, doubts: list[tuple[TreePath, str]], matcher
 class StateOnlyCodec(Codec):
     """For the library's own objects that stand for state held elsewhere.
 
-    They offer `_holding(state)` to be loaded, and `_differences(state)` to be checked.
+    They offer `_holding(state)` to be loaded, and `_differences(state)` to be checked. One that stands for
+    generators is restored by `_follow(state, placement)`, since they go wherever the job's tensors went.
     """
 
     tag = "state"
@@ -250,8 +254,11 @@ class StateOnlyCodec(Codec):
         (state,) = matcher.load(node)
         for problem in live._differences(state):
             matcher.mismatch(live, path, problem)
-        turn = Turn.SEED if self.is_generator else Turn.LOAD
-        return matcher.add(LoadState(path, live, load_state_dict, (AsStored(node),), turn))
+        if not self.is_generator:
+            return matcher.add(LoadState(path, live, load_state_dict, (AsStored(node),), Turn.LOAD))
+        # The saved tensors name rank 0's device, which says nothing of another rank's generators.
+        placement = None if matcher.scope.has_other_ranks else matcher.placement
+        return matcher.add(LoadState(path, live, type(live)._follow, (AsStored(node), placement), Turn.SEED))
 
 
 def stored_as_state(cls: T, *, is_generator: bool = False) -> T:

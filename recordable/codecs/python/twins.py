@@ -11,6 +11,7 @@ from typing import Any
 from recordable.engine.codec import Matcher
 from recordable.engine.global_rng import other_draws
 from recordable.engine.live import is_module, reachable
+from recordable.errors import raise_if_out_of_memory
 from recordable.format.records import Node
 
 
@@ -26,13 +27,15 @@ def _trial_sums(node: Node, matcher: Matcher) -> list[str] | None:
     try:
         with other_draws():
             return _sums(matcher.preview(node))
-    except Exception:  # If it is the `load` that fails, the real one will say so.
+    except Exception as error:  # If it is the `load` that fails, the real one will say so.
+        raise_if_out_of_memory(error)
         return None
 
 
 def _sums(value: object) -> list[str]:
+    """Taken on the CPU, since the two twins may be on different devices, which round differently."""
     weights = (each for module in _outermost_modules(value) for each in module.parameters())
-    return [repr(each.detach().sum().item()) for each in weights]
+    return [repr(each.detach().cpu().sum().item()) for each in weights]
 
 
 def _outermost_modules(value: object) -> list[Any]:

@@ -7,6 +7,7 @@ from recordable.codecs.torch import (
     members,
     modules,
     optimizers,
+    recurrent,
     schedulers,
     sharded,
     special_tensors,

@@ -6,7 +6,7 @@ A new kind of tensor is one subclass, given to `add_adapter`, with a tag that en
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -25,12 +25,14 @@ from recordable.codecs.torch.metadata import (
     match_attributes,
     state_of,
 )
+from recordable.codecs.torch.optimizer_counts import place_counts
 from recordable.codecs.torch.values import constant, constant_name
 from recordable.engine.builder import Fields
 from recordable.engine.codec import TIED_BUT_DIFFERENT, ArrayCodec, Decoder, Encoder, Matcher
 from recordable.engine.live import are_equal
 from recordable.engine.plan import CopyInto, Keep, Value
 from recordable.engine.registry import add_variant
+from recordable.errors import raise_if_out_of_memory
 from recordable.format.records import Node, Tagged, has_tag, is_tensor, view_of
 from recordable.paths import TreePath
 
@@ -85,9 +87,18 @@ class TensorAdapter(ArrayCodec):
         return apply_metadata(tensor, node, decoder)
 
     def device(self, node: Tagged, decoder: Decoder) -> str:
-        if "device" not in node and decoder.device is None:
+        if "device" not in node and decoder.device is None and not decoder.context.placement:
             return "cpu"
-        return device_for(node.get("device", "cpu"), decoder)
+        return device_for(node.get("device", "cpu"), decoder, node)
+
+    def device_of(self, live: Any) -> str | None:
+        return None if live.is_meta else str(live.device)
+
+    def move(self, holders: Sequence[Any], destinations: Sequence[tuple[Any, str]]) -> None:
+        for tensor, device in destinations:
+            tensor.data = tensor.data.to(device)
+        for optimizer in (each for each in holders if isinstance(each, torch.optim.Optimizer)):
+            place_counts(optimizer)
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if not (is_tensor(node) or has_tag(node, "registered")):
@@ -101,8 +112,6 @@ class TensorAdapter(ArrayCodec):
         if node["dtype"] != NAMES[live.dtype]:
             matcher.different(path)
         match_attributes(live, node, path, matcher)
-        if "device" in node and not live.is_meta:
-            matcher.note_device(node["device"], str(live.device))
         return Keep(live) if node.get("device") == "meta" else self.add_copy(live, node, path, matcher)
 
     def add_copy(
@@ -133,7 +142,8 @@ class TensorAdapter(ArrayCodec):
         if not is_alike:
             try:
                 self.copy_into(copy.deepcopy(live.detach()), loaded)
-            except Exception:
+            except Exception as error:
+                raise_if_out_of_memory(error)
                 problem = f"stored as {_kind(loaded)}, but the target has {_kind(live)}"
                 return matcher.mismatch(live, path, problem)
             matcher.different(path)

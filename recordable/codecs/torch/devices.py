@@ -1,12 +1,19 @@
 """Which device a loaded tensor goes to."""
 
 import functools
+from typing import Any
 
 import torch
 
+from recordable.codecs.torch.memory import storage_bytes
+from recordable.engine import nested_calls
 from recordable.engine.codec import Decoder
 from recordable.errors import RebuildError
+from recordable.format.records import Tagged
 from recordable.settings import Device
+
+_BEFORE_TORCHS_OWN = -7193
+"""A priority among `torch.load`'s ways to place a storage, of which no two may be equal."""
 
 
 def exists(device: torch.device) -> bool:
@@ -33,16 +40,37 @@ def _chosen_device(chosen: Device) -> str:
     )
 
 
-def device_for(saved: str, decoder: Decoder) -> str:
+def device_for(saved: str, decoder: Decoder, node: Tagged | None = None) -> str:
     """Where something that was saved on a device goes."""
     if decoder.device is not None:
         return _chosen_device(decoder.device)
-    if saved == "cpu":
+    if placement := decoder.context.placement:
+        followed = None if node is None else placement.followed(saved, node)
+        return _placed(followed or placement.in_use(saved))
+    if saved == "cpu" or _is_here(saved):
         return saved
-    devices = decoder.context.devices
-    if saved not in devices:
-        devices[saved] = saved if exists(torch.device(saved)) else "cpu"
-        if devices[saved] != saved:
-            message = f"Tensors saved on {saved} are on the CPU, as there is no such device. Pass `device=`."
-            decoder.context.warn_once("device", message)
-    return devices[saved]
+    message = f"Tensors saved on {saved} are on the CPU, as there is no such device. Pass `device=`."
+    decoder.context.warn_once("device", message)
+    return "cpu"
+
+
+@functools.cache
+def _is_here(device: str) -> bool:
+    return exists(torch.device(device))
+
+
+def _placed(device: Device) -> str:
+    """The target may name a device that this machine lacks."""
+    return "cpu" if isinstance(device, str) and not _is_here(device) else _chosen_device(device)
+
+
+def _place_storage(storage: Any, saved: str) -> torch.UntypedStorage | None:
+    """Keep a `torch.load` in an object's own `load` to the devices of the target. None leaves it to torch."""
+    outer = nested_calls.loading.get()
+    if not (outer and (placement := outer.context.placement)):
+        return None
+    device = _placed(placement.in_use(saved))
+    return None if device == saved else storage_bytes(storage).to(device).untyped_storage()
+
+
+torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda storage: None, _place_storage)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from recordable.checkpoint.plan import CHUNK, Part
+from recordable.checkpoint.plan import Part
 from recordable.codecs.torch import private
 from recordable.engine.memory import memory_at
 from recordable.format.arrays import reach
@@ -18,7 +17,8 @@ from recordable.format.arrays import reach
 PLAIN_TYPES = (torch.Tensor, nn.Parameter)
 
 _PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
-_pinned = threading.local()
+_WITH_STREAMS = ("cuda", "xpu")
+_WITHOUT_ADDRESSES = ("lazy", "xla")
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -34,9 +34,19 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if type(tensor) in PLAIN_TYPES else private.as_subclass(torch.Tensor, tensor, False)
 
 
+def has_streams(device: torch.device) -> bool:
+    """Whether copies between it and pinned memory can be queued, and waited for later."""
+    return device.type in _WITH_STREAMS
+
+
+def has_addresses(tensor: torch.Tensor) -> bool:
+    """On a device that only records operations, nothing tells which tensors share memory."""
+    return tensor.is_cpu or tensor.is_cuda or tensor.device.type not in _WITHOUT_ADDRESSES
+
+
 def has_memory(tensor: torch.Tensor) -> bool:
     """Whether its storage holds all of its elements. torch itself reads past a freed one, and crashes."""
-    if not tensor.numel():
+    if not (tensor.numel() and has_addresses(tensor)):
         return True
     if not private.has_storage(tensor) or private.is_zero_tensor(tensor):
         return False
@@ -45,6 +55,13 @@ def has_memory(tensor: torch.Tensor) -> bool:
     count = tensor.numel() if tensor.is_contiguous() else reach(tensor.shape, tensor.stride(), 1)[1]
     per_byte = _PER_BYTE.get(tensor.dtype, 1)
     return (tensor.storage_offset() + count) * tensor.itemsize <= tensor.untyped_storage().nbytes() * per_byte
+
+
+def start_together(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors are known to begin at one address."""
+    if not all(is_ordinary(each) and has_addresses(each) for each in (first, second)):
+        return False
+    return plain(first).data_ptr() == plain(second).data_ptr()
 
 
 def memory_in_place(tensor: torch.Tensor) -> tuple[int, memoryview] | None:
@@ -73,7 +90,7 @@ def copy_elements(source: torch.Tensor, target: torch.Tensor) -> None:
             once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
             source, target = source[once], target[once]
         if source.dtype == target.dtype and is_ordinary(source):
-            source, target = _copyable(plain(source)), _copyable(target)
+            source, target = copyable(plain(source)), copyable(target)
         target.copy_(source)
 
 
@@ -87,7 +104,7 @@ def have_same_elements(first: torch.Tensor, second: torch.Tensor) -> bool:
         return False
     first, second = (each.detach().resolve_conj().resolve_neg().cpu() for each in (first, second))
     if first.dtype == second.dtype:
-        dense = (_copyable(each).clone(memory_format=torch.contiguous_format) for each in (first, second))
+        dense = (copyable(each).clone(memory_format=torch.contiguous_format) for each in (first, second))
         return torch.equal(*(storage_bytes(each.untyped_storage()) for each in dense))
     return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
@@ -95,10 +112,10 @@ def have_same_elements(first: torch.Tensor, second: torch.Tensor) -> bool:
 def row_major_bytes(tensor: torch.Tensor) -> Part:
     if tensor.is_cpu and tensor.is_contiguous():
         return memory_of(tensor)
-    return _Copied(_copyable(tensor.detach()), tensor.nbytes)
+    return _Copied(copyable(tensor.detach()), tensor.nbytes)
 
 
-def _copyable(tensor: torch.Tensor) -> torch.Tensor:
+def copyable(tensor: torch.Tensor) -> torch.Tensor:
     """The same bytes under a dtype that torch can copy, which it cannot for some of the narrow ones."""
     return tensor.view(torch.uint8) if tensor.itemsize == 1 and not tensor.is_neg() else tensor
 
@@ -112,27 +129,22 @@ def storage_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def byte_range(tensor: torch.Tensor, start: int, count: int) -> torch.Tensor:
+    """Some of its bytes in row-major order, on its device. Of a strided one, just those rows are copied."""
+    if not tensor.is_contiguous():
+        rows = tensor.squeeze()
+        row = tensor.nbytes // len(rows)
+        tensor, start = rows[start // row : -(-(start + count) // row)].contiguous(), start % row
+    whole = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return whole if count == tensor.nbytes else whole[start : start + count]
+
+
 @dataclass(frozen=True)
 class _Copied:
-    """A tensor that is on another device or not contiguous, copied a few rows at a time."""
+    """A tensor that does not lie in CPU memory as it is stored, copied a few rows at a time."""
 
     tensor: torch.Tensor
     nbytes: int
 
     def copy_to(self, target: memoryview, start: int) -> None:
-        rows = self.tensor.reshape(-1) if self.tensor.is_contiguous() else self.tensor.squeeze()
-        row = self.nbytes // len(rows)
-        rows = rows[start // row : -(-(start + len(target)) // row)].contiguous()
-        source = storage_bytes(rows.untyped_storage())[rows.storage_offset() * rows.itemsize + start % row :]
-        destination = torch.frombuffer(target, dtype=torch.uint8)
-        if source.is_cuda and not destination.is_pinned():
-            _through_pinned_memory(source, destination)
-        else:
-            destination.copy_(source[: len(target)])
-
-
-def _through_pinned_memory(source: torch.Tensor, destination: torch.Tensor) -> None:
-    if not hasattr(_pinned, "buffer"):
-        _pinned.buffer = torch.empty(CHUNK, dtype=torch.uint8, device="cpu", pin_memory=True)
-    for piece, target in zip(source[: len(destination)].split(CHUNK), destination.split(CHUNK), strict=True):
-        target.copy_(_pinned.buffer[: len(piece)].copy_(piece))
+        torch.frombuffer(target, dtype=torch.uint8).copy_(byte_range(self.tensor, start, len(target)))

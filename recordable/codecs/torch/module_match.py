@@ -15,7 +15,7 @@ from recordable.codecs.python.state import attributes_of
 from recordable.codecs.python.stateful import compare_state
 from recordable.codecs.torch import private
 from recordable.codecs.torch.adapter import hold_the_same, is_wrapper_like, meta_misfit
-from recordable.codecs.torch.memory import is_ordinary, plain
+from recordable.codecs.torch.memory import is_ordinary, start_together
 from recordable.codecs.torch.metadata import match_attributes
 from recordable.codecs.torch.module_attributes import is_on_meta, match_structure
 from recordable.codecs.torch.saved_weights import SavedWeights, saved_weights
@@ -23,9 +23,22 @@ from recordable.codecs.torch.translation import memory_of, translated
 from recordable.codecs.torch.values import constant_name
 from recordable.codecs.torch.wrappers import Weights, longest_prefix, refuse_older_fsdp, unwrap
 from recordable.engine.codec import MISSING, UNEXPECTED, Matcher
-from recordable.engine.plan import AsStored, Entries, Keep, LoadState, Replace, TakeOver, Turn, Update, Value
+from recordable.engine.plan import (
+    AsStored,
+    Build,
+    Entries,
+    Keep,
+    LoadState,
+    Replace,
+    TakeOver,
+    Turn,
+    Update,
+    Value,
+)
 from recordable.engine.registry import codec_for
-from recordable.format.records import Node, Tagged, follow, has_field, has_tag, is_tensor
+from recordable.errors import raise_if_out_of_memory
+from recordable.format.records import Node, Tagged, follow, has_field, has_kind, has_tag, is_tensor
+from recordable.format.tags import Kind
 from recordable.paths import TreePath
 
 
@@ -67,7 +80,7 @@ class _WeightMatch:
         names = list(filter(self._is_selected, {**weights.values, **self._saved.nodes}))
         self._settle([doubt for name in names for doubt in self._match(name)])
         if self._handed or self._withheld:
-            values = Entries({name: AsStored(node) for name, node in self._handed.items()})
+            values = Entries({name: _handed_value(name, node) for name, node in self._handed.items()})
             arguments = weights, values, self._withheld, self._saved.versions
             matcher.add(LoadState(self._path, self._module, _load_values, arguments))
         if any(map(is_on_meta, weights.values.values())):
@@ -134,9 +147,7 @@ class _WeightMatch:
             tied = TakeOver(first, place, live)
             matcher.add(Update(place, self._weights.modules[prefix], setattr, (name[len(prefix) :], tied)))
             return True
-        if not (
-            is_ordinary(live) and is_ordinary(first) and plain(live).data_ptr() == plain(first).data_ptr()
-        ):
+        if not start_together(live, first):
             matcher.different(place)
         return False
 
@@ -146,6 +157,11 @@ class _WeightMatch:
         if device := next((each.device for each in tensors if not (each.is_meta or each.is_cpu)), None):
             new = list(filter(is_on_meta, (*self._module.parameters(), *self._module.buffers())))
             self._matcher.add(Update(self._path, new, _move, (device,)))
+        for module in self._module.modules():
+            if isinstance(module, nn.RNNBase) and any(map(is_on_meta, module.parameters())):
+                self._matcher.add(
+                    Update(self._path, module, type(module).flatten_parameters, (), Turn.COMPLETE)
+                )
         self._matcher.defer(self._report_buffers_on_meta)
 
     def _report_buffers_on_meta(self) -> None:
@@ -187,7 +203,8 @@ class _WeightMatch:
         is_torchs_own = type(owner).__module__.startswith("torch.")
         if is_torchs_own or private.buffers(owner).get(short, False) is not None:
             return False
-        devices = (each.device for each in self._weights.values.values() if isinstance(each, torch.Tensor))
+        tensors = (*owner.parameters(), *owner.buffers(), *self._weights.values.values())
+        devices = (each.device for each in tensors if isinstance(each, torch.Tensor) and not each.is_meta)
         arguments = short, Replace(node, self._at(name)), next(devices, None)
         # Not first, since `load_state_dict` is given the names that the module had when it was matched.
         self._matcher.add(Update(self._at(name), owner, _set_buffer, arguments, Turn.COMPLETE))
@@ -227,7 +244,8 @@ class _WeightMatch:
             given = {name: state[self._weights.live_name(name)] for name in values}
             with _CopiesNoted() as copies:
                 stand_in.load_state_dict(state)
-        except Exception:
+        except Exception as error:
+            raise_if_out_of_memory(error)
             return False
         self._follow_renames(given, Weights(stand_in).values, copies.sources)
         return True
@@ -293,7 +311,23 @@ def _state_dict(
 
 
 def _load_values(module: nn.Module, *arguments: Any) -> None:
+    """The values are on the CPU. A module's own code may keep one of them, as when it resizes a buffer."""
+    devices = {name: each.device for name, each in _tensors(module) if not each.is_meta}
     module.load_state_dict(_state_dict(*arguments))
+    if home := next((each for each in devices.values() if each.type != "cpu"), None):
+        for name, tensor in _tensors(module):
+            if tensor.is_cpu and (device := devices.get(name, home)) != tensor.device:
+                _move([tensor], device)
+
+
+def _tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+
+
+def _handed_value(name: str, node: Node) -> Value:
+    """Extra state is often kept as it is given, so its tensors have to arrive on their devices."""
+    is_placed = private.is_extra_state(name) and not has_kind(node, Kind.MEMBER)
+    return Build(node) if is_placed else AsStored(node)
 
 
 def _set_buffer(module: nn.Module, name: str, tensor: torch.Tensor, device: torch.device | None) -> None:

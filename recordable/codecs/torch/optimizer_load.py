@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from recordable.codecs.torch.optimizer_counts import place_counts
 from recordable.codecs.torch.optimizer_order import Slot
 
 
@@ -40,6 +41,7 @@ def load_optimizer(
             if parameter in live.state:
                 now, keeps_dtype = live.state[parameter], id(parameter) not in recast
                 live.state[parameter] = _uncast(now, saved["state"].get(key), keeps_dtype)
+    place_counts(live)
 
 
 def _regrouped(

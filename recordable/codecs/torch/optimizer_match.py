@@ -246,7 +246,7 @@ def _target(parameter: torch.Tensor, current: object, node: Tagged, matcher: Mat
         return None
     if shape and _is_plain_or_sharded(parameter) and parameter.shape == shape:
         return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-    return torch.empty(shape, dtype=dtype, device=parameter.device if shape else "cpu")
+    return torch.empty(shape, dtype=dtype, device=parameter.device if shape or "device" in node else "cpu")
 
 
 def _is_plain_or_sharded(tensor: torch.Tensor) -> bool:

@@ -70,7 +70,8 @@ class MetaAdapter(TensorAdapter):
 
     def copy_into(self, live: Any, loaded: Any) -> None:
         """It gets memory and stays the same object, so its ties hold, and so does an optimizer that has it."""
-        device = torch.device(resolve().device or torch.get_default_device())
+        chosen = resolve().device
+        device = torch.get_default_device() if chosen is None else torch.device(chosen)
         real = torch.empty_like(plain(live), device="cpu" if device.type == "meta" else device)
         copy_elements(loaded, real)
         private.swap_contents(live, real.requires_grad_(live.requires_grad))

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from recordable.checkpoint.handle import Checkpoint
 from recordable.checkpoint.plan import CHUNK, File
 from recordable.codecs.torch import private
 from recordable.codecs.torch.adapter import TENSOR, TensorAdapter
+from recordable.codecs.torch.downloads import device_bytes
 from recordable.codecs.torch.memory import (
     PLAIN_TYPES,
     copy_elements,
+    has_addresses,
     has_memory,
+    has_streams,
     have_same_elements,
     is_ordinary,
     memory_in_place,
@@ -24,14 +27,14 @@ from recordable.codecs.torch.memory import (
     storage_bytes,
 )
 from recordable.codecs.torch.metadata import NAMES, apply_metadata, defines_state, describe, encode_attributes
-from recordable.codecs.torch.values import constant
+from recordable.codecs.torch.uploads import upload
+from recordable.codecs.torch.values import ordinary_dtype
 from recordable.engine.builder import Array, Fields
-from recordable.engine.codec import Decoder, Elements, Encoder, Matcher, SharedMemory, Unstorable
+from recordable.engine.codec import Decoder, Elements, Encoder, Matcher, SharedMemory, Unstorable, Upload
 from recordable.engine.memory import memory_at
 from recordable.engine.plan import AsStored, Update, Value
 from recordable.engine.registry import codec, variant
 from recordable.format.arrays import StoredArray
-from recordable.format.dtypes import itemsize
 from recordable.format.manifest import checksum
 from recordable.format.records import Node, Tagged, has_tag
 from recordable.paths import TreePath
@@ -112,7 +115,7 @@ class TensorCodec(TensorAdapter):
         return super().add_copy(live, node, path, matcher, self.elements_of(live))
 
     def elements_of(self, live: Any) -> Elements | None:
-        if not (is_ordinary(live) and (own := plain(live)).numel()):
+        if not (is_ordinary(live) and (own := plain(live)).numel() and has_addresses(own)):
             return None
         return Elements(own.device, own.data_ptr(), own.dtype, own.shape, own.stride())
 
@@ -125,6 +128,20 @@ class TensorCodec(TensorAdapter):
         ):  # Autograd must learn that values it may have saved are gone.
             torch.autograd.graph.increment_version(live)
         return in_place
+
+    def upload_target(self, live: Any) -> Any:
+        if not (is_ordinary(live) and has_streams(live.device)):
+            return None
+        live = plain(live)
+        return None if 0 in live.stride() or live.is_conj() or live.is_neg() else live
+
+    def allocate_on(self, device: str, stored: StoredArray) -> Any:
+        if not has_streams(torch.device(device)) or 0 in (stored.strides or ()):
+            return None
+        return _empty(stored.shape, stored.strides, ordinary_dtype(stored.dtype), device)
+
+    def upload(self, uploads: Sequence[Upload], checkpoint: Checkpoint) -> None:
+        upload(uploads, checkpoint)
 
     def copy_into(self, live: Any, loaded: Any) -> None:
         if adapter := adapter_of(live):
@@ -141,7 +158,7 @@ class TensorCodec(TensorAdapter):
         return isinstance(loaded, torch.Tensor) and is_ordinary(loaded) and have_same_elements(live, loaded)
 
     def allocate(self, dtype: Any, shape: Sequence[int]) -> tuple[Any, memoryview]:
-        tensor = torch.empty(shape[0] if len(shape) == 1 else shape, dtype=_dtype(dtype), device=_CPU)
+        tensor = torch.empty(shape[0] if len(shape) == 1 else shape, dtype=ordinary_dtype(dtype), device=_CPU)
         ask_for_huge_pages(address := tensor.data_ptr(), nbytes := tensor.nbytes)
         return tensor, memory_at(address, nbytes, tensor)
 
@@ -157,11 +174,13 @@ class TensorCodec(TensorAdapter):
         strides: Sequence[int] | None,
         device: str,
     ) -> Any:
-        if "cpu" not in shared.owners:
+        if not shared.owners:
             shared.owners["cpu"] = torch.frombuffer(shared.memory, dtype=torch.uint8)
+        view = torch.empty(0, dtype=ordinary_dtype(stored.dtype), device=device)
+        if not has_addresses(view):
+            return self.view(stored, shared, offset, strides, "cpu").to(device)
         if device not in shared.owners:
             shared.owners[device] = shared.owners["cpu"].to(device)
-        view = torch.empty(0, dtype=_dtype(stored.dtype), device=device)
         steps = [stride // view.itemsize for stride in strides or ()]
         storage = shared.owners[device].untyped_storage()
         return view.set_(storage, offset // view.itemsize, stored.shape, steps)
@@ -169,9 +188,7 @@ class TensorCodec(TensorAdapter):
     def arranged(self, array: Any, strides: Sequence[int] | None, device: str) -> Any:
         if strides is None:
             return array.to(device)
-        steps = [stride // array.itemsize for stride in strides]
-        result = torch.empty_strided(array.shape, steps, dtype=array.dtype, device=device)
-        copy_elements(array, result)
+        copy_elements(array, result := _empty(array.shape, strides, array.dtype, device))
         return result
 
 
@@ -183,32 +200,45 @@ class StatefulTensorCodec(TensorCodec):
     types = ()
 
 
-@functools.lru_cache(maxsize=64)
-def _dtype(name: str) -> torch.dtype:
-    dtype = constant(name)
-    if type(dtype) is not torch.dtype or name.startswith("q") or dtype.itemsize != itemsize(name):
-        raise ValueError(f"{dtype} is not the type of an ordinary tensor")
-    return dtype
+def _empty(
+    shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, device: str
+) -> torch.Tensor:
+    if strides is None:
+        return torch.empty(shape, dtype=dtype, device=device)
+    steps = [stride // dtype.itemsize for stride in strides]
+    return torch.empty_strided(shape, steps, dtype=dtype, device=device)
 
 
 def add_elements(tensor: torch.Tensor, shape: Sequence[int], node: Fields, encoder: Encoder) -> Array:
     """Store the elements of a plain tensor, and note which other arrays they could overlap."""
     if (in_place := memory_in_place(tensor)) is None:
         tensor = _readable(tensor)
+        if not tensor.is_cpu:
+            return _add_from_device(tensor, shape, node, encoder)
     address, data = in_place or (tensor.data_ptr(), row_major_bytes(tensor))
     array = encoder.add_array(node, shape, size := tensor.itemsize, data)
-    if not (in_place or tensor.is_contiguous()) or (1 in shape and _is_channels_last(tensor)):
-        array.strides = [stride * size for stride in tensor.stride()]
-    if in_place or tensor.is_cpu:
-        array.address = 0 if address % size else address
-        return array
-    if tensor.is_cuda:  # Other threads do the copying, and know nothing of this one's stream.
-        torch.cuda.current_stream(tensor.device).synchronize()
-    storage = tensor.untyped_storage()
-    array.device = f"{tensor.device} {id(storage)}"
-    array.address = _STORAGE_START + int(tensor.storage_offset()) * size
-    array.memory = lambda at, count: row_major_bytes(storage_bytes(storage)[at - _STORAGE_START :][:count])
+    if not in_place or 1 in shape:
+        array.strides = _strides(tensor)
+    array.address = 0 if address % size else address
     return array
+
+
+def _add_from_device(tensor: torch.Tensor, shape: Sequence[int], node: Fields, encoder: Encoder) -> Array:
+    context = encoder.context
+    array = encoder.add_array(node, shape, tensor.itemsize, device_bytes(tensor, context))
+    if has_addresses(tensor):
+        storage = tensor.untyped_storage()
+        array.strides, array.device = _strides(tensor), f"{tensor.device} {id(storage)}"
+        array.address = _STORAGE_START + int(tensor.storage_offset()) * tensor.itemsize
+        array.memory = lambda at, n: device_bytes(storage_bytes(storage)[at - _STORAGE_START :][:n], context)
+    return array
+
+
+def _strides(tensor: torch.Tensor) -> list[int] | None:
+    """In bytes. None if there is nothing to say."""
+    if tensor.is_contiguous() and not _is_channels_last(tensor):
+        return None
+    return [stride * tensor.itemsize for stride in tensor.stride()]
 
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:

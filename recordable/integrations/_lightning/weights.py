@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from recordable.codecs.torch.memory import is_ordinary
+from recordable.codecs.torch.memory import has_addresses, is_ordinary
 
 
 def linked(checkpoint: dict[str, Any], module: Any) -> dict[str, Any]:
@@ -34,6 +34,6 @@ def _replaced(checkpoint: dict[str, Any], module: Any, by: Callable[[torch.Tenso
 
 
 def _memory(value: object) -> Hashable:
-    if isinstance(value, torch.Tensor) and is_ordinary(value) and value.numel():
+    if isinstance(value, torch.Tensor) and is_ordinary(value) and has_addresses(value) and value.numel():
         return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
     return None
