@@ -57,7 +57,9 @@ def _warn_of_first_ranks(context: LoadContext, selected: Sequence[Selector]) -> 
     holders = Holders.of(context.checkpoint.records) if context.checkpoint.is_top else None
     mixed = [] if holders is None else [(each.path, each.path) for each in holders.attributes]
     mixed += [] if holders is None else [(each.path, f"the class of {each.path}") for each in holders.modules]
-    if names := [name for path, name in mixed if any(each.covers(tuple(path.split("/"))) for each in selected)]:
+    if names := [
+        name for path, name in mixed if any(each.covers(tuple(path.split("/"))) for each in selected)
+    ]:
         warn(
             f"The ranks that saved this differed in {listed(names)}, and the first rank's is loaded. Check that it "
             "suits the whole, or build the whole yourself and `restore` it."

@@ -59,12 +59,16 @@ class Preparation:
                 return cls.of(copy, dataclasses.replace(request, at=None), collective)
         return cls(context, node, request, collective)
 
-    def __init__(self, context: LoadContext, node: Node, request: RestoreRequest, collective: Collective) -> None:
+    def __init__(
+        self, context: LoadContext, node: Node, request: RestoreRequest, collective: Collective
+    ) -> None:
         checkpoint, self._collective = context.checkpoint, collective
         self._targets = [(request.target, node), *_generators(checkpoint, request)]
         self._saved_ranks = len(layout.rank_records(checkpoint.files.listing)) or 1
         self._per_rank = self._select_rank(checkpoint) if max(self._saved_ranks, collective.size) > 1 else []
-        saved = SavedParts(checkpoint.records, collective.rank if self._saved_ranks == collective.size else None)
+        saved = SavedParts(
+            checkpoint.records, collective.rank if self._saved_ranks == collective.size else None
+        )
         scope = Scope(
             request.selection,
             is_whole=request.at is None and request.selection.is_everything,

@@ -131,7 +131,9 @@ class OwnTree:
         }
         samples = {file: list(map(_sample, arrays)) for file, arrays in self.arrays.items()}
         manifest = self.encoder.manifest
-        return Inventory([*filter(None, (manifest.root, manifest.generators))], self._digests(), holdings, samples)
+        return Inventory(
+            [*filter(None, (manifest.root, manifest.generators))], self._digests(), holdings, samples
+        )
 
     def portable(self, files: Iterable[str]) -> list[Piece]:
         return [_portable(self.pieces[file]) for file in files]

@@ -106,7 +106,9 @@ class RankPlan:
         return self.tree.arrays[key[0]][key[1]]
 
     def _refuse_to_lose_weights(self, unstored: Sequence[Key]) -> None:
-        objects: dict[int, Any] = {id(seen.node): seen.obj for seen in self._encoder.seen.values()} if unstored else {}
+        objects: dict[int, Any] = (
+            {id(seen.node): seen.obj for seen in self._encoder.seen.values()} if unstored else {}
+        )
         tensors = {key: objects.get(id(self._array(key).node)) for key in unstored}
         if tensors := {key: each for key, each in tensors.items() if hasattr(each, "requires_grad")}:
             from recordable.codecs.torch.weights import first_weight

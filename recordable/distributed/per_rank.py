@@ -86,7 +86,9 @@ def select_rank(records: Records, rank: int, known: Iterable[Node]) -> list[Tagg
     in_tree = _nodes(records, lists[0]) if lists else list(known)
     is_new = rank >= max(len(lists), 1)
     owns = _nodes(records, lists[rank]) if 0 < rank < len(lists) else [None] * len(in_tree)
-    found = [node for node in in_tree if isinstance(node, Tagged) and (_is_generator(node) or is_marked(node))]
+    found = [
+        node for node in in_tree if isinstance(node, Tagged) and (_is_generator(node) or is_marked(node))
+    ]
     for node, own in zip(in_tree, owns, strict=True) if rank else ():
         if isinstance(node, Tagged) and isinstance(own, Tagged):
             node.replace_with(own)

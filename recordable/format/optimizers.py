@@ -52,7 +52,9 @@ class StoredOptimizer:
             for position, parameter in enumerate(nodes):
                 key = key if is_plain(key := keys.get(position)) else None
                 name = names.get(position, key)
-                slots.append(StoredSlot(number, position, key, name if type(name) is str else None, parameter))
+                slots.append(
+                    StoredSlot(number, position, key, name if type(name) is str else None, parameter)
+                )
         return cls(node, tables, slots, sizes) if sizes else None
 
     def state_of(self, slot: StoredSlot) -> tuple[Node, Any]:
@@ -69,11 +71,19 @@ class StoredOptimizer:
         for table in self.tables:
             old, table["param_groups"] = _groups(table), []
             for number, slots in groups:
-                fields = (field for field in PER_PARAMETER if len(_items(old[number].get(field))) == self.sizes[number])
-                lists = {field: pick(old[number].get(field), slots) for field in fields if field in old[number]}
+                fields = (
+                    field
+                    for field in PER_PARAMETER
+                    if len(_items(old[number].get(field))) == self.sizes[number]
+                )
+                lists = {
+                    field: pick(old[number].get(field), slots) for field in fields if field in old[number]
+                }
                 table["param_groups"].append(old[number] | lists)
         if has_field(self.node, "params"):
-            self.node.fields["params"] = [pick(self.node["params"][number], slots) for number, slots in groups]
+            self.node.fields["params"] = [
+                pick(self.node["params"][number], slots) for number, slots in groups
+            ]
 
     def drop_state(self, slots: Sequence[StoredSlot]) -> None:
         keys, parameters = {slot.key for slot in slots} - {None}, {id(slot.parameter) for slot in slots}
@@ -90,7 +100,11 @@ def _without(state: Node, keys: Container[Any], parameters: Container[int]) -> N
     if not has_tag(state, "dict"):
         return state
     pairs = state["pairs"]
-    kept = [pair for pair in pairs if not (pair[0] in keys if is_plain(pair[0]) else id(follow(pair[0])) in parameters)]
+    kept = [
+        pair
+        for pair in pairs
+        if not (pair[0] in keys if is_plain(pair[0]) else id(follow(pair[0])) in parameters)
+    ]
     return state.with_fields(pairs=kept)
 
 

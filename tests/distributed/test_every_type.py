@@ -16,7 +16,17 @@ from tests.engine.graphs import Graph
 from tests.format import goldens
 
 CASES = (
-    *("experiment", "modules", "numpy", "pickled", "protocol", "python", "quantized", "subclasses", "tensors"),
+    *(
+        "experiment",
+        "modules",
+        "numpy",
+        "pickled",
+        "protocol",
+        "python",
+        "quantized",
+        "subclasses",
+        "tensors",
+    ),
     *("dataset", "omegaconf", "pandas", "scipy", "sklearn", "tokenizers", "torchdata"),
 )
 MANNERS = {"on all": (0, 1, 2), "on later ranks": (1, 2)}
@@ -56,9 +66,14 @@ def test_the_values_of_the_golden_checkpoints_come_back(tmp_path, manner):
 
 def random_graphs(where, holders):
     for seed in range(12):
-        original, together, alone = (Graph(seed, values, changing=True, replaceable=True) for values in (1, 2, 2))
+        original, together, alone = (
+            Graph(seed, values, changing=True, replaceable=True) for values in (1, 2, 2)
+        )
         original.train(4)
-        own, live = where / f"{seed}-{dist.get_rank()}", {"value": together.state} if dist.get_rank() in holders else {}
+        own, live = (
+            where / f"{seed}-{dist.get_rank()}",
+            {"value": together.state} if dist.get_rank() in holders else {},
+        )
         with heard() as said:
             recordable.save({"value": original.state}, own)
             save_together(original.state, holders, where / str(seed))

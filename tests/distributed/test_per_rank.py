@@ -81,7 +81,11 @@ def on_some_ranks(where):
     rank = dist.get_rank()
 
     def state(seed):
-        return {"last": PerRank(seed + rank), "random": torch.Generator().manual_seed(seed + rank)} if rank else {}
+        return (
+            {"last": PerRank(seed + rank), "random": torch.Generator().manual_seed(seed + rank)}
+            if rank
+            else {}
+        )
 
     with quiet():
         recordable.save(state(10), where, distributed=True)

@@ -16,7 +16,11 @@ from tests.distributed.stages import contents, heard, pooled, quiet
 
 def by_layer(model):
     """Layer-wise decay of the rate: each stage has other groups, and not as many."""
-    parts = [(0, model.embed), *((int(name) + 1, each) for name, each in model.layers.items()), (13, model.head)]
+    parts = [
+        (0, model.embed),
+        *((int(name) + 1, each) for name, each in model.layers.items()),
+        (13, model.head),
+    ]
     return [{"params": list(part.parameters()), "lr": 0.001 * (1 + depth)} for depth, part in parts if part]
 
 
@@ -86,7 +90,9 @@ def save_interleaved(where):
         del model.layers[str(number)]
     delattr(model, "embed" if dist.get_rank() else "head")
     setattr(model, "embed" if dist.get_rank() else "head", None)  # Now a plain attribute.
-    recordable.save({"model": model, "optimizer": torch.optim.SGD(model.parameters())}, where, distributed=True)
+    recordable.save(
+        {"model": model, "optimizer": torch.optim.SGD(model.parameters())}, where, distributed=True
+    )
 
 
 def test_interleaved_stages_load_with_their_layers_in_order(tmp_path):
@@ -94,7 +100,9 @@ def test_interleaved_stages_load_with_their_layers_in_order(tmp_path):
     loaded = recordable.load(tmp_path, trusted=["tests"])
     torch.manual_seed(0)
     assert torch.equal(loaded["model"](stages.TOKENS), stages.Model()(stages.TOKENS))
-    assert list(map(id, loaded["optimizer"].param_groups[0]["params"])) == list(map(id, loaded["model"].parameters()))
+    assert list(map(id, loaded["optimizer"].param_groups[0]["params"])) == list(
+        map(id, loaded["model"].parameters())
+    )
 
 
 class Application:
@@ -105,7 +113,13 @@ class Application:
 
     def state_dict(self):
         options = dcp.StateDictOptions(flatten_optimizer_state_dict=self.is_flat)
-        return dict(zip(("model", "optim"), dcp.get_state_dict(self.model, self.optimizer, options=options), strict=True))
+        return dict(
+            zip(
+                ("model", "optim"),
+                dcp.get_state_dict(self.model, self.optimizer, options=options),
+                strict=True,
+            )
+        )
 
     def load_state_dict(self, state):
         parts = {"model_state_dict": state["model"], "optim_state_dict": state["optim"]}
@@ -179,7 +193,9 @@ def judge_over_all_ranks(where):
             del model.layers["7"]
         return model
 
-    with pytest.raises(recordable.MismatchError, match="layers/7/linear/weight: stored, but not in the target"):
+    with pytest.raises(
+        recordable.MismatchError, match="layers/7/linear/weight: stored, but not in the target"
+    ):
         recordable.restore(without_a_layer(), where, at="model", distributed=True)
     with heard():
         report = recordable.restore(without_a_layer(), where, at="model", strict=False, distributed=True)
@@ -219,5 +235,7 @@ def test_stages_that_torch_has_traced_restore_at_another_split_and_into_the_whol
     assert pooled(on_ranks(2, save_traced_stage, tmp_path, 2, False)) == saved
     model = stages.Model()
     with heard():
-        recordable.restore(state := {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}, tmp_path)
+        recordable.restore(
+            state := {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}, tmp_path
+        )
     assert contents(state) == saved

@@ -168,7 +168,13 @@ def one_name_for_two_weights(where):
         torch.manual_seed(seed)
         layer = nn.Linear(6, 6) if mesh is None else fully_shard(nn.Linear(6, 6), mesh=mesh)
         others = [] if mesh is not None else [SavesItself(6, 6), nn.Linear(6, 6 + seed)]
-        for entry in (layer, layer.state_dict(), Wrapper(layer), torch.optim.SGD(layer.parameters()), *others):
+        for entry in (
+            layer,
+            layer.state_dict(),
+            Wrapper(layer),
+            torch.optim.SGD(layer.parameters()),
+            *others,
+        ):
             with pytest.raises(MismatchError, match=r"parameter model\S* differs between ranks.*PerRank"):
                 together(recordable.save, {"model": entry}, where)
 

@@ -35,7 +35,9 @@ def check(name, scratch):
         folder, other = saved(case.build(0), "first"), saved(case.build(1), "other")
         expected = case.facts(case.build(0))
         # Only several ranks write a sharded tensor.
-        assert _tags(goldens.checkpoints_of(name, "golden")) - _tags([reader.open_folder(folder)]) <= set(SHARDED)
+        assert _tags(goldens.checkpoints_of(name, "golden")) - _tags([reader.open_folder(folder)]) <= set(
+            SHARDED
+        )
 
         assert_same(expected, case.facts(recordable.load(folder, **options)))
 

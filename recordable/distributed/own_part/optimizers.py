@@ -52,7 +52,11 @@ class OptimizerParts:
     def add(self, live: Any, node: Node, place: Place) -> bool:
         """For an optimizer or its `state_dict`. Return whether the node is of one."""
         if stored := StoredOptimizer.of(node):
-            own = live if isinstance(live, dict) else {name: getattr(live, name, {}) for name in ("state", "param_groups")}
+            own = (
+                live
+                if isinstance(live, dict)
+                else {name: getattr(live, name, {}) for name in ("state", "param_groups")}
+            )
             self._pairs.append(_Pair(own["param_groups"], own["state"], stored, place))
         return stored is not None
 
@@ -105,7 +109,9 @@ class OptimizerParts:
                 sources[id(stored.node)] = len(stored.sizes), [number for number, _ in groups]
         done: set[int] = set()
         for scheduler in self._schedulers:
-            count, numbers = sources.get(id(follow(scheduler.get("attributes", {}).get("optimizer"))), (None, []))
+            count, numbers = sources.get(
+                id(follow(scheduler.get("attributes", {}).get("optimizer"))), (None, [])
+            )
             for rates in _lists_of_rates(scheduler):
                 if len(rates) == count and id(rates) not in done:
                     done.add(id(rates))
@@ -118,7 +124,9 @@ def _regrouped(pair: _Pair) -> list[tuple[int, list[StoredSlot]]]:
     sources: dict[int, int] = {}
     for index, number in pair.live_groups.items():
         sources.setdefault(number, slots[index].group)
-    groups = [(sources.get(number, min(number, last)), list[StoredSlot]()) for number in range(len(pair.groups))]
+    groups = [
+        (sources.get(number, min(number, last)), list[StoredSlot]()) for number in range(len(pair.groups))
+    ]
     further: dict[int, list[StoredSlot]] = {}
     for index, slot in enumerate(slots):
         if index not in pair.foreign:

@@ -97,7 +97,9 @@ class OwnPart:
         state = node["state_dict"] if has_field(node, "state_dict") else node
         if has_tag(node, "torch.scheduler"):
             self._optimizers.add_scheduler(node)
-        elif isinstance(getattr(live, "param_groups", None), list) and self._optimizers.add(live, node, place):
+        elif isinstance(getattr(live, "param_groups", None), list) and self._optimizers.add(
+            live, node, place
+        ):
             if not self._optimizers.is_in_torchs_form(state):
                 self._waiting.append((live.state_dict(), state, (*place, "state_dict")))
         elif self._matcher.scope.selection.includes(place):
@@ -130,7 +132,9 @@ class OwnPart:
                 continue
             is_known = position in current or self._saved.claim(node, position) is not None
             if is_known or self._matcher.holds_state(child):
-                self._entry(current.get(position, ABSENT), node, position, position, child, (*place, position))
+                self._entry(
+                    current.get(position, ABSENT), node, position, position, child, (*place, position)
+                )
 
     def _entries(self, current: Mapping[Any, Any], node: Node, place: Place) -> None:
         for position, (key, child) in enumerate(entries(node)):

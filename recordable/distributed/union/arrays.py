@@ -41,7 +41,9 @@ class UnionArrays:
     def _parts_to_write(self, array: ArrayNode) -> list[list[Copy]]:
         graph = self._graph
         own, *others = map(graph.copies, graph.members(array.node))
-        copies = own[:1] + sorted((copy for each in (own[1:], *others) for copy in each), key=lambda c: c.rank)
+        copies = own[:1] + sorted(
+            (copy for each in (own[1:], *others) for copy in each), key=lambda c: c.rank
+        )
         parts, differing = compare(copies)
         self._note_unstored(array, differing, copies[0].rank)
         if copies[0].holding.box:

@@ -161,4 +161,6 @@ class Graph:
         piece, position = self._arrays[id(node)]
         key = (file := piece.builder.file), position
         held = ((rank, self.inventories[rank]) for rank in self.knowers(piece))
-        return [Copy(rank, key, own.holdings[file][position], own.samples[file][position]) for rank, own in held]
+        return [
+            Copy(rank, key, own.holdings[file][position], own.samples[file][position]) for rank, own in held
+        ]

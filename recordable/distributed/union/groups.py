@@ -61,7 +61,9 @@ class Aligner:
                         name = id(graph.find(each))
                     slots[-1].append(name)
             layouts.append(_Layout(slots, tables, node["params"]))
-            if id(node) in graph.shared_out:  # Which rank keeps a parameter's state follows from their number.
+            if (
+                id(node) in graph.shared_out
+            ):  # Which rank keeps a parameter's state follows from their number.
                 graph.possible_keys.update((id(graph.follow(table.get("state"))), ()) for table in tables)
         if are_other := _are_other(layouts):
             self._sources.update(zip(map(id, nodes), self._align(layouts, order), strict=True))
@@ -73,10 +75,15 @@ class Aligner:
         for node in nodes:
             groups = self._groups(node)
             names = [self._names([node], number) for number in range(len(groups))]
-            if not (groups and all(each or not self._list(g, "params") for each, g in zip(names, groups, strict=True))):
+            if not (
+                groups
+                and all(each or not self._list(g, "params") for each, g in zip(names, groups, strict=True))
+            ):
                 return
             layouts.append(_Layout(names, [node]))
-        if _are_other(layouts) and not any(id(self._list(node, "param_groups")) in self._graph.aligned for node in nodes):
+        if _are_other(layouts) and not any(
+            id(self._list(node, "param_groups")) in self._graph.aligned for node in nodes
+        ):
             self._align(layouts, {})
 
     def schedulers(self, nodes: Sequence[Any]) -> None:
@@ -104,7 +111,9 @@ class Aligner:
     def _tables(self, parameters: list[list[Any]], *nodes: Any) -> list[Any]:
         tables = map(self._graph.follow, nodes)
         sizes = list(map(len, parameters))
-        return [each for each in tables if [len(self._list(g, "params")) for g in self._groups(each)] == sizes]
+        return [
+            each for each in tables if [len(self._list(g, "params")) for g in self._groups(each)] == sizes
+        ]
 
     def _names(self, tables: Sequence[Any], number: int) -> list[Hashable]:
         """Return the names of a group's parameters, if it has unique ones."""
@@ -117,7 +126,9 @@ class Aligner:
 
     def _settings(self, layout: _Layout) -> Iterator[Hashable]:
         for group in self._groups(layout.tables[0]) if layout.tables else [{}] * len(layout.slots):
-            yield frozenset((k, value_of(self._graph, v)) for k, v in pairs_of(group) if k not in PER_PARAMETER)
+            yield frozenset(
+                (k, value_of(self._graph, v)) for k, v in pairs_of(group) if k not in PER_PARAMETER
+            )
 
     # Aligning.
 
@@ -131,7 +142,9 @@ class Aligner:
             placed.append(taken := {})
             for number, (slots, own) in enumerate(zip(layout.slots, self._settings(layout), strict=True)):
                 # With its parameters if another rank has those, else with a group of the same settings.
-                alike = sorted((g for g, each in enumerate(settings) if each == own), key=lambda g: g != number)
+                alike = sorted(
+                    (g for g, each in enumerate(settings) if each == own), key=lambda g: g != number
+                )
                 choices = [*(home[slot] for slot in slots if slot in home), *alike]
                 if (group := next((g for g in choices if g not in taken), len(settings))) == len(settings):
                     settings.append(own)
@@ -144,8 +157,13 @@ class Aligner:
             self._stretch_optimizer(layout, union, its_sources)
         return sources
 
-    def _stretch_optimizer(self, layout: _Layout, union: list[list[Hashable]], sources: list[int | None]) -> None:
-        graph, numbers = self._graph, {slot: number for number, slot in enumerate(s for each in union for s in each)}
+    def _stretch_optimizer(
+        self, layout: _Layout, union: list[list[Hashable]], sources: list[int | None]
+    ) -> None:
+        graph, numbers = (
+            self._graph,
+            {slot: number for number, slot in enumerate(s for each in union for s in each)},
+        )
 
         def stretch_group(items: list[Any], group: int, number: int) -> None:
             if len(items) == len(layout.slots[number]):
@@ -197,6 +215,8 @@ def _are_other(layouts: Sequence[_Layout]) -> bool:
 def _in_order(sequences: list[list[Hashable]], order: dict[Any, int]) -> list[Hashable]:
     """That of the whole model, if each rank has its parameters so."""
     slots = interleave(sequences)
-    if all(slot in order for slot in slots) and all(each == sorted(each, key=order.__getitem__) for each in sequences):
+    if all(slot in order for slot in slots) and all(
+        each == sorted(each, key=order.__getitem__) for each in sequences
+    ):
         slots.sort(key=order.__getitem__)
     return slots

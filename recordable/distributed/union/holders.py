@@ -24,7 +24,9 @@ class Holders:
         earlier = self._holders.get(id(base), (base, {}))[1].get(key)
         possible = self._graph.possible_keys
         others = (each for each in containers if not any(each is holder for holder in holders))
-        is_partial = len(holders) < len(containers) and any(key in possible.get(id(e), (key,)) for e in others)
+        is_partial = len(holders) < len(containers) and any(
+            key in possible.get(id(e), (key,)) for e in others
+        )
         if is_partial or earlier is not None:
             ranks = (earlier if earlier and each is base else self._graph.ranks_of(each) for each in holders)
             self._holders.setdefault(id(base), (base, {}))[1][key] = frozenset().union(*ranks)
@@ -40,7 +42,9 @@ class Holders:
         """Each has the node that it is about under "in"."""
         for container, holders in self._holders.values():
             is_list = isinstance(container, list)
-            keys = range(len(container)) if is_list else (key_of(self._graph, k) for k, _ in pairs_of(container))
+            keys = (
+                range(len(container)) if is_list else (key_of(self._graph, k) for k, _ in pairs_of(container))
+            )
             positions: dict[frozenset[int], list[int]] = {}
             for position, key in enumerate(keys):
                 if key in holders:

@@ -19,11 +19,16 @@ ALIGNED_TAGS = ("torch.optimizer", "torch.scheduler")
 def without_placeholders(graph: Graph, nodes: Sequence[Any]) -> list[int]:
     """Return the positions of those that hold something. `None` or an empty layer stands for another rank's."""
     real = {index: graph.follow(node) for index, node in enumerate(nodes) if node is not HOLE}
-    if any(isinstance(node, list) or kind_of(node) is not Kind.VALUE for node in filter(is_compound, real.values())):
+    if any(
+        isinstance(node, list) or kind_of(node) is not Kind.VALUE
+        for node in filter(is_compound, real.values())
+    ):
         real = {index: node for index, node in real.items() if node is not None}
     modules = {index: node for index, node in real.items() if kind_of(node) is Kind.MODULE}
     if len({_class_of(node) for node in modules.values()}) > 1:
-        worth = {i: (holds_state(graph, node), _class_of(node) != IDENTITY_LAYER) for i, node in modules.items()}
+        worth = {
+            i: (holds_state(graph, node), _class_of(node) != IDENTITY_LAYER) for i, node in modules.items()
+        }
         most = max(worth.values())
         return [index for index in real if worth.get(index, most) == most]
     return list(real)
@@ -131,7 +136,9 @@ def clash(graph: Graph, nodes: Sequence[Any]) -> bool:
                 return True
             continue
         parts = _by_key([_parts(graph, each) for each in found])
-        has_other_facts = tag_of(first) not in (None, "dict") and any(facts_of(e) != facts_of(first) for e in found)
+        has_other_facts = tag_of(first) not in (None, "dict") and any(
+            facts_of(e) != facts_of(first) for e in found
+        )
         if has_other_facts or any(len(each) < len(found) for each in parts.values()):
             return True
         waiting += parts.values()

@@ -70,7 +70,9 @@ class Relinker:
         if piece.ranks[0] == 0:
             return piece.builder.folder
         keys = piece.builder.place[len(outer.place) :]
-        return posixpath.join(self._folders.below(outer.folder, keys), posixpath.basename(piece.builder.folder))
+        return posixpath.join(
+            self._folders.below(outer.folder, keys), posixpath.basename(piece.builder.folder)
+        )
 
     def _record(self, piece: Piece, folder: str) -> RecordBuilder:
         own = piece.builder

@@ -114,7 +114,10 @@ class Uniter:
         graph, base = self._graph, self._graph.find(first)
         nodes = [base]
         for node in map(graph.follow, others):
-            if node is base or (key := (id(base), id(node), site.owner is None, site.is_sealed)) in self._done:
+            if (
+                node is base
+                or (key := (id(base), id(node), site.owner is None, site.is_sealed)) in self._done
+            ):
                 continue
             if is_compound(node) and are_alike(base, node):
                 self._done.add(key)
@@ -181,7 +184,9 @@ class Uniter:
             if not site.is_sealed:
                 base[index : index + 1] = [item]
 
-    def _unite_dicts(self, nodes: list[Any], site: _Site, *, is_named: bool = False, are_own: bool = False) -> None:
+    def _unite_dicts(
+        self, nodes: list[Any], site: _Site, *, is_named: bool = False, are_own: bool = False
+    ) -> None:
         """With `are_own`, the entries are attributes that each rank may keep its own of."""
         graph, base = self._graph, nodes[0]
         tables = [{key_of(graph, key): (key, value) for key, value in pairs_of(node)} for node in nodes]
@@ -195,13 +200,19 @@ class Uniter:
         for name in tables[0] if site.is_sealed else interleave(tables):
             keys, values = zip(*(tables[index][name] for index in holders[name]), strict=True)
             real = without_placeholders(graph, values)
-            held_by, place = [nodes[holders[name][index]] for index in real], site.at(keys[0] if keys[0] is name else "*")
+            held_by, place = (
+                [nodes[holders[name][index]] for index in real],
+                site.at(keys[0] if keys[0] is name else "*"),
+            )
             if not site.is_sealed:
                 self.holders.note_key(nodes, name, held_by)
             if is_compound(keys[0]):
                 self._choose(keys, site._replace(is_sealed=True))
             if are_own and len(real) > 1:
-                own = [(graph.ranks_of(holder), values[index]) for holder, index in zip(held_by, real, strict=True)]
+                own = [
+                    (graph.ranks_of(holder), values[index])
+                    for holder, index in zip(held_by, real, strict=True)
+                ]
                 self._later(_Turn.ATTRIBUTES, self._unite_attribute, base, own, place)
                 pairs.append((keys[0], values[real[0]]))
             else:
@@ -230,7 +241,9 @@ class Uniter:
         for name, role in (dict.fromkeys(places_in(base), Role.PART) | content).items():
             if role is Role.NAMED and not site.is_sealed:
                 self._unite_named(nodes, name, site)
-            elif parts := [each[name] for each in nodes if name in each and (name in base or name == "versions")]:
+            elif parts := [
+                each[name] for each in nodes if name in each and (name in base or name == "versions")
+            ]:
                 inner = site._replace(is_sealed=site.is_sealed or name not in _OPEN_FIELDS)
                 if name == "state_dict":
                     inner = inner._replace(owner=site.path, is_split=False)
@@ -269,7 +282,9 @@ class Uniter:
             for name in {name for node in nodes for members in _MEMBERS for name in node.get(members, ())}:
                 for table in tables:
                     table.pop(name, None)
-        self._unite_part_tables(tables, site, is_named=field in _MEMBERS, are_own=site.is_split and field == "attributes")
+        self._unite_part_tables(
+            tables, site, is_named=field in _MEMBERS, are_own=site.is_split and field == "attributes"
+        )
 
     def _unite_part_tables(self, tables: list[Any], site: _Site, **manner: bool) -> None:
         self._unite_dicts(tables, site, **manner)
