@@ -89,7 +89,10 @@ def _line(size: int, stages: int) -> list[object]:
         plan.ask_for_pieces, (_inventory_of(r % width, inventories[r // width]) for r in range(size))
     )
     shares = rank0.run(plan.share_out, (first.tree.portable(wanted[rank]) for rank, first in ranks))
-    placements = [first.lay_out(shares[stage * width]) for stage, first in enumerate(firsts)]
+    placements = [
+        dict(zip(share.arrays, first.lay_out(share), strict=True))
+        for first, share in zip(firsts, shares[::width], strict=True)
+    ]
     sizes = {
         _of(file.path, rank - rank % width, rank): file.size
         for rank, first in ranks
@@ -97,7 +100,10 @@ def _line(size: int, stages: int) -> list[object]:
         if not file.path.startswith("ranks/")
     }
     moved = (
-        [each._replace(path=_of(each.path, rank - rank % width, rank)) for each in placements[rank // width]]
+        [
+            each._replace(path=_of(each.path, rank - rank % width, rank))
+            for each in map(placements[rank // width].__getitem__, shares[rank].arrays)
+        ]
         for rank in range(size)
     )
     rank0.run(plan.describe, moved)

@@ -49,6 +49,12 @@ class Selection:
             return False
         return self.only is None or any(each.agrees_with(path) for each in self.only)
 
+    def may_include(self, path: TreePath) -> bool:
+        """The same before patterns are resolved, and without counting the path as a match."""
+        patterns = [each.pattern for each in self.only or () if isinstance(each, Selector) and each.pattern]
+        is_wanted = self.only is None or any(each.agrees_with(path) for each in (*self.only, *patterns))
+        return is_wanted and not any(each.covers(path) for each in self.exclude)
+
     def excludes(self, path: TreePath) -> bool:
         self.matched.update(selector for selector in self.selectors if selector.covers(path))
         return any(each.covers(path) for each in self.exclude)

@@ -52,7 +52,7 @@ def forward_and_backward(batch: torch.Tensor) -> None:
     schedule.step(*([batch] if stage == 0 else []), target=batch.roll(1, dims=1))
 
 
-# torch's first step finds out the shapes with an extra pass, which draws random numbers. So it comes before `resume`.
+# The first step finds out the shapes with an extra pass, which draws random numbers. So it comes before `resume`.
 forward_and_backward(points[:16])
 torch.manual_seed(rank)  # Each rank drops other units.
 

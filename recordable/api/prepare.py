@@ -27,7 +27,7 @@ from recordable.errors import MismatchError
 from recordable.format import layout
 from recordable.format.records import Node, Record, Tagged
 from recordable.logs import warn
-from recordable.paths import Rule, Selector
+from recordable.paths import Rule, Selector, TreePath
 from recordable.selection import Selection, Survey
 from recordable.settings import Options
 
@@ -57,7 +57,7 @@ class Preparation:
             # Only loading can open this, so load it, and restore from a checkpoint of the result.
             with open_stream(io.BytesIO(dumps(rebuild(context, at)))) as copy:
                 return cls.of(copy, dataclasses.replace(request, at=None), collective)
-        return cls(context, node, request, collective)
+        return cls(context, node, dataclasses.replace(request, at=at), collective)
 
     def __init__(
         self, context: LoadContext, node: Node, request: RestoreRequest, collective: Collective
@@ -84,6 +84,7 @@ class Preparation:
 
             record = Record(checkpoint.records, checkpoint.root_path)
             self._targets[0] = request.target, renamed(node, record, request.target, request.rules, matcher)
+        self._unrestored = _below(request.at, saved.unrestored) if request.attributes else []
         may_be_partial = saved.is_union or collective.size > 1
         self._own_part = OwnPart(*self._targets[0], saved, matcher) if may_be_partial else None
         self.claims = self._own_part.claims if self._own_part else Claims()
@@ -105,6 +106,7 @@ class Preparation:
             trial.match_all(self._targets[:1])
             matcher.scope = dataclasses.replace(scope, selection=survey.result())
         matcher.match_all(self._targets)
+        matcher.plan.different += filter(scope.selection.may_include, self._unrestored)
         is_everything = scope.is_whole and not matcher.plan.unexpected
         # A rank reads only its share.
         checked = check(matcher, checks_the_rest=is_everything and not scope.is_collective)
@@ -123,6 +125,10 @@ class Preparation:
         if consequences:
             sizes = f"saved by {self._saved_ranks} processes and is restored by {self._collective.size}"
             warn(f"This was {sizes}, so {', and '.join(sorted(consequences, reverse=True))}.")
+
+
+def _below(at: Selector | None, paths: list[TreePath]) -> list[TreePath]:
+    return [path[len(at.parts) :] for path in paths if at.covers(path)] if at else paths
 
 
 def _generators(checkpoint: Checkpoint, request: RestoreRequest) -> list[tuple[object, Node]]:

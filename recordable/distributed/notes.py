@@ -1,4 +1,4 @@
-"""Give rank 0's manifest what only other ranks have found: the classes of their layers, their gaps, their settings."""
+"""Give rank 0's manifest what only other ranks have found: their classes, gaps and settings."""
 
 from __future__ import annotations
 

@@ -118,8 +118,8 @@ class RankPlan:
                 raise MismatchError(
                     f"The parameter {name} differs between ranks, and only one copy would be stored.",
                     path=name,
-                    remedy="Give each stage's or expert's layers the names that they have in the whole model. If it "
-                    "is meant to be one weight, initialize it alike. Otherwise wrap it in `recordable.PerRank`.",
+                    remedy="Give the layers of stages and experts the names that they have in the whole model. "
+                    "If it is one weight, initialize it alike. Otherwise wrap it in `recordable.PerRank`.",
                 )
 
     def _moved(self, assignment: Assignment, builders: dict[str, RecordBuilder]) -> Array:

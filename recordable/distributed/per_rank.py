@@ -16,8 +16,8 @@ from recordable.engine.codec import Folder, Matcher, has_state_dict
 from recordable.engine.plan import Value
 from recordable.engine.registry import codec_for, codec_named, route
 from recordable.format import layout
-from recordable.format.records import Node, Records, Tagged, entries, follow, has_tag, stored_in
-from recordable.paths import TreePath
+from recordable.format.records import Node, Records, Tagged, entries, follow, gap_in, has_tag, stored_in
+from recordable.paths import TreePath, show
 
 T = TypeVar("T")
 
@@ -63,8 +63,8 @@ class PerRankCodec(ObjectCodec):
             if not node.get("attributes"):  # No rank of this number saved one.
                 return matcher.pass_over(live, node, path)
             return super().match(live, node, path, matcher)
-        name = "/".join(map(str, path))
-        problem = f"stored without `PerRank`; to give every rank that value, pass rename={{{name!r}: '{name}/value'}}"
+        rule = {"/".join(map(str, path)): show((*path, "value"))}
+        problem = f"stored without `PerRank`; to give every rank that value, pass rename={rule}"
         return matcher.mismatch(live, path, problem)
 
 
@@ -95,7 +95,7 @@ def select_rank(records: Records, rank: int, known: Iterable[Node]) -> list[Tagg
         elif isinstance(node, Tagged) and is_marked(node):  # With no value, so that the live one is reported.
             node.replace_with(node.with_fields(attributes={}))
         elif isinstance(node, Tagged) and is_new and _is_generator(node):
-            node.replace_with(Tagged("gap", {"path": [], "reason": "this rank is new"}, node.record))
+            node.replace_with(gap_in(node.record, "this rank is new"))
     return found
 
 

@@ -1,4 +1,4 @@
-"""The nodes of an optimizer in torch's form, from which a rank takes the parameters and the state that are its own."""
+"""The nodes of an optimizer in torch's form, from which a rank takes its own parameters and state."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ class StoredOptimizer:
     @classmethod
     def of(cls, node: Node) -> StoredOptimizer | None:
         """For an optimizer's node, or its bare `state_dict`. None for any other."""
+        candidates: list[Any]
         if has_field(node, "params") and has_field(node, "state_dict"):
             parameters = [list(map(follow, group)) for group in node["params"]]
             candidates = [node.get("attributes"), follow(node["state_dict"])]
@@ -62,7 +63,7 @@ class StoredOptimizer:
         return follow(self.tables[-1].get("state")) if self.tables else None, slot.key
 
     def regroup(self, groups: Sequence[tuple[int, Sequence[StoredSlot]]]) -> None:
-        """Give it these groups, each with the settings of the stored group of that number, and some of its slots."""
+        """Give it these groups. Each has the settings of the stored one of that number, and some of its slots."""
 
         def pick(items: Node, slots: Sequence[StoredSlot]) -> list[Node]:
             listed = _items(items)

@@ -262,6 +262,11 @@ def follow(node: Node) -> Node:
     raise here.malformed("its references form a loop")
 
 
+def gap_in(record: Record, reason: str) -> Tagged:
+    """Return a new node for which a restore keeps the live value."""
+    return Tagged("gap", {"path": [], "reason": reason}, record)
+
+
 def is_plain(node: Node) -> bool:
     """Whether it is a number, a string or None, which is its own value and has no identity."""
     return not isinstance(node, COMPOUND)

@@ -54,7 +54,7 @@ def test_each_rank_gets_its_own_value_and_another_world_size_is_warned_of(tmp_pa
 
     step = tmp_path / "step-000001"
     assert facts(recordable.load(step)) == saved[0]
-    assert [each.value for each in recordable.load(step / "ranks/000001")[:1]] == [2]
+    assert 2 in [each.value for each in recordable.load(step / "ranks/000001") if isinstance(each, PerRank)]
 
 
 def restore_tokens(where):
@@ -89,7 +89,8 @@ def on_some_ranks(where):
 
     with quiet():
         recordable.save(state(10), where, distributed=True)
-        assert recordable.restore(live := state(20), where, distributed=True) == RestoreReport()
+        live = state(20)
+        assert recordable.restore(live, where, distributed=True) == RestoreReport()
     with pytest.raises(recordable.UnsupportedError, match="Keep it out of `PerRank`"):
         recordable.save(PerRank(fully_shard(nn.Linear(3, 3))), where / "sharded", distributed=True)
     return live and (live["last"].value, live["random"].initial_seed())

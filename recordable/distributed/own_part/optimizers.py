@@ -13,11 +13,6 @@ from recordable.format.optimizers import PER_GROUP, StoredOptimizer, StoredSlot
 from recordable.format.records import Node, Tagged, entries, follow, has_field, has_tag
 
 
-def is_optimizer_state(live: object) -> bool:
-    """Whether it is the `state_dict` of an optimizer."""
-    return type(live) is dict and "state" in live and isinstance(live.get("param_groups"), list)
-
-
 @dataclass
 class _Pair:
     groups: list[dict[str, Any]]
@@ -35,40 +30,31 @@ class _Pair:
 class OptimizerParts:
     def __init__(self, claims: Claims, saved: SavedParts) -> None:
         self._claims, self._saved = claims, saved
-        self._weights: dict[int, Any] = {}
-        """The live tensor for each node, by the node's id."""
         self._names: dict[int, list[str]] = {}
         """What the modules call each live weight, by its id."""
         self._pairs: list[_Pair] = []
         self._schedulers: list[Tagged] = []
-
-    def note_weight(self, node: Node, live: object) -> None:
-        self._weights[id(node)] = live
 
     def note_names(self, weights: Mapping[str, Any]) -> None:
         for name, weight in weights.items():
             self._names.setdefault(id(weight), []).append(name)
 
     def add(self, live: Any, node: Node, place: Place) -> bool:
-        """For an optimizer or its `state_dict`. Return whether the node is of one."""
-        if stored := StoredOptimizer.of(node):
-            own = (
-                live
-                if isinstance(live, dict)
-                else {name: getattr(live, name, {}) for name in ("state", "param_groups")}
-            )
-            self._pairs.append(_Pair(own["param_groups"], own["state"], stored, place))
+        """Take in an optimizer, or the `state_dict` of one. Return False for anything else."""
+        part: Any = live.get if type(live) is dict else functools.partial(getattr, live)
+        groups: Any = part("param_groups", None) if has_field(node, "params") or type(node) is dict else None
+        is_usual = isinstance(groups, list) and all(
+            type(each) is dict and "params" in each for each in groups
+        )
+        if stored := StoredOptimizer.of(node) if is_usual else None:
+            self._pairs.append(_Pair(groups, part("state", {}), stored, place))
         return stored is not None
 
     def add_scheduler(self, node: Tagged) -> None:
         self._schedulers.append(node)
 
-    @staticmethod
-    def is_in_torchs_form(state: Node) -> bool:
-        return {"state", "param_groups"} <= {key for key, _ in entries(state) if type(key) is str}
-
-    def claim(self) -> None:
-        """Call it once all weights are noted."""
+    def claim(self, weights: Mapping[int, Any]) -> None:
+        """`weights` has the target's tensor for each node that it has one for, by the node's id."""
         for pair in self._pairs:
             known = {
                 name: (number, parameter)
@@ -77,7 +63,7 @@ class OptimizerParts:
                 for name in self._names_of(parameter, group.get("param_names"), position)
             }
             for index, slot in enumerate(pair.stored.slots):
-                weight, place = self._weights.get(id(slot.parameter)), (*pair.place, "params", index)
+                weight, place = weights.get(id(slot.parameter)), (*pair.place, "params", index)
                 if found := known.get(slot.name if weight is None else id(weight)):
                     pair.live_groups[index] = found[0]
                     self._claims.live.add(place)
@@ -119,7 +105,7 @@ class OptimizerParts:
 
 
 def _regrouped(pair: _Pair) -> list[tuple[int, list[StoredSlot]]]:
-    """Return a stored group for each live one. What fits none follows in further groups, for the match to report."""
+    """Return a stored group for each live one. What fits none gets further groups, for the match to report."""
     slots, last = pair.stored.slots, len(pair.stored.sizes) - 1
     sources: dict[int, int] = {}
     for index, number in pair.live_groups.items():

@@ -6,13 +6,8 @@ from collections.abc import Hashable
 
 from recordable.distributed.own_part.claims import Claim
 from recordable.format.holders import Holders, is_among
-from recordable.format.records import Node, Record, Records, Tagged, follow, has_field, is_plain
+from recordable.format.records import Node, Records, Tagged, follow, gap_in, has_field, is_plain
 from recordable.paths import TreePath
-
-
-def gap_in(record: Record) -> Tagged:
-    """A node for which a restore keeps the live value."""
-    return Tagged("gap", {"path": [], "reason": "it is another rank's"}, record)
 
 
 class SavedParts:
@@ -31,7 +26,7 @@ class SavedParts:
         for link, path, name, values in holders.attributes:
             own = [value for ranks, value in values if rank is not None and is_among(rank, ranks)]
             if isinstance(attributes := follow(link), dict) and isinstance(link, Tagged):
-                attributes[name] = own[0] if own else gap_in(link.record)
+                attributes[name] = own[0] if own else gap_in(link.record, "each rank had its own")
                 self.unrestored += [] if own else [tuple(path.split("/"))]
         for link, _ in holders.modules:
             if has_field(module := follow(link), "class"):

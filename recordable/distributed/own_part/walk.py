@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
 
 from recordable.codecs.python.state import attributes_of
 from recordable.codecs.python.stateful import can_load_state
 from recordable.distributed.own_part.claims import Claim, Claims, Lack, Place
-from recordable.distributed.own_part.optimizers import OptimizerParts, is_optimizer_state
-from recordable.distributed.own_part.saved import SavedParts, gap_in
+from recordable.distributed.own_part.optimizers import OptimizerParts
+from recordable.distributed.own_part.saved import SavedParts
 from recordable.distributed.per_rank import is_per_rank
 from recordable.engine.codec import ABSENT
 from recordable.engine.live import PLAIN, entries_of, is_module
@@ -24,6 +24,7 @@ from recordable.format.records import (
     container_base,
     entries,
     follow,
+    gap_in,
     has_field,
     has_kind,
     has_tag,
@@ -32,9 +33,22 @@ from recordable.format.records import (
 )
 from recordable.format.scan import scan
 from recordable.format.tags import Kind
+from recordable.paths import TreePath
 
 _MEMBERS = ("parameters", "buffers", "modules")
-_SEQUENCES = ("list", "tuple")
+
+
+class _Site(NamedTuple):
+    path: TreePath = ()
+    place: Place = ()
+    is_data: bool = True
+    """Whether a restore adds what the target lacks here. It adds nothing to a module, or beside a `state_dict`."""
+
+    def at(self, key: Hashable) -> _Site:
+        return _Site((*self.path, key), (*self.place, key), self.is_data)
+
+    def in_field(self, name: str, *, is_data: bool) -> _Site:
+        return _Site(self.path, (*self.place, (name,)), is_data)
 
 
 class OwnPart:
@@ -43,122 +57,114 @@ class OwnPart:
         self._record = Record(matcher.context.checkpoint.records, matcher.context.checkpoint.root_path)
         self.claims = Claims()
         self._optimizers = OptimizerParts(self.claims, saved)
-        self._dropped: dict[int, tuple[Node, dict[int, Node]]] = {}
+        self._changes: dict[int, tuple[Node, dict[int, Node]]] = {}
         """For each container, what becomes of the entries at some positions: a gap, or `ABSENT`."""
-        self._visited: dict[int, object] = {}
-        self._waiting = deque[tuple[Any, Node, Place]]([(target, root, ())])
-        self._keyed_by_objects: list[tuple[Mapping[Any, Any], Node, Place]] = []
-        while self._waiting:
-            self._visit(*self._waiting.popleft())
-            while self._keyed_by_objects and not self._waiting:
+        self._visited: dict[int, Any] = {}
+        """The live value for each node, by the node's id."""
+        self._waiting = deque[tuple[Any, Node, _Site]]([(target, root, _Site())])
+        self._keyed_by_objects: list[tuple[Mapping[Any, Any], Node, _Site]] = []
+        while self._waiting or self._keyed_by_objects:
+            if self._waiting:
+                self._visit(*self._waiting.popleft())
+            else:
                 self._entries(*self._keyed_by_objects.pop())
-        self._optimizers.claim()
+        self._optimizers.claim(self._visited)
 
     def cut(self, best: Mapping[Place, Claim]) -> None:
         """Take out of the tree what is other ranks'."""
         self.claims.yield_to(best)
-        for container, changes in self._dropped.values():
+        for container, changes in self._changes.values():
             _change(container, changes)
         self._optimizers.cut()
 
-    def _visit(self, live: Any, node: Node, place: Place) -> None:
+    def _visit(self, live: Any, node: Node, site: _Site) -> None:
         if type(live) in PLAIN or is_plain(node) or id(node := follow(node)) in self._visited:
             return
         self._visited[id(node)] = live = codec_for(type(live)).unwrap(live)
-        if is_tensor(node):
-            self._optimizers.note_weight(node, live)
-        elif is_per_rank(live) or has_kind(node, Kind.GAP):
+        if has_kind(node, Kind.TENSOR, Kind.MEMBER, Kind.GAP) or is_per_rank(live):
             return
-        elif is_module(live):
-            self._module(live, node, place)
+        if is_module(live):
+            self._module(live, node, site._replace(is_data=False))
         elif can_load_state(live):
-            self._stateful(live, node, place)
-        elif is_optimizer_state(live):
-            self._optimizers.add(live, node, place)
-            self._container(live, node, place)
+            self._stateful(live, node, site)
         else:
-            self._container(live, node, place)
-            if has_tag(node, "object", "collection"):
-                self._attributes(attributes_of(live), node, place)
+            self._data(live, node, site)
 
-    def _module(self, live: Any, node: Node, place: Place) -> None:
+    def _module(self, live: Any, node: Node, site: _Site) -> None:
         codec = codec_for(type(live))
-        listed = node["state_dict"] if has_field(node, "state_dict") else node
-        if container_base(listed := follow(listed)) == "dict":
-            weights = codec.live_part(live, "state_dict")
-            self._optimizers.note_names(weights)
-            self._entries(weights, _items_of(listed), (*place, "state_dict"))
+        if container_base(listed := _state_dict_in(node)) == "dict":
+            self._optimizers.note_names(weights := codec.live_part(live, "state_dict"))
+            self._entries(weights, _items_in(listed), site.in_field("state_dict", is_data=False))
         if has_kind(node, Kind.MODULE):
             for field in (each for each in _MEMBERS if each in node):
-                self._entries(codec.live_part(live, field), node[field], place)
-            self._attributes(vars(live), node, place)
+                self._entries(codec.live_part(live, field), node[field], site)
+            self._entries(vars(live), node.get("attributes"), site)
 
-    def _stateful(self, live: Any, node: Node, place: Place) -> None:
-        state = node["state_dict"] if has_field(node, "state_dict") else node
+    def _stateful(self, live: Any, node: Node, site: _Site) -> None:
+        state, is_optimizer = _state_dict_in(node), self._optimizers.add(live, node, site.place)
         if has_tag(node, "torch.scheduler"):
             self._optimizers.add_scheduler(node)
-        elif isinstance(getattr(live, "param_groups", None), list) and self._optimizers.add(
-            live, node, place
+        elif not (is_optimizer and _has_groups(state)) and self._matcher.scope.selection.may_include(
+            site.path
         ):
-            if not self._optimizers.is_in_torchs_form(state):
-                self._waiting.append((live.state_dict(), state, (*place, "state_dict")))
-        elif self._matcher.scope.selection.includes(place):
-            self._visited.pop(id(state), None)
-            self._waiting.append((live.state_dict(), state, (*place, "state_dict")))
-        own = attributes_of(live)
-        for name, child in node.get("attributes", {}).items() if has_field(node, "state_dict") else ():
-            if name in own and not (name in ("state", "param_groups") and "params" in node):  # type: ignore[operator]
-                self._waiting.append((own[name], child, (*place, name)))
+            self._data(live.state_dict(), state, site.in_field("state_dict", is_data=site.is_data))
+        own, beside = attributes_of(live), site._replace(is_data=False)
+        for name, child in entries(node.get("attributes")) if has_field(node, "state_dict") else ():
+            if name in own and not (is_optimizer and name in ("state", "param_groups")):
+                self._waiting.append((own[name], child, beside.at(name)))
 
-    def _attributes(self, current: Mapping[str, Any], node: Tagged, place: Place) -> None:
-        if "attributes" in node:
-            self._entries(current, node["attributes"], place)
-
-    def _container(self, live: Any, node: Node, place: Place) -> None:
-        base, current = container_base(node), entries_of(live)
-        if current is None or isinstance(live, Mapping) != (base == "dict"):
+    def _data(self, live: Any, node: Node, site: _Site) -> None:
+        if self._optimizers.add(live, node, site.place):
             return
-        if base in _SEQUENCES and isinstance(live, list | tuple):
-            self._sequence(dict(enumerate(live)), node, place)
-        elif base == "dict" and all(is_plain(key) for key, _ in entries(node)):
-            self._entries(current, _items_of(node), place)
-        elif base == "dict":  # Once the parameters are known.
-            self._keyed_by_objects.append((current, _items_of(node), place))
+        base = container_base(node)
+        if base in ("list", "tuple") and isinstance(live, list | tuple):
+            self._sequence(live, node, site)
+        elif base == "dict" and isinstance(live, Mapping):
+            arguments = entries_of(live) or {}, _items_in(node), site
+            if all(is_plain(key) for key, _ in entries(node)):
+                self._entries(*arguments)
+            else:
+                self._keyed_by_objects.append(arguments)
+        if has_tag(node, "object", "collection"):
+            self._entries(
+                attributes_of(live), node.get("attributes"), site.in_field("attributes", is_data=site.is_data)
+            )
 
-    def _sequence(self, current: Mapping[int, Any], node: Node, place: Place) -> None:
-        """Data that has grown is no other rank's, just because that rank's has not been cut back."""
+    def _sequence(self, live: Any, node: Node, site: _Site) -> None:
+        """A list of data that is shorter than the stored one is to be filled up, whatever other ranks' are."""
         for position, (_, child) in enumerate(entries(node)):
-            if is_plain(child):
-                continue
-            is_known = position in current or self._saved.claim(node, position) is not None
-            if is_known or self._matcher.holds_state(child):
-                self._entry(
-                    current.get(position, ABSENT), node, position, position, child, (*place, position)
-                )
+            if position < len(live) and not is_plain(child):
+                self._entry(live[position], node, position, position, child, site.at(position))
+            elif position >= len(live) and (
+                self._saved.claim(node, position) is not None or self._matcher.holds_state(child)
+            ):
+                self._entry(ABSENT, node, position, position, child, site.at(position))
 
-    def _entries(self, current: Mapping[Any, Any], node: Node, place: Place) -> None:
+    def _entries(self, current: Mapping[Any, Any], node: Node, site: _Site) -> None:
         for position, (key, child) in enumerate(entries(node)):
-            live_key = key if is_plain(key) else self._live_key(follow(key))
-            step = key if is_plain(key) else ("key", position)
-            if live_key is not ABSENT or is_tensor(follow(key)):
-                self._entry(current.get(live_key, ABSENT), node, position, key, child, (*place, step))
+            if is_plain(key):
+                self._entry(current.get(key, ABSENT), node, position, key, child, site.at(key))
+            elif (live_key := self._live_key(follow(key))) is not ABSENT or is_tensor(follow(key)):
+                inner = site.at(position)._replace(place=(*site.place, ("key", position)))
+                self._entry(current.get(live_key, ABSENT), node, position, key, child, inner)
 
-    def _live_key(self, key: Node) -> Hashable:
+    def _live_key(self, key: Node) -> Any:
+        """Return a parameter of the target's, or a value that takes nothing to build; else `ABSENT`."""
         if id(key) in self._visited:
-            return self._visited[id(key)]  # type: ignore[return-value]
+            return self._visited[id(key)]
         needs = scan([key])
-        return ABSENT if needs.names or needs.arrays or needs.gaps else self._matcher.load(key)[0]  # type: ignore[no-any-return]
+        return ABSENT if needs.names or needs.arrays or needs.gaps else self._matcher.load(key)[0]
 
-    def _entry(self, live: Any, container: Node, position: int, key: Node, child: Node, place: Place) -> None:
+    def _entry(self, live: Any, container: Node, position: int, key: Node, child: Node, site: _Site) -> None:
         if live is not ABSENT and not self._is_placeholder(live, child):
-            self.claims.live.add(place)
-            self._waiting.append((live, child, place))
+            self.claims.live.add(site.place)
+            self._waiting.append((live, child, site))
             return
-        claim = self._saved.claim(container, key)
+        claim, scope = self._saved.claim(container, key), self._matcher.scope
         drop = functools.partial(self._drop, live, container, position)
-        report = functools.partial(self._drop_and_report, drop, place) if claim is Claim.NONE else None
-        is_shared_out = self._matcher.scope.is_collective and self._matcher.scope.has_other_ranks
-        self.claims.lacking[place] = Lack(claim or Claim.NONE, drop, report if is_shared_out else None)
+        is_anothers = claim is Claim.NONE and site.is_data and scope.is_collective and scope.has_other_ranks
+        report = functools.partial(self._drop_and_report, drop, site.path) if is_anothers else None
+        self.claims.lacking[site.place] = Lack(claim or Claim.NONE, drop, report)
 
     def _is_placeholder(self, live: Any, node: Node) -> bool:
         """`None`, or a layer with no weights such as `Identity`, where another stage has a real one."""
@@ -171,30 +177,28 @@ class OwnPart:
         return is_other and not (list(live.parameters()) or list(live.buffers()))
 
     def _drop(self, live: Any, container: Node, position: int) -> None:
-        changes = self._dropped.setdefault(id(container), (container, {}))[1]
-        changes[position] = ABSENT if live is ABSENT else gap_in(self._record)
+        _, changes = self._changes.setdefault(id(container), (container, {}))
+        changes[position] = ABSENT if live is ABSENT else gap_in(self._record, "it is another rank's")
 
-    def _drop_and_report(self, drop: functools.partial[None], place: Place) -> None:
+    def _drop_and_report(self, drop: Callable[[], None], path: TreePath) -> None:
         """It was the entry of a rank that is gone, and must not be added to all the others."""
         drop()
-        if self._matcher.selects(path := _as_path(place)):
+        if self._matcher.scope.selection.may_include(path):
             self._matcher.unexpected(path)
 
 
-def _as_path(place: Place) -> Place:
-    if "state_dict" not in place:
-        return place
-    depth = place.index("state_dict")
-    return *place[:depth], *(part for key in place[depth + 1 :] for part in _steps(key))
+def _state_dict_in(node: Node) -> Node:
+    """The node itself, if just the `state_dict` was saved."""
+    return follow(node["state_dict"]) if has_field(node, "state_dict") else node
 
 
-def _steps(key: Hashable) -> list[Any]:
-    return key.split(".") if isinstance(key, str) else [key]
-
-
-def _items_of(node: Node) -> Node:
+def _items_in(node: Node) -> Node:
     """A subclass of `dict` has its entries in a node of their own."""
     return follow(node["items"]) if has_field(node, "items") else node
+
+
+def _has_groups(state: Node) -> bool:
+    return isinstance(state, dict) and "param_groups" in state
 
 
 def _change(container: Any, changes: Mapping[int, Node]) -> None:

@@ -19,7 +19,7 @@ class UnionArrays:
         """Add the arrays to the ranks' `shares`. `homes` has the record of each node that is in the union."""
         self._graph, self._homes, self._shares = graph, homes, shares
         self.ordinary: dict[int, tuple[RecordBuilder, RecordBuilder]] = {}
-        """Rank 0's arrays for the ordinary files, by the id of their node: the records of the node and the bytes."""
+        """Rank 0's arrays for ordinary files, by their node's id: the records of the node and of the bytes."""
         self.differing: dict[str, int] = {}
         """The names of those that some ranks have other values of, each with the rank whose value is stored."""
         self._assigned: list[list[tuple[Fields, Box | None]]] = [[] for _ in shares]

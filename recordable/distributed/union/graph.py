@@ -58,7 +58,7 @@ class Graph:
         self.possible_keys: dict[int, Container[Hashable]] = {}
         """By the id of an optimizer's state: the keys that it is worth noting if its rank has nothing under."""
         self.aligned: dict[int, Any] = {}
-        """By their ids, the lists and dicts of optimizers that have been lined up, and must be united as they are."""
+        """By their ids, optimizers' lists and dicts that have been lined up, and must be united as they are."""
         self._arrays = {
             id(array.node): _Indexed(piece, index)
             for piece in self.distinct

@@ -1,6 +1,6 @@
 """Line up optimizers whose ranks have other parameters, so that they can be united by position.
 
-Each rank's lists are stretched to the length of the union's, with a `HOLE` for each group or parameter that it lacks.
+Each rank's lists are stretched to the union's length, with a `HOLE` for each group or parameter that it lacks.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ class Aligner:
         return list(unnamed.values()), are_other
 
     def state_dicts(self, nodes: Sequence[Any]) -> None:
-        """For dicts that may be an optimizer's bare `state_dict`. Only one with names says what its numbers mean."""
+        """For dicts that may be an optimizer's bare `state_dict`. Only names can say what its numbers mean."""
         layouts = []
         for node in nodes:
             groups = self._groups(node)
@@ -187,7 +187,7 @@ class Aligner:
 
     def _renumber(self, table: Any, slots: list[list[Hashable]], numbers: dict[Hashable, int]) -> None:
         """A `state_dict` counts the parameters through all groups."""
-        new, own = {}, set[Hashable]()
+        new, own = dict[int, int](), set[Hashable]()
         for group, its_slots in zip(self._groups(table), slots, strict=True):
             keys = self._list(group, "params")
             if all(type(key) is int for key in keys):

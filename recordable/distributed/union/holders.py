@@ -1,4 +1,4 @@
-"""Note what only some ranks held, so that a restore can give each its own part back. docs/format.md has the form."""
+"""Note what only some ranks held, so that a restore can give each its own part back."""
 
 from __future__ import annotations
 

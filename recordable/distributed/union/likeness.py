@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from recordable.distributed.partitioner import compare
 from recordable.distributed.union.graph import HOLE, Graph, is_compound, is_dict, kind_of, pairs_of, tag_of
@@ -72,7 +72,7 @@ def value_of(graph: Graph, node: Any) -> Hashable:
     """Return what is equal for equal small values on two ranks, such as keys or settings."""
     node = graph.follow(node)
     if not is_compound(node):
-        return node
+        return cast(Hashable, node)
     if graph.array(node):
         return graph.copies(node)[0].sample
     if kind_of(node) not in (None, Kind.VALUE, Kind.CONTAINER, Kind.CODE):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 _NUMBER = re.compile(r"([0-9]+)")
 
 
-def interleave(sequences: Sequence[Sequence[Hashable]]) -> list[Hashable]:
+def interleave(sequences: Sequence[Iterable[Hashable]]) -> list[Hashable]:
     """Keep each rank's own order. Where that leaves a choice, go by the numbers in the keys, and then by rank."""
     if len(sequences) == 1:
         return list(sequences[0])

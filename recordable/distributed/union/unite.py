@@ -1,4 +1,4 @@
-"""Walk the ranks' trees together. The first rank's node stays in each place, and gains what only later ones have."""
+"""Walk the ranks' trees together. The first rank's node stays in each place, and gains what only others have."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ class Uniter:
         return id(self._graph.follow(node)) in self._graph.per_rank
 
     def _note_loss(self, lost: Sequence[Any], site: _Site, rank: int = 0) -> None:
-        """Plain values are the first rank's without a word, unless they are state. Arrays are judged by their bytes."""
+        """Plain values are the first rank's in silence, unless they are state. Arrays are judged elsewhere."""
         if site.owner is not None:
             self.differing.setdefault(show(site.owner), rank)
         elif any(has_state_dict(each) or self._is_per_rank(each) for each in map(self._graph.follow, lost)):
@@ -260,7 +260,7 @@ class Uniter:
         return site._replace(owner=None, is_sealed=False, is_split=is_split)
 
     def _unite_field(self, parts: list[Any], site: _Site, *, is_named: bool) -> Any:
-        """A list or a dict that a codec has made for a field cannot be mentioned, and so has no note of its holders."""
+        """A list that a codec has made for a field cannot be mentioned, so nothing could note its holders."""
         if all(isinstance(each, list) for each in parts) and site.owner != site.path:
             if len(parts) > 1:
                 self._unite_lists(parts, site, may_grow=False)
