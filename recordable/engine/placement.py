@@ -67,12 +67,22 @@ class Placement:
         """Note that a live value stands where the stored one stood."""
         self._notes.append((live, node, path))
 
+    def note_now(self, live: object, node: Node, path: TreePath) -> None:
+        """The same without holding on to the value, which may be a copy that a `state_dict` has made."""
+        if (saved := _saved_device(node)) and (device := device_of(live)):
+            self._counterparts.setdefault(id(node), device)
+            self._moves.note(saved, device, path)
+
+    def counterpart(self, node: Tagged) -> str | None:
+        """Return the device of the live value that stands in a node's place."""
+        self._read_notes()
+        return self._counterparts.get(id(node))
+
     def followed(self, saved: str, node: Tagged) -> str | None:
         """Return the device of a new value's counterpart, or else of its nearest neighbour from the same device."""
-        self._read_notes()
         if saved == "meta":
             return saved
-        if counterpart := self._counterparts.get(id(node)):
+        if counterpart := self.counterpart(node):
             return counterpart
         if self._moves.all <= {("cpu", "cpu")}:  # Then its path could make no difference.
             return None
@@ -99,10 +109,8 @@ class Placement:
     def _read_notes(self) -> None:
         notes, self._notes = self._notes, []
         named = [each for note in notes for each in _device_attributes(*note)]
-        for live, node, path in sorted([*notes, *named], key=lambda note: not is_array(note[0])):
-            if (saved := _saved_device(node)) and (device := device_of(live)):
-                self._counterparts.setdefault(id(node), device)
-                self._moves.note(saved, device, path)
+        for note in sorted([*notes, *named], key=lambda note: not is_array(note[0])):
+            self.note_now(*note)
 
     def _path_of(self, node: Tagged) -> TreePath:
         """Return the place of the new value that the node is part of."""

@@ -1,7 +1,8 @@
 """The checkpoints in `golden/`, each of which has a module of its name in `cases/`.
 
 A case has `build(shift)`, of which `build(0)` was saved and `build(1)` has other values in the same shapes,
-and `facts(state)`, which uses a state and returns plain values to compare.
+and `facts(state)`, which uses a state and returns plain values to compare. One with a test of its own has only
+`write(folder)`.
 """
 
 import hashlib

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Saved without")
 CASES = [
     pytest.param(name, marks=[pytest.mark.slow] if name in goldens.IN_A_CHILD else [])
     for name in sorted(
-        goldens.STORED.keys() - {"mirrored", "run", "noted", "trainer", "omegaconf_objects", "polars_object"}
+        goldens.STORED.keys()
+        - {"generators", "mirrored", "run", "noted", "trainer", "omegaconf_objects", "polars_object"}
     )
 ]
 

@@ -15,6 +15,7 @@ import torch
 import recordable
 from recordable import hocon, integrations, plugins
 from tests.codecs.likeness import assert_same
+from tests.devices.mocked_generators import Backend
 from tests.distributed.launch import on_ranks
 from tests.format import goldens, write
 from tests.format.cases import coded, mirrored, noted, run, sharded, stream
@@ -27,6 +28,7 @@ DIGESTS = {
     "dataset": "165b66cf6addf978f20340bbaf48ddc5",
     "diffusers": "75b4207e3b2be9c3d3c61e4b7abbb97d",
     "experiment": "a7413ba40f4c274467b03c30d38db607",
+    "generators": "4ff589a08b5ea8de8166430f2f5832de",
     "gymnasium": "77252ad79e979b35ee80490319b59b9f",
     "keras": "c2a1496db2289786eec634f6478fae1f",
     "lightning": "632cdddd7aad571c8baa411f5cee408d",
@@ -120,7 +122,10 @@ def test_no_golden_checkpoint_is_ever_changed():
 
 
 @pytest.mark.parametrize(
-    "name", sorted(goldens.STORED.keys() - {*goldens.IN_A_CHILD, "mirrored", "run", "stream", "trainer"})
+    "name",
+    sorted(
+        goldens.STORED.keys() - {*goldens.IN_A_CHILD, "generators", "mirrored", "run", "stream", "trainer"}
+    ),
 )
 def test_load_and_restore_give_the_saved_values(name, tmp_path):
     require(name)
@@ -172,6 +177,16 @@ def test_a_stream_loads_and_is_left_at_its_end():
     file = io.BytesIO(goldens.STORED["stream"].read_bytes() + b"more")
     assert_same(stream.build(0), recordable.loads(file))
     assert file.read() == b"more"
+
+
+def test_the_generator_of_the_current_device_goes_to_the_one_that_is_current_now(tmp_path):
+    cuda, xpu, mps = backends = Backend(2), Backend(1), Backend(1)
+    for each in backends:
+        each.draw()
+    with cuda.as_that_of("cuda"), xpu.as_that_of("xpu"), mps.as_that_of("mps"):
+        recordable.restore({"rng": recordable.RngState()}, goldens.folder_of("generators", tmp_path))
+    first_draws = [torch.rand(1, generator=torch.Generator().manual_seed(seed)).item() for seed in (1, 0, 0)]
+    assert [each.draw() for each in backends] == first_draws
 
 
 def test_a_run_knows_its_steps_and_passes_over_the_abandoned_best(tmp_path):

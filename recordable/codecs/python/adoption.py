@@ -194,6 +194,8 @@ class _Adoption:
     def _value(self, old: Any, twin: Any, path: TreePath) -> Value:
         if twin is old or (type(twin) in PLAIN and type(old) in PLAIN):
             return Keep(twin)
+        if type(twin) is type(old) and _codec_of(old).tag == "torch.device":
+            return Keep(old)
         if pair := self._by_twin.get(id(_unwrapped(twin))):
             if pair.live is _unwrapped(old):
                 return Keep(old)

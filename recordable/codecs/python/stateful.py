@@ -164,7 +164,7 @@ def compare_state(live: Any, node: Node, path: TreePath, matcher: Matcher) -> It
     """Yield the names and shapes that differ. On the way, let what is live stand for gaps and for shards."""
     node = follow(node)
     matcher.supply(live)
-    matcher.placement.note(live, node, path)
+    matcher.placement.note_now(live, node, path)
     if has_kind(node, Kind.GAP):
         matcher.stand_in(live, node)
     elif has_field(node, "shape") and hasattr(live, "shape") and node.tag != "torch.nested":

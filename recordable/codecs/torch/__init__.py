@@ -3,6 +3,7 @@
 from recordable.codecs.torch import (
     allowlist,
     averaging,
+    device_values,
     loaders,
     members,
     modules,

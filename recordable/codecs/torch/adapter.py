@@ -15,7 +15,7 @@ from torch import nn
 from recordable.codecs.python.entries import match_other_kind
 from recordable.codecs.python.state import attributes_of
 from recordable.codecs.torch import private
-from recordable.codecs.torch.devices import device_for
+from recordable.codecs.torch.devices import device_for_tensor
 from recordable.codecs.torch.memory import PLAIN_TYPES, unseen_by_autograd
 from recordable.codecs.torch.metadata import (
     NAMES,
@@ -89,7 +89,7 @@ class TensorAdapter(ArrayCodec):
     def device(self, node: Tagged, decoder: Decoder) -> str:
         if "device" not in node and decoder.device is None and not decoder.context.placement:
             return "cpu"
-        return device_for(node.get("device", "cpu"), decoder, node)
+        return device_for_tensor(node, decoder)
 
     def device_of(self, live: Any) -> str | None:
         return None if live.is_meta else str(live.device)

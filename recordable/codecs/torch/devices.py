@@ -12,9 +12,6 @@ from recordable.errors import RebuildError
 from recordable.format.records import Tagged
 from recordable.settings import Device
 
-_BEFORE_TORCHS_OWN = -7193
-"""A priority among `torch.load`'s ways to place a storage, of which no two may be equal."""
-
 
 def exists(device: torch.device) -> bool:
     if device.type in ("cpu", "meta"):
@@ -54,6 +51,23 @@ def device_for(saved: str, decoder: Decoder, node: Tagged | None = None) -> str:
     return "cpu"
 
 
+def device_for_tensor(node: Tagged, decoder: Decoder) -> str:
+    device = device_for(node.get("device", "cpu"), decoder, node)
+    if device == "cpu" or node.get("dtype") not in ("float64", "complex128") or _has_doubles(device):
+        return device
+    decoder.context.warn_once("float64", f"Tensors of float64 are on the CPU, as {device} has no such dtype.")
+    return "cpu"
+
+
+@functools.cache
+def _has_doubles(device: str) -> bool:
+    try:
+        torch.empty(0, dtype=torch.float64, device="cpu").to(device)
+    except TypeError:  # As on MPS.
+        return False
+    return True
+
+
 @functools.cache
 def _is_here(device: str) -> bool:
     return exists(torch.device(device))
@@ -73,4 +87,5 @@ def _place_storage(storage: Any, saved: str) -> torch.UntypedStorage | None:
     return None if device == saved else storage_bytes(storage).to(device).untyped_storage()
 
 
-torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda storage: None, _place_storage)
+# Its priority has to be below those of torch's own, and unlike any other.
+torch.serialization.register_package(-id(_place_storage), lambda storage: None, _place_storage)

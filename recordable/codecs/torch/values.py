@@ -1,4 +1,4 @@
-"""torch's small types: dtypes, devices, sizes and generators."""
+"""torch's small types: dtypes, sizes and generators."""
 
 from __future__ import annotations
 
@@ -9,15 +9,12 @@ import torch
 
 from recordable.codecs.python.generators import GeneratorCodec
 from recordable.codecs.python.registered import Converter
-from recordable.codecs.python.scalars import Scalar, scalar
+from recordable.codecs.python.scalars import scalar
 from recordable.codecs.torch.devices import exists
-from recordable.engine.codec import Decoder, Folder, Matcher, Unstorable
-from recordable.engine.plan import Keep, Value
-from recordable.engine.registry import add, codec
+from recordable.engine.codec import Decoder, Folder, Unstorable
+from recordable.engine.registry import codec
 from recordable.errors import RebuildError
 from recordable.format.dtypes import itemsize
-from recordable.format.records import Node, Tagged, has_tag
-from recordable.paths import TreePath
 
 _CONSTANT_TYPES = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 _CONSTANTS = {name: value for name, value in vars(torch).items() if type(value) in _CONSTANT_TYPES}
@@ -43,33 +40,6 @@ def ordinary_dtype(name: str) -> torch.dtype:
 
 scalar("torch.constant", _CONSTANT_TYPES, constant_name, constant)
 scalar("torch.size", torch.Size, list, torch.Size)
-
-
-class DeviceCodec(Scalar):
-    """A device says where this process works. No restore changes that, or rank 1 would be told rank 0's."""
-
-    def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        saved = super().decode(node, decoder)
-        if decoder.device is not None or not (placement := decoder.context.placement):
-            return saved
-        if followed := placement.followed(str(saved), node):
-            return torch.device(followed)
-        in_use = torch.device(placement.in_use(str(saved)))
-        return saved if in_use.type == "cpu" else in_use  # Nothing in the target gives a reason to change it.
-
-    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-        if not has_tag(node, self.tag):
-            return super().match(live, node, path, matcher)
-        matcher.placement.note(live, node, path)
-        if str(live) != node["value"]:
-            matcher.different(path)
-        return Keep(live)
-
-    def device_of(self, live: Any) -> str:
-        return str(live)
-
-
-add(DeviceCodec("torch.device", (torch.device,), str, torch.device))
 
 
 @codec

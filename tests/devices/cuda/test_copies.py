@@ -223,6 +223,15 @@ def test_a_device_like_mps_gets_aligned_copies_from_one_thread_at_a_time(tmp_pat
     assert (Counter.UNALIGNED.get(), Counter.MOST_COPYING.get()) == (0, 1)
 
 
+@only_on_the_stand_in
+def test_doubles_stay_on_the_cpu_with_a_warning_if_a_device_like_mps_has_none():
+    saved = {"weight": torch.ones(2), "mean": torch.ones(2, dtype=torch.float64) / 3}
+    with pytest.warns(UserWarning, match="float64 are on the CPU"):
+        loaded = copy_of(saved, device="cuda:7")
+    assert_equal(saved, loaded)
+    assert [str(each.device) for each in loaded.values()] == ["cuda:7", "cpu"]
+
+
 def keep_busy():
     """Queue a good part of a second of work on the current stream."""
     matrix = torch.ones(8192, 8192, device="cuda")

@@ -148,6 +148,15 @@ def test_a_new_value_that_names_a_device_goes_with_the_tensors(old, new, tmp_pat
     assert live["device"] == torch.device(new)
 
 
+@two_devices
+@pytest.mark.parametrize("is_empty", [False, True])
+def test_a_dict_that_is_keyed_by_devices_loses_no_entry(is_empty, tmp_path):
+    counts = {torch.device("cuda", index): index + 5 for index in range(2)}
+    saved = {"weight": noise(2), "counts": counts}
+    live = {"weight": noise(2, device="cuda:1"), "counts": None if is_empty else dict.fromkeys(counts, 0)}
+    assert list(resumed(saved, live, tmp_path, "cuda:1")["counts"].values()) == [5, 6]
+
+
 @moves
 def test_a_schedulers_tensor_rates_are_where_the_optimizers_are(old, new, tmp_path):
     def job(device):
@@ -213,7 +222,7 @@ def test_a_module_that_loads_in_its_own_way_stays_on_its_device(old, new, tmp_pa
 
 class Agent:
     def __init__(self, device):
-        self.net = nn.Linear(2, 2).to(device)
+        self.net, self.device = nn.Linear(2, 2).to(device), torch.device(device)
         self.optimizer = torch.optim.Adam(self.net.parameters(), foreach=False)
 
     def save(self, folder):
@@ -255,6 +264,7 @@ def test_an_object_that_saves_itself_is_filled_where_it_is(kind, old, new, tmp_p
     assert agent.net.weight is weight and same(weight, saved.net.weight)
     state = agent.optimizer.state[weight]
     assert (where(weight, state["exp_avg"]), where(state["step"])) == (new, "cpu")
+    assert agent.device == torch.device(new)
     assert same(state["exp_avg"], saved.optimizer.state[saved.net.weight]["exp_avg"])
 
 

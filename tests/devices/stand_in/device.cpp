@@ -100,6 +100,7 @@ Tensor empty(c10::IntArrayRef size, optional<at::ScalarType> dtype, optional<at:
 Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, optional<at::ScalarType> dtype,
                      optional<at::Layout>, optional<at::Device> device, optional<bool>) {
   c10::OptionalDeviceGuard guard(device);
+  TORCH_CHECK_TYPE(current != DEVICES - 1 || dtype != at::kDouble, "The last device has no float64, like MPS");
   return at::detail::empty_strided_generic(size, stride, &allocator, KEYS, c10::dtype_or_default(dtype));
 }
 
