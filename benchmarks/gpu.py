@@ -20,7 +20,7 @@ from benchmarks.timing import Timing, Trial, fsync, race, remove, warm
 
 OURS, TORCH, DCP, PINNED = "recordable", "torch", "DCP", "DCP, pinned cache"
 STATES = {
-    "1.5 GB in 444 tensors": lambda: states.gpt2(12),
+    "1.5 GB in 438 tensors": lambda: states.gpt2(12),
     "5,000 tensors of 4 KB": lambda: states.small(5000),
 }
 ROUNDS = 3

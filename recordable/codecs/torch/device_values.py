@@ -7,16 +7,14 @@ from typing import Any
 import torch
 
 from recordable.codecs.python.scalars import Scalar
-from recordable.engine.codec import Decoder, Matcher
-from recordable.engine.plan import Keep, Value
+from recordable.engine.codec import Decoder
 from recordable.engine.registry import add
 from recordable.format.records import Node, Tagged, has_tag
-from recordable.paths import TreePath
 
 
 class DeviceCodec(Scalar):
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        """In a restore, a new one goes with the tensors. A key stays as it is, or two could become one."""
+        """In a restore it is the live one, or else goes with the tensors. Not so a key: two could become one."""
         saved = super().decode(node, decoder)
         if decoder.device is not None or not (placement := decoder.context.placement):
             return saved
@@ -28,14 +26,6 @@ class DeviceCodec(Scalar):
             return torch.device(followed)
         in_use = torch.device(placement.in_use(str(saved)))
         return saved if in_use.type == "cpu" else in_use  # Nothing in the target gives a reason to change it.
-
-    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-        if not has_tag(node, self.tag):
-            return super().match(live, node, path, matcher)
-        matcher.placement.note(live, node, path)
-        if str(live) != node["value"]:
-            matcher.different(path)
-        return Keep(live)
 
     def device_of(self, live: Any) -> str:
         return str(live)
