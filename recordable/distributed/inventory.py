@@ -118,7 +118,7 @@ class OwnTree:
         self._memories: dict[Hashable, Key] = {}
         self.pieces = {builder.file: self._piece(builder) for builder in encoded.builders}
         for obj, builder, node in encoded.seen.values():
-            if getattr(codec_for(type(obj)), "is_shared_out", False):
+            if codec_for(type(obj)).is_shared_out:
                 self.pieces[builder.file].shared_out.append(node)
         self.pieces[encoded.manifest.root].notes = Notes.of(encoded.context, encoded.manifest)
 

@@ -262,9 +262,6 @@ class TreeEncoder:
         """Finish a node once everything else is encoded."""
         self._at_the_end.append((encode, obj, node, self._builder, tuple(self.path)))
 
-    def note_place(self, obj: object) -> None:
-        pass
-
     def _array_name(self) -> str:
         return ".".join(map(str, self.path[len(self._builder.place) :]))
 

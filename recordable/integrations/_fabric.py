@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
+from recordable.codecs.python.look_through import LookThrough
 from recordable.codecs.python.objects import ObjectCodec
 from recordable.codecs.torch.optimizers import OptimizerCodec
 from recordable.data.loader import ResumableLoader
@@ -12,7 +13,6 @@ from recordable.engine.codec import Matcher
 from recordable.engine.plan import Update, Value
 from recordable.engine.registry import Priority, route
 from recordable.format.records import Node
-from recordable.integrations._wrappers import LookThrough
 from recordable.paths import TreePath
 
 

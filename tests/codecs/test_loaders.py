@@ -65,7 +65,7 @@ def test_the_next_epoch_is_the_same_after_resume(name, tmp_path):
     assert batches(resumed) == batches(unbroken) != batches(loaders()[name])
 
 
-def test_restore_keeps_the_live_data_settings_and_rank_and_reports_them(tmp_path):
+def test_restore_keeps_the_live_rank_and_reports_the_data_and_settings_that_it_keeps(tmp_path):
     def loader(rank, values, size):
         dataset = data.TensorDataset(values)
         return data.DataLoader(
@@ -75,7 +75,7 @@ def test_restore_keeps_the_live_data_settings_and_rank_and_reports_them(tmp_path
     recordable.save(loader(0, torch.zeros(4), 1), tmp_path)
     assert recordable.restore(loader(0, torch.zeros(4), 1), tmp_path).different == []
     report = recordable.restore(live := loader(1, torch.arange(4), 2), tmp_path)
-    assert report.different == ["dataset/tensors", "sampler/rank", "batch_size"]
+    assert report.different == ["dataset/tensors", "batch_size"]
     assert batches(live) == ["[tensor([1, 3])]"]
 
 

@@ -31,7 +31,6 @@ class GeneratorCodec(Codec):
 
     def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         node["algorithm"] = self.algorithm(obj)
-        encoder.note_place(obj)
         with encoder.scope(allows_gaps=False):
             node["state"] = encoder.encode_here(self.get(obj))
 

@@ -10,6 +10,7 @@ from typing import Any
 from recordable.codecs.python.entries import match_state
 from recordable.codecs.python.external import note_external_files
 from recordable.codecs.python.hidden import look_for_hidden_generators
+from recordable.codecs.python.identity import is_of_the_process, spare_identity
 from recordable.codecs.python.state import blank, decode_state, encode_state, merged_slots, native_base
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
 from recordable.engine.builder import Fields
@@ -18,7 +19,7 @@ from recordable.engine.live import holds_state
 from recordable.engine.plan import Keep, Value
 from recordable.engine.registry import codec, codec_by_type, codec_for
 from recordable.errors import UntrustedError, raise_if_out_of_memory
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.records import Node, Tagged, gap_in, has_tag
 from recordable.format.tags import Kind
 from recordable.names import full_classname, importable_name, module_name, package_of, stored_package_of
 from recordable.paths import TreePath
@@ -117,6 +118,10 @@ class ObjectCodec(StatefulCodec):
         _add_new_fields(obj)
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        if is_of_the_process(live) and has_tag(node, self.tag):
+            node.replace_with(gap_in(node.record, "it is this process's own"))
+            return matcher.match(live, node, path, always=True)
+        spare_identity(live, node)
         if can_load_state(live):
             return match_state_dict(live, node, path, matcher)
         if not (has_tag(node, self.tag, *self.also_matches) and self._can_fill(live, node)):

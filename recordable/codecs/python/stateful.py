@@ -229,7 +229,6 @@ class StateOnlyCodec(Codec):
 
     def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         node["class"] = encoder.name(type(obj))
-        encoder.note_place(obj)
         if self.is_generator:  # Any other object's `state_dict` may draw from it.
             encoder.at_the_end(self._encode_state, obj, node)
         else:

@@ -8,6 +8,7 @@ from recordable.codecs.torch import (
     members,
     modules,
     optimizers,
+    pipelining,
     recurrent,
     schedulers,
     sharded,

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from recordable.codecs.python.custom_save import saves_itself
+from recordable.codecs.python.identity import spare_identity
 from recordable.codecs.python.stateful import ShellCodec, StatefulCodec, can_load_state, match_state_dict
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher, Unstorable
@@ -106,6 +107,7 @@ def _match_progress(
             has_tag(node, "object") and hasattr(live, "__dict__") and matcher.means(node["class"], type(live))
         ):
             matcher.pair(live, node, place)
+            spare_identity(live, node)
             attributes = node.get("attributes", {})
             current = {key: value for key, value in vars(live).items() if key in attributes}
             _match_progress(live, current, attributes, place, matcher, visited)

@@ -30,9 +30,8 @@ def match_optimizer(
     live: Optimizer, node: Node, saved: dict[str, Node], path: TreePath, matcher: Matcher
 ) -> None:
     """`saved` is the `state_dict` of the node, in torch's form."""
-    groups = [matcher.entries(group) for _, group in entries(saved["param_groups"])]
-    ours, theirs = _live_slots(live), _stored_slots(node, groups)
-    theirs = _with_named_weights(theirs, ours, matcher)
+    groups = _stored_groups(saved, matcher)
+    ours, theirs = slots_of(live, node, saved, matcher)
     _refuse_replaced(live, [each.parameter for each in theirs], path, matcher)
     pairs = pair_slots(ours, theirs, matcher)
     if not _report_unpaired(live, groups, ours, theirs, pairs, path, matcher):
@@ -87,6 +86,18 @@ def match_parameter(live: torch.Tensor, node: Any, holder: Any, path: TreePath, 
     else:
         matcher.refer(live, node, path)
     return True
+
+
+def slots_of(
+    live: Optimizer, node: Node, saved: dict[str, Node], matcher: Matcher
+) -> tuple[list[Slot], list[Slot]]:
+    """Return the live ones and the stored ones."""
+    ours = _live_slots(live)
+    return ours, _with_named_weights(_stored_slots(node, _stored_groups(saved, matcher)), ours, matcher)
+
+
+def _stored_groups(saved: dict[str, Node], matcher: Matcher) -> list[dict[str, Node]]:
+    return [matcher.entries(group) for _, group in entries(saved["param_groups"])]
 
 
 def _live_slots(live: Optimizer) -> list[Slot]:

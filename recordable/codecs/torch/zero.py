@@ -12,6 +12,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from recordable.codecs.python.state import blank
+from recordable.codecs.torch.optimizer_match import slots_of
+from recordable.codecs.torch.optimizer_order import pair_slots
 from recordable.codecs.torch.optimizers import OptimizerCodec
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Encoder, Matcher
@@ -73,7 +75,7 @@ class ZeroCodec(OptimizerCodec):
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         stored = StoredOptimizer.of(node)
         is_consolidated = has_field(node, "state_dict") and matcher.means(node.class_name or "", type(live))
-        if is_consolidated or not (stored and _inner(live)):
+        if is_consolidated or not (stored and stored.tables and _inner(live)):
             return super().match(live, node, path, matcher)
         matcher.pair(live, node, path)
         is_share = stored.sizes == _sizes(live.optim) != _sizes(live)  # As a rank saves it alone.
@@ -89,16 +91,6 @@ class ZeroCodec(OptimizerCodec):
         return super().is_bookkeeping(_inner(live) or live, name)
 
 
-def stored_slots_of(live: Any, node: Any, matcher: Any) -> Any:  # TEMP
-    from recordable.codecs.torch import optimizer_match as m
-
-    saved = m.follow(node["state_dict"]) if has_field(node, "state_dict") else node
-    groups = [matcher.entries(group) for _, group in m.entries(saved["param_groups"])]
-    ours, theirs = m._live_slots(live), m._stored_slots(node, groups)
-    theirs = m._with_named_weights(theirs, ours, matcher)
-    return [(a.parameter, b) for a, b in m.pair_slots(ours, theirs, matcher).items()]
-
-
 def _sizes(optimizer: Optimizer) -> list[int]:
     return [len(group["params"]) for group in optimizer.param_groups]
 
@@ -106,8 +98,8 @@ def _sizes(optimizer: Optimizer) -> list[int]:
 def _drop_state_of_others(zero: Any, stand_in: Optimizer, stored: StoredOptimizer, matcher: Matcher) -> None:
     """No rank reads, or makes room for, more than its share."""
     own = {id(parameter) for group in zero.optim.param_groups for parameter in group["params"]}
-    sources = stored_slots_of(stand_in, stored.node, matcher)
-    others = {(slot.group, slot.position) for parameter, slot in sources if id(parameter) not in own}
+    pairs = pair_slots(*slots_of(stand_in, stored.node, stored.tables[-1], matcher), matcher)
+    others = {(slot.group, slot.position) for live, slot in pairs.items() if id(live.parameter) not in own}
     stored.drop_state([slot for slot in stored.slots if (slot.group, slot.position) in others])
 
 

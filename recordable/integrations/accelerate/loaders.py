@@ -37,7 +37,6 @@ class PreparedLoaderCodec(Codec):
         return Folder.AS_ENTRY
 
     def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
-        encoder.note_place(obj)
         position = _position(obj)
         if position["is_lost"]:
             warn(

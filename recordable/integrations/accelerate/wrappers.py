@@ -3,10 +3,10 @@
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 
+from recordable.codecs.python.look_through import LookThrough
 from recordable.codecs.python.objects import ObjectCodec
 from recordable.codecs.torch.optimizers import OptimizerCodec
 from recordable.engine.registry import route
-from recordable.integrations._wrappers import LookThrough
 
 
 class PreparedOptimizerCodec(LookThrough, OptimizerCodec):
