@@ -1,5 +1,7 @@
 """Tensors go to the host and back bit for bit, in batches, and in bounded memory."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -167,6 +169,7 @@ def test_damaged_bytes_never_reach_the_device(tmp_path):
 
 def test_saving_and_restoring_contiguous_tensors_takes_no_device_memory(tmp_path):
     state = {"large": noise(3 << 20), **{str(number): noise(9) for number in range(50)}}
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     recordable.save(state, tmp_path)
     recordable.restore(state, tmp_path)
