@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from recordable.checkpoint.plan import CHUNK, DevicePart, Piece, copy_part
-from recordable.codecs.torch.memory import byte_range, copyable, has_streams, memory_of
+from recordable.codecs.torch.memory import byte_range, copyable, current_stream, has_streams, memory_of
 from recordable.engine.context import SaveContext
 
 
@@ -20,29 +20,29 @@ def device_bytes(tensor: torch.Tensor, context: SaveContext) -> DevicePart:
 
 
 class _StreamReader:
-    """Its copies join the stream on which the save was called, and so follow the work that is queued there."""
+    """Its copies follow the work that is queued on the stream on which the save was called."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._backend = device, torch.get_device_module(device)
-        self._stream = self._backend.current_stream(device)
+        self._device, self._callers_stream = device, current_stream(device)
 
     def copy(self, pieces: Sequence[Piece]) -> None:
-        # The device comes first, or leaving the stream would start a context on this thread's default one.
-        with self._backend.device(self._device), self._backend.stream(self._stream):
-            # torch keeps freed pinned memory for the next call, so this costs little.
-            pinned = torch.empty(CHUNK, dtype=torch.uint8, device="cpu", pin_memory=True)
-            for batch in _batches(pieces):
-                self._copy_through(pinned, batch)
+        if (stream := current_stream(self._device)) != self._callers_stream:  # Each thread has its own.
+            self._callers_stream.synchronize()
+        # torch keeps freed pinned memory for the next call, so this costs little.
+        pinned = torch.empty(CHUNK, dtype=torch.uint8, device="cpu", pin_memory=True)
+        for batch in _batches(pieces):
+            sizes = [len(piece.target) for piece in batch]
+            for (source, start, target), room in zip(batch, pinned[: sum(sizes)].split(sizes), strict=True):
+                room.copy_(byte_range(copyable(source), start, len(target)), non_blocking=True)
+            stream.synchronize()
+            _hand_out(memory_of(pinned), batch)
 
-    def _copy_through(self, pinned: torch.Tensor, batch: list[Piece]) -> None:
-        sizes = [len(piece.target) for piece in batch]
-        for (source, start, target), room in zip(batch, pinned[: sum(sizes)].split(sizes), strict=True):
-            room.copy_(byte_range(copyable(source), start, len(target)), non_blocking=True)
-        self._stream.synchronize()
-        memory, offset = memory_of(pinned), 0
-        for piece in batch:
-            copy_part(memory, offset, piece.target)
-            offset += len(piece.target)
+
+def _hand_out(memory: memoryview, batch: list[Piece]) -> None:
+    offset = 0
+    for piece in batch:
+        copy_part(memory, offset, piece.target)
+        offset += len(piece.target)
 
 
 def _batches(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:

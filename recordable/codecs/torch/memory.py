@@ -39,6 +39,11 @@ def has_streams(device: torch.device) -> bool:
     return device.type in _WITH_STREAMS
 
 
+def current_stream(device: torch.device) -> torch.Stream:
+    stream: torch.Stream = torch.get_device_module(device).current_stream(device)
+    return stream
+
+
 def has_addresses(tensor: torch.Tensor) -> bool:
     """On a device that only records operations, nothing tells which tensors share memory."""
     return tensor.is_cpu or tensor.is_cuda or tensor.device.type not in _WITHOUT_ADDRESSES

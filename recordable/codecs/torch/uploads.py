@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from recordable.checkpoint.handle import Checkpoint
-from recordable.codecs.torch.memory import copyable, memory_of
+from recordable.codecs.torch.memory import copyable, current_stream, memory_of
 from recordable.codecs.torch.values import ordinary_dtype
 from recordable.engine.codec import Upload
 from recordable.format.arrays import Box
@@ -25,8 +25,7 @@ _Batch = list[tuple[int, Upload]]
 def upload(uploads: Sequence[Upload], checkpoint: Checkpoint) -> None:
     """The copies follow the work on the current streams, and have finished on return."""
     uploads = sorted(filter(_size, uploads), key=lambda each: each.stored.chunks[0][:2])
-    devices = {each.target.device for each in uploads}
-    streams = [torch.get_device_module(device).current_stream(device) for device in devices]
+    streams = [current_stream(device) for device in {each.target.device for each in uploads}]
     with torch.inference_mode():  # In which both kinds of tensor may be written to.
         batches = list(_batches(piece for each in uploads for piece in _cut(each)))
         size = max((offset + _size(last) for *_, (offset, last) in batches), default=0)

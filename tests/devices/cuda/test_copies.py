@@ -1,6 +1,8 @@
 """Tensors go to the host and back bit for bit, in batches, and in bounded memory."""
 
 import gc
+import threading
+import types
 
 import pytest
 import torch
@@ -233,6 +235,21 @@ def test_doubles_stay_on_the_cpu_with_a_warning_if_a_device_like_mps_has_none():
         loaded = copy_of(saved, device="cuda:7")
     assert_equal(saved, loaded)
     assert [str(each.device) for each in loaded.values()] == ["cuda:7", "cpu"]
+
+
+@only_on_the_stand_in
+def test_the_writing_threads_wait_for_the_callers_side_stream(tmp_path, monkeypatch):
+    weight, default_stream = torch.zeros(9, device="cuda"), torch.cuda.current_stream
+    side_stream = types.SimpleNamespace(synchronize=lambda: weight.fill_(1))
+
+    def current_stream(device):
+        return (
+            side_stream if threading.current_thread() is threading.main_thread() else default_stream(device)
+        )
+
+    monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
+    recordable.save(weight, tmp_path)
+    assert recordable.load(tmp_path, device="cpu").all()
 
 
 def keep_busy():

@@ -4,7 +4,6 @@ There is one stream, and no cuDNN, NCCL, autograd or pinned memory. Installing t
 happens only in a process whose environment names the library.
 """
 
-import contextlib
 import ctypes
 import enum
 import os
@@ -59,20 +58,6 @@ def _index(device):
     return _library.current_device() if index is None else index
 
 
-class _Device:
-    """`torch.cuda.device`, which torch also uses as a type."""
-
-    def __init__(self, device):
-        self.idx = _index(device)
-
-    def __enter__(self):
-        self._before = _library.current_device()
-        _library.set_device(self.idx)
-
-    def __exit__(self, *_):
-        _library.set_device(self._before)
-
-
 def _install():
     _library.get_number.restype = ctypes.c_long
     _library.set_number.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_long
@@ -94,9 +79,7 @@ def _install():
         "device_count": lambda: len(DEVICES),
         "current_device": lambda: _index(None),
         "set_device": lambda device: _library.set_device(_index(device)),
-        "device": _Device,
         "current_stream": current_stream,
-        "stream": lambda stream: contextlib.nullcontext(),
         "synchronize": lambda device=None: _library.synchronize(),
         "is_current_stream_capturing": lambda: False,
         "memory_allocated": number(_USED),
