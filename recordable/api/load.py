@@ -16,7 +16,8 @@ from recordable.engine.decoder import TreeDecoder
 from recordable.engine.live import descend
 from recordable.engine.memory import uncollected
 from recordable.errors import NotFoundError
-from recordable.format.holders import Holders
+from recordable.format import layout
+from recordable.format.holders import Holders, Mixture
 from recordable.format.records import Tagged, container_base, has_field
 from recordable.logs import listed, warn
 from recordable.paths import PathSpec, Selector, show
@@ -53,10 +54,14 @@ def rebuild(context: LoadContext, at: Selector | None = None, only: Sequence[Sel
 
 
 def _warn_of_first_ranks(context: LoadContext, selected: Sequence[Selector]) -> None:
-    """A model that is put together from stages has one class, and one value of a flag such as `is_last`."""
-    holders = Holders.of(context.checkpoint.records) if context.checkpoint.is_top else None
-    mixed = [] if holders is None else [(each.path, each.path) for each in holders.attributes]
-    mixed += [] if holders is None else [(each.path, f"the class of {each.path}") for each in holders.modules]
+    """A model that is made of stages has one class, one order, and one value of a flag such as `is_last`."""
+    if not (context.checkpoint.is_top and layout.HOLDERS in context.checkpoint.records):
+        return
+    holders = Holders.of(context.checkpoint.records)
+    mixed = [(each.path, each.path) for each in holders.attributes]
+    mixed += [
+        (path, f"the {kind} of {path}") for _, path, kind in holders.mixed if kind != Mixture.PARAMETERS
+    ]
     if names := [
         name for path, name in mixed if any(each.covers(tuple(path.split("/"))) for each in selected)
     ]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import io
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from recordable.api.load import rebuild
@@ -15,7 +14,7 @@ from recordable.checkpoint.handle import Checkpoint
 from recordable.checkpoint.stream import open_stream
 from recordable.distributed import per_rank
 from recordable.distributed.collective import Collective, world_size
-from recordable.distributed.own_part.claims import Claim, Claims, Place
+from recordable.distributed.own_part.claims import Standing
 from recordable.distributed.own_part.saved import SavedParts
 from recordable.distributed.own_part.walk import OwnPart
 from recordable.engine.codec import Scope
@@ -24,10 +23,10 @@ from recordable.engine.decoder import TreeDecoder
 from recordable.engine.execute import CheckedPlan, check
 from recordable.engine.match import TreeMatcher
 from recordable.errors import MismatchError
-from recordable.format import layout
+from recordable.format.holders import Holders
 from recordable.format.records import Node, Record, Tagged
 from recordable.logs import warn
-from recordable.paths import Rule, Selector, TreePath
+from recordable.paths import Rule, Selector
 from recordable.selection import Selection, Survey
 from recordable.settings import Options
 
@@ -57,18 +56,16 @@ class Preparation:
             # Only loading can open this, so load it, and restore from a checkpoint of the result.
             with open_stream(io.BytesIO(dumps(rebuild(context, at)))) as copy:
                 return cls.of(copy, dataclasses.replace(request, at=None), collective)
-        return cls(context, node, dataclasses.replace(request, at=at), collective)
+        return cls(context, node, request, collective)
 
     def __init__(
         self, context: LoadContext, node: Node, request: RestoreRequest, collective: Collective
     ) -> None:
         checkpoint, self._collective = context.checkpoint, collective
         self._targets = [(request.target, node), *_generators(checkpoint, request)]
-        self._saved_ranks = len(layout.rank_records(checkpoint.files.listing)) or 1
-        self._per_rank = self._select_rank(checkpoint) if max(self._saved_ranks, collective.size) > 1 else []
-        saved = SavedParts(
-            checkpoint.records, collective.rank if self._saved_ranks == collective.size else None
-        )
+        holders = Holders.of(checkpoint.records)
+        self._saved_ranks = holders.size
+        self._per_rank = self._select_rank(checkpoint) if max(holders.size, collective.size) > 1 else []
         scope = Scope(
             request.selection,
             is_whole=request.at is None and request.selection.is_everything,
@@ -79,15 +76,18 @@ class Preparation:
             attributes=request.attributes,
         )
         self._matcher = matcher = TreeMatcher(context, scope, TreeDecoder(context, device="cpu"))
+        self._own_part = OwnPart(SavedParts(holders), matcher, collective.rank, collective.size)
         if request.rules:
             from recordable.api.rename import renamed  # It needs torch, which plain data is restored without.
 
             record = Record(checkpoint.records, checkpoint.root_path)
             self._targets[0] = request.target, renamed(node, record, request.target, request.rules, matcher)
-        self._unrestored = _below(request.at, saved.unrestored) if request.attributes else []
-        may_be_partial = saved.is_union or collective.size > 1
-        self._own_part = OwnPart(*self._targets[0], saved, matcher) if may_be_partial else None
-        self.claims = self._own_part.claims if self._own_part else Claims()
+        if collective.size > 1 or not holders.were_alike:
+            self._own_part.walk(*self._targets[0])
+
+    def settle(self) -> Standing:
+        """All ranks call this together."""
+        return self._own_part.claims.settle(self._collective)
 
     def _select_rank(self, checkpoint: Checkpoint) -> list[Tagged]:
         (_, root), *generators = self._targets
@@ -95,18 +95,15 @@ class Preparation:
         known = [*(node for _, node in generators), *(per_rank.marked_in(root) if is_marked else ())]
         return per_rank.select_rank(checkpoint.records, self._collective.rank, known)
 
-    def check(self, best: Mapping[Place, Claim]) -> CheckedPlan:
-        """`best` has the best claim of any rank to each entry that some rank lacks."""
+    def check(self, standing: Standing) -> CheckedPlan:
         matcher, scope = self._matcher, self._matcher.scope
-        if self._own_part:
-            self._own_part.cut(best)
+        self._own_part.cut(standing)
         if any(selector.pattern for selector in scope.selection.selectors):
             survey = Survey(scope.selection)
             trial = TreeMatcher(matcher.context, dataclasses.replace(scope, selection=survey), matcher.stored)
             trial.match_all(self._targets[:1])
             matcher.scope = dataclasses.replace(scope, selection=survey.result())
         matcher.match_all(self._targets)
-        matcher.plan.different += filter(scope.selection.may_include, self._unrestored)
         is_everything = scope.is_whole and not matcher.plan.unexpected
         # A rank reads only its share.
         checked = check(matcher, checks_the_rest=is_everything and not scope.is_collective)
@@ -125,10 +122,6 @@ class Preparation:
         if consequences:
             sizes = f"saved by {self._saved_ranks} processes and is restored by {self._collective.size}"
             warn(f"This was {sizes}, so {', and '.join(sorted(consequences, reverse=True))}.")
-
-
-def _below(at: Selector | None, paths: list[TreePath]) -> list[TreePath]:
-    return [path[len(at.parts) :] for path in paths if at.covers(path)] if at else paths
 
 
 def _generators(checkpoint: Checkpoint, request: RestoreRequest) -> list[tuple[object, Node]]:

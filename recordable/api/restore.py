@@ -11,7 +11,6 @@ from recordable.api.prepare import Preparation, RestoreRequest
 from recordable.checkpoint.handle import Checkpoint
 from recordable.distributed import collective_for
 from recordable.distributed.collective import Collective
-from recordable.distributed.own_part.claims import best_claims
 from recordable.engine.execute import execute
 from recordable.engine.report import Outcome, RestoreReport
 from recordable.errors import StorageError
@@ -30,7 +29,8 @@ def restore_from(location: Location, request: RestoreRequest, collective: Collec
 
 
 def _restore_alone(checkpoint: Checkpoint, request: RestoreRequest) -> Outcome:
-    return execute(Preparation.of(checkpoint, request, Collective()).check({}))
+    prepared = Preparation.of(checkpoint, request, Collective())
+    return execute(prepared.check(prepared.settle()))
 
 
 def _restore_on_all_ranks(location: Location, request: RestoreRequest, collective: Collective) -> Outcome:
@@ -40,16 +40,18 @@ def _restore_on_all_ranks(location: Location, request: RestoreRequest, collectiv
     created = collective.gather(checkpoint.has_manifest and checkpoint.manifest.created)
     collective.on_rank0(_check_same, location, created)
     prepared = collective.on_all(guarded(Preparation.of), checkpoint, request, collective)
-    checked = collective.on_all(guarded(prepared.check), best_claims(prepared.claims, collective))
-    if request.selection.selectors:
-        idle = list(map(str, checked.matcher.scope.selection.idle()))
-        collective.on_rank0(_refuse_idle_everywhere, collective.gather(idle))
+    checked = collective.on_all(guarded(prepared.check), prepared.settle())
+    idle = set(map(str, checked.matcher.scope.selection.idle()))
+    is_idle = {selector: selector in idle for selector in map(str, request.selection.selectors)}
+    collective.on_rank0(_refuse_idle_everywhere, collective.gather(is_idle))
     collective.on_all(_check_unchanged, location, checkpoint)
     return collective.on_all(guarded(execute), checked)
 
 
-def _refuse_idle_everywhere(idle: Sequence[Sequence[str]]) -> None:
-    refuse_idle([selector for selector in idle[0] if all(selector in each for each in idle)])
+def _refuse_idle_everywhere(everyone: Sequence[Mapping[str, bool]]) -> None:
+    """A selector has to match on one of the ranks that give it."""
+    given = {selector: None for is_idle in everyone for selector in is_idle}
+    refuse_idle([selector for selector in given if all(each.get(selector, True) for each in everyone)])
 
 
 def _open_once(location: Location) -> Checkpoint:

@@ -50,7 +50,7 @@ class ArrayNode(NamedTuple):
     home: str
     """The record beside which its bytes belong."""
     same_as: Key | None
-    """An earlier shard over the same memory."""
+    """An earlier tensor over just the same memory."""
     is_lent: bool
     """Whether it is in the files of a module that saved itself, and so is only compared."""
 
@@ -152,7 +152,7 @@ class OwnTree:
         arrays = []
         for index, array in enumerate(self.arrays[builder.file]):
             key, home = (builder.file, index), array.home or builder
-            first = self._memories.setdefault(array.shard.memory, key) if array.shard else key
+            first = self._memories.setdefault(memory, key) if (memory := _memory_of(array)) else key
             name = show((*home.place, array.name) if array.name else home.place)
             is_lent = id(array.node) not in self.encoder.arrays
             arrays.append(ArrayNode(array.node, name, home.file, None if first is key else first, is_lent))
@@ -176,21 +176,32 @@ class OwnTree:
         return Holding(size, is_movable=is_movable, may_differ=is_own or is_buffer)
 
     def _digests(self) -> dict[str, bytes]:
-        """That of a record covers all those that it leads to, since they give its references their meaning."""
+        """That of a record covers those that it mentions or shares memory with, which name its tensors."""
         sealed = {file for file, piece in self.pieces.items() if piece.is_private}
         own = {
             file: xxhash.xxh3_128_digest(pickle.dumps(file if file in sealed else _portable(piece)))
             for file, piece in self.pieces.items()
         }
+        neighbours = {file: own.keys() & piece.builder.linked for file, piece in self.pieces.items()}
+        for file, piece in self.pieces.items():
+            for other in {array.same_as[0] for array in piece.arrays if array.same_as}:
+                neighbours[file].add(other)
+                neighbours[other].add(file)
         digests = {}
         for file in own:
             reached, waiting = {file}, [file]
             while waiting:
                 if (each := waiting.pop()) not in sealed:
-                    waiting += (new := (self.pieces[each].builder.linked & own.keys()) - reached)
+                    waiting += (new := neighbours[each] - reached)
                     reached |= new
             digests[file] = xxhash.xxh3_128_digest(b"".join(own[each] for each in (file, *sorted(reached))))
         return digests
+
+
+def _memory_of(array: Array) -> Hashable:
+    if array.shard:
+        return array.shard.memory
+    return array.address and (array.device, array.address, array.data.nbytes, tuple(array.shape))
 
 
 def _portable(piece: Piece) -> Piece:

@@ -119,7 +119,8 @@ class RankPlan:
                     f"The parameter {name} differs between ranks, and only one copy would be stored.",
                     path=name,
                     remedy="Give the layers of stages and experts the names that they have in the whole model. "
-                    "If it is one weight, initialize it alike. Otherwise wrap it in `recordable.PerRank`.",
+                    "If it is one weight, initialize it alike. Otherwise wrap it and its optimizer in "
+                    "`recordable.PerRank`.",
                 )
 
     def _moved(self, assignment: Assignment, builders: dict[str, RecordBuilder]) -> Array:

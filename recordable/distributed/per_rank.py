@@ -6,8 +6,8 @@ rank's, in one order; rank 0's list refers into the tree, and so says where each
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Generic, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, TypeVar
 
 from recordable.codecs.python.generators import GeneratorCodec
 from recordable.codecs.python.objects import ObjectCodec
@@ -16,7 +16,17 @@ from recordable.engine.codec import Folder, Matcher, has_state_dict
 from recordable.engine.plan import Value
 from recordable.engine.registry import codec_for, codec_named, route
 from recordable.format import layout
-from recordable.format.records import Node, Records, Tagged, entries, follow, gap_in, has_tag, stored_in
+from recordable.format.records import (
+    Node,
+    Records,
+    Tagged,
+    entries,
+    follow,
+    gap_in,
+    has_field,
+    has_tag,
+    stored_in,
+)
 from recordable.paths import TreePath, show
 
 T = TypeVar("T")
@@ -97,6 +107,38 @@ def select_rank(records: Records, rank: int, known: Iterable[Node]) -> list[Tagg
         elif isinstance(node, Tagged) and is_new and _is_generator(node):
             node.replace_with(gap_in(node.record, "this rank is new"))
     return found
+
+
+def follow_keys(live: Any, node: Node) -> bool:
+    """A loader may key its state by its place among the data-parallel ranks, which another rank may have had.
+
+    Then put that rank's state in the node. Return False if no rank has saved any under the live keys.
+    """
+    if not has_field(node, "state_dict") or not (saved := _numbered_keys(node)):
+        return True
+    own = live.state_dict()
+    if not isinstance(own, Mapping) or not (wanted := set(filter(_has_number, own))) or wanted <= saved:
+        return True
+    paths, unchanged = layout.rank_records(node.record.records), Records(node.record.records.files)
+    slots = [
+        index
+        for path in paths[:1]
+        for index, each in enumerate(_nodes(node.record.records, path))
+        if each is node
+    ]
+    for other in (_nodes(unchanged, path)[slot] for slot in slots for path in paths):
+        if has_field(other, "state_dict") and wanted <= _numbered_keys(other):
+            node.replace_with(other)
+            return True
+    return False
+
+
+def _numbered_keys(node: Tagged) -> set[str]:
+    return {key for key, _ in entries(node["state_dict"]) if _has_number(key)}
+
+
+def _has_number(key: object) -> bool:
+    return isinstance(key, str) and any(map(str.isdigit, key))
 
 
 def marked_in(root: Node) -> list[Tagged]:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from recordable.format.records import Node, entries, follow, has_field, has_tag, is_plain
+from recordable.format.records import Node, Tagged, entries, follow, has_field, has_tag, is_plain
 
 PER_PARAMETER = ("param_names", "params")
 """The lists in a group of an optimizer."""
 
-PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
+BASE_RATES = "base_lrs"
+PER_GROUP = (BASE_RATES, "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
 """The lists in a scheduler."""
 
 
-class StoredSlot(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class StoredSlot:
     group: int
     position: int
     key: Any
@@ -34,6 +36,7 @@ class StoredOptimizer:
     """The dicts that have its `state` and its `param_groups`: the attributes, the `state_dict`, or both."""
     slots: list[StoredSlot]
     sizes: list[int]
+    is_in_torchs_form: bool
 
     @classmethod
     def of(cls, node: Node) -> StoredOptimizer | None:
@@ -44,7 +47,8 @@ class StoredOptimizer:
             candidates = [node.get("attributes"), follow(node["state_dict"])]
         else:
             parameters, candidates = [[None] * len(_items(g["params"])) for g in _groups(node)], [node]
-        sizes = list(map(len, parameters))
+        if not (sizes := list(map(len, parameters))):
+            return None
         tables = [each for each in candidates if [len(_items(g["params"])) for g in _groups(each)] == sizes]
         slots = []
         for number, nodes in enumerate(parameters):
@@ -52,45 +56,59 @@ class StoredOptimizer:
             keys, names = (dict(entries(group.get(field))) for field in ("params", "param_names"))
             for position, parameter in enumerate(nodes):
                 key = key if is_plain(key := keys.get(position)) else None
-                name = names.get(position, key)
-                slots.append(
-                    StoredSlot(number, position, key, name if type(name) is str else None, parameter)
-                )
-        return cls(node, tables, slots, sizes) if sizes else None
+                name = name if type(name := names.get(position, key)) is str else None
+                slots.append(StoredSlot(number, position, key, name, parameter))
+        return cls(node, tables, slots, sizes, any(each is candidates[-1] for each in tables))
 
-    def state_of(self, slot: StoredSlot) -> tuple[Node, Any]:
-        """Return the dict of all parameters' state, and the slot's key in that."""
-        return follow(self.tables[-1].get("state")) if self.tables else None, slot.key
+    @property
+    def state(self) -> Node:
+        """The dict that has each slot's state under its key."""
+        return follow(self.tables[-1].get("state")) if self.tables else None
+
+    def have_same_settings(self, first: int, second: int) -> bool:
+        if first == second or not self.tables:
+            return True
+        groups = _groups(self.tables[-1])
+        ours, theirs = (
+            {k: v for k, v in groups[n].items() if k not in PER_PARAMETER} for n in (first, second)
+        )
+        return _are_same(ours, theirs)
 
     def regroup(self, groups: Sequence[tuple[int, Sequence[StoredSlot]]]) -> None:
-        """Give it these groups. Each has the settings of the stored one of that number, and some of its slots."""
-
-        def pick(items: Node, slots: Sequence[StoredSlot]) -> list[Node]:
-            listed = _items(items)
-            return [listed[slot.position] for slot in slots]
-
+        """Give it these groups, each with the settings of the stored one of that number, and these slots."""
         for table in self.tables:
-            old, table["param_groups"] = _groups(table), []
-            for number, slots in groups:
-                fields = (
-                    field
-                    for field in PER_PARAMETER
-                    if len(_items(old[number].get(field))) == self.sizes[number]
-                )
-                lists = {
-                    field: pick(old[number].get(field), slots) for field in fields if field in old[number]
-                }
-                table["param_groups"].append(old[number] | lists)
-        if has_field(self.node, "params"):
-            self.node.fields["params"] = [
-                pick(self.node["params"][number], slots) for number, slots in groups
+            old = _groups(table)
+            lists = {field: [_items(group.get(field)) for group in old] for field in PER_PARAMETER}
+            lists = {field: each for field, each in lists.items() if list(map(len, each)) == self.sizes}
+            table["param_groups"] = [
+                old[number] | {field: _picked(each, slots) for field, each in lists.items()}
+                for number, slots in groups
             ]
+        if has_field(self.node, "params"):
+            self.node.fields["params"] = [_picked(self.node["params"], slots) for _, slots in groups]
 
     def drop_state(self, slots: Sequence[StoredSlot]) -> None:
         keys, parameters = {slot.key for slot in slots} - {None}, {id(slot.parameter) for slot in slots}
         for table in self.tables if slots else ():
             if "state" in table:
                 table["state"] = _without(follow(table["state"]), keys, parameters)
+
+
+def _picked(groups: Sequence[Sequence[Node]], slots: Sequence[StoredSlot]) -> list[Node]:
+    return [groups[slot.group][slot.position] for slot in slots]
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    """For small values. Two tensors never are."""
+    first, second = follow(first), follow(second)
+    if first is second:
+        return True
+    if isinstance(first, Tagged) and isinstance(second, Tagged):
+        return first.tag == second.tag and _are_same(first.fields, second.fields)
+    if type(first) in (dict, list) and type(first) is type(second):
+        ours, theirs = dict(entries(first)), dict(entries(second))
+        return ours.keys() == theirs.keys() and all(_are_same(ours[key], theirs[key]) for key in ours)
+    return bool(first == second)
 
 
 def _without(state: Node, keys: Container[Any], parameters: Container[int]) -> Node:
@@ -100,13 +118,11 @@ def _without(state: Node, keys: Container[Any], parameters: Container[int]) -> N
         return {key: each for key, each in state.items() if key not in keys}
     if not has_tag(state, "dict"):
         return state
-    pairs = state["pairs"]
-    kept = [
-        pair
-        for pair in pairs
-        if not (pair[0] in keys if is_plain(pair[0]) else id(follow(pair[0])) in parameters)
-    ]
-    return state.with_fields(pairs=kept)
+
+    def is_dropped(key: Node) -> bool:
+        return key in keys if is_plain(key) else id(follow(key)) in parameters
+
+    return state.with_fields(pairs=[pair for pair in state["pairs"] if not is_dropped(pair[0])])
 
 
 def _items(node: Node) -> list[Node]:

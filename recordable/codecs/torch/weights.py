@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -34,6 +34,13 @@ def first_weight(tensors: Mapping[K, Any]) -> K | None:
     modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
     weights = (weight for module in modules for weight in vars(module).get("_parameters", {}).values())
     return next((storages[each] for each in filter(None, map(_storage, weights)) if each in storages), None)
+
+
+def memory_of(tensor: Any) -> Hashable:
+    """Return what is equal for a parameter and the entries of a `state_dict` that stand for it."""
+    if (storage := _storage(tensor)) is None:
+        return id(tensor)
+    return storage, plain(local_elements(tensor)).storage_offset(), tuple(tensor.shape)
 
 
 def _storage(tensor: Any) -> int | None:

@@ -3,139 +3,148 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from recordable.distributed.own_part.claims import Claim, Claims, Lack, Place
+from recordable.distributed.own_part.claims import Claims, Entry, Lack, Place, Standing
 from recordable.distributed.own_part.saved import SavedParts
-from recordable.format.optimizers import PER_GROUP, StoredOptimizer, StoredSlot
-from recordable.format.records import Node, Tagged, entries, follow, has_field, has_tag
+from recordable.distributed.own_part.schedulers import Rates
+from recordable.distributed.own_part.set_aside import SetAside
+from recordable.distributed.own_part.weights import LiveWeights
+from recordable.engine.match import TreeMatcher
+from recordable.engine.registry import codec_for
+from recordable.format.optimizers import StoredOptimizer, StoredSlot
+from recordable.format.records import Node, Tagged, has_field
+from recordable.paths import TreePath
+
+_SLOT = Entry(holders=None, is_structure=True)
+_UNNAMED = (
+    "its parameters were on several ranks, and only their names say which is which; restore their model in the "
+    "same call, or give the optimizer `named_parameters()`"
+)
+
+
+class _LiveSlot(NamedTuple):
+    group: int
+    position: int
 
 
 @dataclass
 class _Pair:
-    groups: list[dict[str, Any]]
-    """The live ones."""
-    state: Mapping[Any, Any]
+    live: Any
+    """An optimizer, or its `state_dict`."""
     stored: StoredOptimizer
+    path: TreePath
     place: Place
-    live_groups: dict[int, int] = field(default_factory=dict)
-    """For the index of each stored slot that the live optimizer has, the group that it is in there."""
-    foreign: set[int] = field(default_factory=set)
-    stateless: set[int] = field(default_factory=set)
-    """Slots that this rank has, but whose state only other ranks keep."""
+    is_held: bool
+    """Whether it is beside another object's `state_dict`, where nothing has to fit."""
+    found: dict[StoredSlot, _LiveSlot] = field(default_factory=dict)
+    dropped: set[StoredSlot] = field(default_factory=set)
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return _part(self.live, "param_groups") or []
+
+
+def _part(optimizer: Any, name: str) -> Any:
+    return optimizer.get(name) if type(optimizer) is dict else getattr(optimizer, name, None)
 
 
 class OptimizerParts:
-    def __init__(self, claims: Claims, saved: SavedParts) -> None:
-        self._claims, self._saved = claims, saved
-        self._names: dict[int, list[str]] = {}
-        """What the modules call each live weight, by its id."""
+    def __init__(self, claims: Claims, saved: SavedParts, aside: SetAside, matcher: TreeMatcher) -> None:
+        self._claims, self._saved, self._aside, self._matcher = claims, saved, aside, matcher
+        self.rates = Rates()
         self._pairs: list[_Pair] = []
-        self._schedulers: list[Tagged] = []
 
-    def note_names(self, weights: Mapping[str, Any]) -> None:
-        for name, weight in weights.items():
-            self._names.setdefault(id(weight), []).append(name)
-
-    def add(self, live: Any, node: Node, place: Place) -> bool:
+    def add(self, live: Any, node: Node, path: TreePath, place: Place, *, is_held: bool) -> bool:
         """Take in an optimizer, or the `state_dict` of one. Return False for anything else."""
-        part: Any = live.get if type(live) is dict else functools.partial(getattr, live)
-        groups: Any = part("param_groups", None) if has_field(node, "params") or type(node) is dict else None
-        is_usual = isinstance(groups, list) and all(
-            type(each) is dict and "params" in each for each in groups
-        )
-        if stored := StoredOptimizer.of(node) if is_usual else None:
-            self._pairs.append(_Pair(groups, part("state", {}), stored, place))
+        groups = _part(live, "param_groups") if has_field(node, "params") or type(node) is dict else None
+        if not (isinstance(groups, list) and all(type(each) is dict and "params" in each for each in groups)):
+            return False
+        if stored := StoredOptimizer.of(node):
+            self._pairs.append(_Pair(live, stored, path, place, is_held))
         return stored is not None
 
-    def add_scheduler(self, node: Tagged) -> None:
-        self._schedulers.append(node)
-
-    def claim(self, weights: Mapping[int, Any]) -> None:
-        """`weights` has the target's tensor for each node that it has one for, by the node's id."""
+    def claim(self, weights: LiveWeights) -> None:
         for pair in self._pairs:
-            known = {
-                name: (number, parameter)
-                for number, group in enumerate(pair.groups)
-                for position, parameter in enumerate(group["params"])
-                for name in self._names_of(parameter, group.get("param_names"), position)
-            }
+            known: dict[Hashable, _LiveSlot] = {}
+            for number, group in enumerate(pair.groups):
+                for position, parameter in enumerate(group["params"]):
+                    name = group["param_names"][position] if group.get("param_names") else None
+                    known |= dict.fromkeys(weights.keys_of_live(parameter, name), _LiveSlot(number, position))
+            taken = set()
             for index, slot in enumerate(pair.stored.slots):
-                weight, place = weights.get(id(slot.parameter)), (*pair.place, "params", index)
-                if found := known.get(slot.name if weight is None else id(weight)):
-                    pair.live_groups[index] = found[0]
-                    self._claims.live.add(place)
-                    self._claim_state(pair, index, found[1], (*place, "state"))
+                place = (*pair.place, "params", index)
+                if (live := known.get(weights.key_of_stored(slot.parameter, slot.name))) is None:
+                    self._claims.lacking[place] = Lack(_SLOT, functools.partial(pair.dropped.add, slot))
+                    continue
+                self._claims.held[place] = _SLOT
+                if live in taken and self._saved.is_pooled(
+                    pair.stored.node
+                ):  # Each stage had a copy of a tied weight.
+                    pair.dropped.add(slot)
                 else:
-                    self._claims.lacking[place] = Lack(Claim.NONE, functools.partial(pair.foreign.add, index))
+                    pair.found[slot] = live
+                taken.add(live)
 
-    def _names_of(self, parameter: Any, names: list[str] | None, position: int) -> list[Hashable]:
-        if isinstance(parameter, str | int):
-            return [names[position] if names else parameter]
-        return [id(parameter), *([names[position]] if names else self._names.get(id(parameter), ()))]
-
-    def _claim_state(self, pair: _Pair, index: int, parameter: Any, place: Place) -> None:
-        """State that all holders of a parameter had goes to all of them again."""
-        if (claim := self._saved.claim(*pair.stored.state_of(pair.stored.slots[index]))) is None:
-            return
-        if pair.state.get(parameter) or claim is Claim.SAVED:
-            self._claims.live.add(place)
-        else:
-            self._claims.lacking[place] = Lack(claim, functools.partial(pair.stateless.add, index))
-
-    def cut(self) -> None:
-        sources: dict[int, tuple[int, list[int]]] = {}
+    def cut(self, standing: Standing) -> None:
         for pair in self._pairs:
-            stored = pair.stored
-            stored.drop_state([stored.slots[index] for index in pair.foreign | pair.stateless])
-            if pair.foreign or (self._saved.is_union and pair.live_groups):
-                stored.regroup(groups := _regrouped(pair))
-                sources[id(stored.node)] = len(stored.sizes), [number for number, _ in groups]
-        done: set[int] = set()
-        for scheduler in self._schedulers:
-            count, numbers = sources.get(
-                id(follow(scheduler.get("attributes", {}).get("optimizer"))), (None, [])
+            stored, is_pooled = pair.stored, self._saved.is_pooled(pair.stored.node)
+            is_complete = len(pair.found) >= sum(len(group["params"]) for group in pair.groups)
+            if (
+                (is_pooled or pair.dropped)
+                and not is_complete
+                and (pair.is_held or not stored.is_in_torchs_form)
+            ):
+                self._set_aside(pair)
+            elif is_pooled and not (pair.found or is_complete):
+                if self._matcher.scope.selection.may_include(pair.path):
+                    self._matcher.mismatch(pair.live, pair.path, _UNNAMED)
+            else:
+                stored.drop_state([*pair.dropped, *self._kept_by_others(pair, standing)])
+                if is_pooled or pair.dropped:
+                    stored.regroup(groups := _regrouped(pair))
+                    self.rates.follow(stored.node, len(stored.sizes), [number for number, _ in groups])
+        self.rates.cut()
+
+    def _set_aside(self, pair: _Pair) -> None:
+        """With no telling which parameter is which, only a `state_dict` that goes by names is of use."""
+        if not isinstance(node := pair.stored.node, Tagged):
+            return
+        self._aside.report([node.get("attributes")], pair.path)
+        if pair.stored.is_in_torchs_form:
+            node.replace_with(self._aside.gap())
+        else:
+            node.fields.update(
+                attributes={name: self._aside.gap() for name in node.get("attributes", ())}, params=[]
             )
-            for rates in _lists_of_rates(scheduler):
-                if len(rates) == count and id(rates) not in done:
-                    done.add(id(rates))
-                    rates[:] = [rates[number] for number in numbers]
+
+    def _kept_by_others(self, pair: _Pair, standing: Standing) -> list[StoredSlot]:
+        """State that only some holders of a parameter had goes back to just those, if the job is as it was."""
+        if not standing.is_same_job or codec_for(type(pair.live)).is_shared_out:
+            return []
+        holders = ((slot, self._saved.holders(pair.stored.state, slot.key)) for slot in pair.found)
+        return [slot for slot, ranks in holders if ranks and not standing.is_own(ranks)]
 
 
 def _regrouped(pair: _Pair) -> list[tuple[int, list[StoredSlot]]]:
-    """Return a stored group for each live one. What fits none gets further groups, for the match to report."""
-    slots, last = pair.stored.slots, len(pair.stored.sizes) - 1
-    sources: dict[int, int] = {}
-    for index, number in pair.live_groups.items():
-        sources.setdefault(number, slots[index].group)
-    groups = [
-        (sources.get(number, min(number, last)), list[StoredSlot]()) for number in range(len(pair.groups))
-    ]
-    further: dict[int, list[StoredSlot]] = {}
-    for index, slot in enumerate(slots):
-        if index not in pair.foreign:
-            choices = [groups[pair.live_groups[index]]] if index in pair.live_groups else groups
-            fitting = (members for source, members in choices if source == slot.group)
-            if (members := next(fitting, None)) is None:
-                members = further.setdefault(slot.group, [])
-            members.append(slot)
-    return [*groups, *further.items()]
+    """Return, for each live group, a stored group for its settings and the stored slots of its parameters.
 
-
-def _lists_of_rates(scheduler: Node) -> Iterator[list[Node]]:
-    """Those of the schedulers that it is made of, too."""
-    waiting, seen = [scheduler], set()
-    while waiting:
-        if id(node := follow(waiting.pop())) in seen:
-            continue
-        seen.add(id(node))
-        if has_tag(node, "torch.scheduler"):
-            waiting += [node.get("attributes"), node.get("state_dict")]
-        for key, child in entries(node):
-            items = child["items"] if has_field(child := follow(child), "items") else child
-            if key in PER_GROUP and isinstance(items, list):
-                yield items
-            else:
-                waiting.append(child)
+    Stored as [a, c], [b, d] and live as [d], [c], that is (1, [d]), (0, [c]) if `a` and `b` are other ranks'. A slot
+    that fits no live group comes in a further one, for the match to report.
+    """
+    stored, last = pair.stored, len(pair.stored.sizes) - 1
+    members: list[list[StoredSlot]] = [[] for _ in pair.groups]
+    strays = [slot for slot in stored.slots if slot not in pair.found and slot not in pair.dropped]
+    for slot, live in sorted(pair.found.items(), key=lambda each: each[1]):
+        others = members[live.group]
+        fits = not others or stored.have_same_settings(others[0].group, slot.group)
+        (others if fits else strays).append(slot)
+    sources = [slots[0].group if slots else min(number, last) for number, slots in enumerate(members)]
+    for slot in strays:
+        if slot.group not in sources:
+            sources.append(slot.group)
+            members.append([])
+        members[sources.index(slot.group)].append(slot)
+    return list(zip(sources, members, strict=True))

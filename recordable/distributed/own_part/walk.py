@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from recordable.codecs.python.state import attributes_of
 from recordable.codecs.python.stateful import can_load_state
-from recordable.distributed.own_part.claims import Claim, Claims, Lack, Place
+from recordable.distributed import per_rank
+from recordable.distributed.own_part.claims import Claims, Entry, Lack, Place, Standing
 from recordable.distributed.own_part.optimizers import OptimizerParts
 from recordable.distributed.own_part.saved import SavedParts
-from recordable.distributed.per_rank import is_per_rank
+from recordable.distributed.own_part.set_aside import SetAside
+from recordable.distributed.own_part.weights import LiveWeights
 from recordable.engine.codec import ABSENT
 from recordable.engine.live import PLAIN, entries_of, is_module
 from recordable.engine.match import TreeMatcher
 from recordable.engine.registry import codec_for
 from recordable.format.records import (
     Node,
-    Record,
     Tagged,
     container_base,
     entries,
     follow,
-    gap_in,
     has_field,
     has_kind,
     has_tag,
@@ -41,51 +41,68 @@ _MEMBERS = ("parameters", "buffers", "modules")
 class _Site(NamedTuple):
     path: TreePath = ()
     place: Place = ()
-    is_data: bool = True
-    """Whether a restore adds what the target lacks here. It adds nothing to a module, or beside a `state_dict`."""
+    is_held: bool = False
+    """Whether it is in a module, or beside a `state_dict`. A restore adds nothing there, and need not fit."""
 
     def at(self, key: Hashable) -> _Site:
-        return _Site((*self.path, key), (*self.place, key), self.is_data)
+        return _Site((*self.path, key), (*self.place, key), self.is_held)
 
-    def in_field(self, name: str, *, is_data: bool) -> _Site:
-        return _Site(self.path, (*self.place, (name,)), is_data)
+    def in_field(self, name: str) -> _Site:
+        return self._replace(place=(*self.place, (name,)))
+
+
+class _Item(NamedTuple):
+    """One entry of a stored container."""
+
+    container: Node
+    position: int
+    key: Node
+    node: Node
 
 
 class OwnPart:
-    def __init__(self, target: object, root: Node, saved: SavedParts, matcher: TreeMatcher) -> None:
-        self._saved, self._matcher = saved, matcher
-        self._record = Record(matcher.context.checkpoint.records, matcher.context.checkpoint.root_path)
-        self.claims = Claims()
-        self._optimizers = OptimizerParts(self.claims, saved)
+    """Call `walk`, settle the `claims` with the other ranks, and then `cut`."""
+
+    def __init__(self, saved: SavedParts, matcher: TreeMatcher, rank: int, size: int) -> None:
+        self._saved, self._matcher, self._size = saved, matcher, size
+        self.claims, self._weights = Claims(saved.size), LiveWeights()
+        self._aside = SetAside(matcher, rank if size == saved.size else None)
+        self._optimizers = OptimizerParts(self.claims, saved, self._aside, matcher)
         self._changes: dict[int, tuple[Node, dict[int, Node]]] = {}
         """For each container, what becomes of the entries at some positions: a gap, or `ABSENT`."""
         self._visited: dict[int, Any] = {}
-        """The live value for each node, by the node's id."""
-        self._waiting = deque[tuple[Any, Node, _Site]]([(target, root, _Site())])
+        self._waiting = deque[tuple[Any, Node, _Site]]()
         self._keyed_by_objects: list[tuple[Mapping[Any, Any], Node, _Site]] = []
+
+    def walk(self, target: object, root: Node) -> None:
+        self._waiting.append((target, root, _Site()))
         while self._waiting or self._keyed_by_objects:
             if self._waiting:
                 self._visit(*self._waiting.popleft())
             else:
                 self._entries(*self._keyed_by_objects.pop())
-        self._optimizers.claim(self._visited)
+        self._optimizers.claim(self._weights)
 
-    def cut(self, best: Mapping[Place, Claim]) -> None:
+    def cut(self, standing: Standing) -> None:
         """Take out of the tree what is other ranks'."""
-        self.claims.yield_to(best)
+        self._aside.choose_attributes(standing)
+        self.claims.give_up(standing)
+        self._optimizers.cut(standing)
         for container, changes in self._changes.values():
             _change(container, changes)
-        self._optimizers.cut()
 
     def _visit(self, live: Any, node: Node, site: _Site) -> None:
         if type(live) in PLAIN or is_plain(node) or id(node := follow(node)) in self._visited:
             return
         self._visited[id(node)] = live = codec_for(type(live)).unwrap(live)
-        if has_kind(node, Kind.TENSOR, Kind.MEMBER, Kind.GAP) or is_per_rank(live):
-            return
-        if is_module(live):
-            self._module(live, node, site._replace(is_data=False))
-        elif can_load_state(live):
+        if is_tensor(node):
+            self._weights.note(live, node)
+        elif per_rank.is_per_rank(live):
+            if self._matcher.scope.selection.may_include(site.path) and not per_rank.follow_keys(live, node):
+                self._matcher.different(site.path)
+        elif is_module(live):
+            self._module(live, node, site._replace(is_held=True))
+        elif can_load_state(live) and not has_kind(node, Kind.GAP):
             self._stateful(live, node, site)
         else:
             self._data(live, node, site)
@@ -93,28 +110,37 @@ class OwnPart:
     def _module(self, live: Any, node: Node, site: _Site) -> None:
         codec = codec_for(type(live))
         if container_base(listed := _state_dict_in(node)) == "dict":
-            self._optimizers.note_names(weights := codec.live_part(live, "state_dict"))
-            self._entries(weights, _items_in(listed), site.in_field("state_dict", is_data=False))
+            self._weights.note_names(weights := codec.live_part(live, "state_dict"))
+            self._aside.note_state_dict(listed)
+            self._entries(weights, _items_in(listed), site.in_field("state_dict"), is_structure=True)
         if has_kind(node, Kind.MODULE):
             for field in (each for each in _MEMBERS if each in node):
-                self._entries(codec.live_part(live, field), node[field], site)
-            self._entries(vars(live), node.get("attributes"), site)
+                self._entries(codec.live_part(live, field), node[field], site, is_structure=True)
+            self._entries(vars(live), self._attributes_in(node, site), site.in_field("attributes"))
 
     def _stateful(self, live: Any, node: Node, site: _Site) -> None:
-        state, is_optimizer = _state_dict_in(node), self._optimizers.add(live, node, site.place)
-        if has_tag(node, "torch.scheduler"):
-            self._optimizers.add_scheduler(node)
-        elif not (is_optimizer and _has_groups(state)) and self._matcher.scope.selection.may_include(
-            site.path
-        ):
-            self._data(live.state_dict(), state, site.in_field("state_dict", is_data=site.is_data))
-        own, beside = attributes_of(live), site._replace(is_data=False)
-        for name, child in entries(node.get("attributes")) if has_field(node, "state_dict") else ():
+        state = _state_dict_in(node)
+        is_optimizer = self._optimizers.add(live, node, site.path, site.place, is_held=site.is_held)
+        is_cut_by_groups = self._optimizers.rates.note(node) or (is_optimizer and _has_groups(state))
+        if not site.is_held:
+            self._aside.note_state_dict(state)
+        if not is_cut_by_groups and self._matcher.scope.selection.may_include(site.path):
+            self._data(live.state_dict(), state, site.in_field("state_dict"))
+        own, beside = attributes_of(live), site._replace(is_held=True)
+        for name, child in entries(self._attributes_in(node, site)) if has_field(node, "state_dict") else ():
             if name in own and not (is_optimizer and name in ("state", "param_groups")):
                 self._waiting.append((own[name], child, beside.at(name)))
 
+    def _attributes_in(self, node: Tagged, site: _Site) -> Node:
+        table = node.get("attributes")
+        self._aside.note_attributes(table, self._saved.differing_among(table), site.path)
+        return table  # type: ignore[no-any-return]
+
     def _data(self, live: Any, node: Node, site: _Site) -> None:
-        if self._optimizers.add(live, node, site.place):
+        if self._optimizers.add(live, node, site.path, site.place, is_held=site.is_held):
+            self._aside.note_state_dict(node)
+            return
+        if type(node) is dict and self._optimizers.rates.note(node):
             return
         base = container_base(node)
         if base in ("list", "tuple") and isinstance(live, list | tuple):
@@ -126,45 +152,44 @@ class OwnPart:
             else:
                 self._keyed_by_objects.append(arguments)
         if has_tag(node, "object", "collection"):
-            self._entries(
-                attributes_of(live), node.get("attributes"), site.in_field("attributes", is_data=site.is_data)
-            )
+            self._entries(attributes_of(live), self._attributes_in(node, site), site.in_field("attributes"))
 
     def _sequence(self, live: Any, node: Node, site: _Site) -> None:
-        """A list of data that is shorter than the stored one is to be filled up, whatever other ranks' are."""
         for position, (_, child) in enumerate(entries(node)):
-            if position < len(live) and not is_plain(child):
-                self._entry(live[position], node, position, position, child, site.at(position))
-            elif position >= len(live) and (
-                self._saved.claim(node, position) is not None or self._matcher.holds_state(child)
-            ):
-                self._entry(ABSENT, node, position, position, child, site.at(position))
+            if not is_plain(child) or self._saved.holders(node, position):
+                value = live[position] if position < len(live) else ABSENT
+                self._entry(value, _Item(node, position, position, child), site.at(position))
 
-    def _entries(self, current: Mapping[Any, Any], node: Node, site: _Site) -> None:
+    def _entries(
+        self, current: Mapping[Any, Any], node: Node, site: _Site, *, is_structure: bool = False
+    ) -> None:
         for position, (key, child) in enumerate(entries(node)):
+            item = _Item(node, position, key, child)
             if is_plain(key):
-                self._entry(current.get(key, ABSENT), node, position, key, child, site.at(key))
-            elif (live_key := self._live_key(follow(key))) is not ABSENT or is_tensor(follow(key)):
-                inner = site.at(position)._replace(place=(*site.place, ("key", position)))
-                self._entry(current.get(live_key, ABSENT), node, position, key, child, inner)
+                self._entry(current.get(key, ABSENT), item, site.at(key), is_structure=is_structure)
+                continue
+            inner = site.at(position)._replace(place=(*site.place, ("key", position)))
+            if not is_tensor(key := follow(key)):
+                if not ((needs := scan([key])).names or needs.arrays or needs.gaps):
+                    self._entry(current.get(self._matcher.load(key)[0], ABSENT), item, inner)
+            elif (parameter := self._weights.counterpart(key)) is None:
+                self._entry(ABSENT, item, inner, is_structure=True)
+            else:  # It goes with its parameter, even if the target has made no entry for that yet.
+                self._entry(current.get(parameter, True), item, inner)
 
-    def _live_key(self, key: Node) -> Any:
-        """Return a parameter of the target's, or a value that takes nothing to build; else `ABSENT`."""
-        if id(key) in self._visited:
-            return self._visited[id(key)]
-        needs = scan([key])
-        return ABSENT if needs.names or needs.arrays or needs.gaps else self._matcher.load(key)[0]
-
-    def _entry(self, live: Any, container: Node, position: int, key: Node, child: Node, site: _Site) -> None:
-        if live is not ABSENT and not self._is_placeholder(live, child):
-            self.claims.live.add(site.place)
-            self._waiting.append((live, child, site))
+    def _entry(self, live: Any, item: _Item, site: _Site, *, is_structure: bool = False) -> None:
+        holders = self._saved.holders(item.container, item.key)
+        is_there = live is not ABSENT and not self._is_placeholder(live, item.node)
+        if holders or not is_there:
+            is_structure = is_structure or self._matcher.holds_state(item.node)
+        if is_there:
+            self.claims.held[site.place] = Entry(holders, is_structure)
+            self._waiting.append((live, item.node, site))
             return
-        claim, scope = self._saved.claim(container, key), self._matcher.scope
-        drop = functools.partial(self._drop, live, container, position)
-        is_anothers = claim is Claim.NONE and site.is_data and scope.is_collective and scope.has_other_ranks
-        report = functools.partial(self._drop_and_report, drop, site.path) if is_anothers else None
-        self.claims.lacking[site.place] = Lack(claim or Claim.NONE, drop, report)
+        # A restore never adds an entry at the top, and adds those of all ranks to a single process.
+        entry, is_shared = Entry(holders, is_structure or len(site.place) == 1), self._size > 1
+        report = functools.partial(self._report, site.path) if is_shared and not site.is_held else None
+        self.claims.lacking[site.place] = Lack(entry, functools.partial(self._drop, live, item), report)
 
     def _is_placeholder(self, live: Any, node: Node) -> bool:
         """`None`, or a layer with no weights such as `Identity`, where another stage has a real one."""
@@ -176,13 +201,11 @@ class OwnPart:
         is_other = not self._matcher.means(node["class"], codec_for(type(live)).stored_class(live))
         return is_other and not (list(live.parameters()) or list(live.buffers()))
 
-    def _drop(self, live: Any, container: Node, position: int) -> None:
-        _, changes = self._changes.setdefault(id(container), (container, {}))
-        changes[position] = ABSENT if live is ABSENT else gap_in(self._record, "it is another rank's")
+    def _drop(self, live: Any, item: _Item) -> None:
+        _, changes = self._changes.setdefault(id(item.container), (item.container, {}))
+        changes[item.position] = ABSENT if live is ABSENT else self._aside.gap()
 
-    def _drop_and_report(self, drop: Callable[[], None], path: TreePath) -> None:
-        """It was the entry of a rank that is gone, and must not be added to all the others."""
-        drop()
+    def _report(self, path: TreePath) -> None:
         if self._matcher.scope.selection.may_include(path):
             self._matcher.unexpected(path)
 

@@ -62,11 +62,8 @@ class UnionArrays:
             self.differing.setdefault(array.name, stored_rank)
 
     def _lead(self, array: ArrayNode) -> Any:
-        """Return the node of the earlier tensor that is over the same memory on all ranks, if there is one."""
-        graph, leads = self._graph, []
-        for node in graph.members(array.node):
-            key = (member := graph.array(node)) and member.same_as
-            leads.append(key and graph.find(graph.array_at(graph.piece_of(node).ranks[0], key)))
+        """Return the node of the first tensor that is over its memory, if that is the same one on all ranks."""
+        leads = [self._graph.find(self._graph.lead(node)) for node in self._graph.members(array.node)]
         return leads[0] if all(each is leads[0] for each in leads) else None
 
     def _assign(self, array: ArrayNode, writer: Copy) -> None:

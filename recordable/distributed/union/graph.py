@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from recordable.distributed.inventory import ArrayNode, Inventory, Key, Piece
@@ -55,10 +56,6 @@ class Graph:
         """By the id of their root node."""
         self.per_rank = {id(node) for piece in self.distinct for node in piece.per_rank}
         self.shared_out = {id(node) for piece in self.distinct for node in piece.shared_out}
-        self.possible_keys: dict[int, Container[Hashable]] = {}
-        """By the id of an optimizer's state: the keys that it is worth noting if its rank has nothing under."""
-        self.aligned: dict[int, Any] = {}
-        """By their ids, optimizers' lists and dicts that have been lined up, and must be united as they are."""
         self._arrays = {
             id(array.node): _Indexed(piece, index)
             for piece in self.distinct
@@ -150,6 +147,22 @@ class Graph:
     def array(self, node: Any) -> ArrayNode | None:
         found = self._arrays.get(id(node))
         return found and found.piece.arrays[found.position]
+
+    def aliases(self, node: Any) -> list[Any]:
+        """Return the nodes of the tensors that are over just the same memory on its rank, itself included."""
+        return self._aliases.get(id(self.lead(node)), [])
+
+    @functools.cached_property
+    def _aliases(self) -> dict[int, list[Any]]:
+        groups: dict[int, list[Any]] = {}
+        for array in (each for piece in self.distinct for each in piece.arrays if each.same_as):
+            groups.setdefault(id(lead := self.lead(array.node)), [lead]).append(array.node)
+        return groups
+
+    def lead(self, node: Any) -> Any:
+        """Return the first of its `aliases`, or itself."""
+        key = (array := self.array(node)) and array.same_as
+        return (key and self.array_at(self.piece_of(node).ranks[0], key)) or node
 
     def array_at(self, rank: int, key: Key) -> Any:
         """Return the node of one of a rank's arrays, or None if it is in a record that the rank has not sent."""

@@ -5,218 +5,150 @@ Each rank's lists are stretched to the union's length, with a `HOLE` for each gr
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias
 
-from recordable.distributed.union.graph import HOLE, Graph, is_dict, pairs_of, set_pairs, tag_of
-from recordable.distributed.union.likeness import key_of, value_of
+from recordable.distributed.union.graph import HOLE, Graph, is_dict, pairs_of, set_pairs
+from recordable.distributed.union.layouts import Layout, Layouts
+from recordable.distributed.union.likeness import key_of
 from recordable.distributed.union.order import interleave
 from recordable.engine.builder import nodes_in
-from recordable.format.optimizers import PER_GROUP, PER_PARAMETER
+from recordable.format.optimizers import BASE_RATES, PER_GROUP, PER_PARAMETER
 
-
-@dataclass
-class _Layout:
-    """One rank's optimizer."""
-
-    slots: list[list[Hashable]]
-    """For each group, what names each of its parameters on all ranks."""
-    tables: list[dict[str, Any]]
-    """The nodes that have its `state` and its `param_groups`: the attributes, the `state_dict`, or both."""
-    lists: list[list[Any]] | None = None
-    """The field `params` of its node."""
+Sources: TypeAlias = list[int | None]
+"""For each group of the union, which of a rank's groups it is."""
 
 
 class Aligner:
     def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._sources: dict[int, list[int | None]] = {}
-        """By the id of an optimizer's node: which of its groups each of the union's is."""
+        self._graph, self._layouts = graph, Layouts(graph)
+        self._stretched: dict[int, list[Any]] = {}
+        self._sources: dict[int, Sources] = {}
+        """By the id of an optimizer, or of a scheduler's list."""
+        self._own_keys: dict[int, set[Hashable]] = {}
+        """By the id of an optimizer's state: the keys of the parameters whose state is up to its rank."""
 
-    @functools.cached_property
-    def _placeless(self) -> set[int]:
-        """The ids of the nodes that have no path to be known by: they are stored in an optimizer, or as a key."""
-        nodes = self._graph.nodes
-        keys = (key for node in nodes if tag_of(node) == "dict" for key, _ in pairs_of(node))
-        held = (each for node in nodes if tag_of(node) == "torch.optimizer" for each in nodes_in(node))
-        return {*map(id, keys), *map(id, held)}
+    def is_aligned(self, node: Any) -> bool:
+        """Whether it is a part of an optimizer that must be united as it is now."""
+        return id(node) in self._stretched or id(node) in self._own_keys
+
+    def could_have(self, container: Any, key: Hashable) -> bool:
+        """False for state that a rank lacks just because the parameter is another's."""
+        return id(container) not in self._own_keys or key in self._own_keys[id(container)]
 
     def optimizers(self, nodes: Sequence[Any]) -> tuple[list[list[Any]], bool]:
-        """Return the ranks' nodes for each parameter that no model names, and whether the ranks have other ones."""
+        """Return the ranks' nodes of each parameter that has no path, and whether their parameters differ."""
         graph, order = self._graph, self._graph.order_of_weights()
-        unnamed: dict[Hashable, list[Any]] = {}
-        layouts = []
-        for node in nodes:
-            tables = self._tables(node["params"], node.get("attributes"), node["state_dict"])
-            slots: list[list[Hashable]] = []
-            for number, parameters in enumerate(node["params"]):
-                names = self._names(tables, number) or [(number, index) for index in range(len(parameters))]
-                slots.append([])
-                for name, each in zip(names, map(graph.follow, parameters), strict=True):
-                    if id(each) in self._placeless and id(graph.find(each)) not in order:
-                        unnamed.setdefault(name, []).append(each)
-                    else:
-                        name = id(graph.find(each))
-                    slots[-1].append(name)
-            layouts.append(_Layout(slots, tables, node["params"]))
-            if (
-                id(node) in graph.shared_out
-            ):  # Which rank keeps a parameter's state follows from their number.
-                graph.possible_keys.update((id(graph.follow(table.get("state"))), ()) for table in tables)
+        layouts = [self._layouts.of_optimizer(node, order) for node in nodes]
+        placeless: dict[Hashable, list[Any]] = {}
+        for node, layout in zip(nodes, layouts, strict=True):
+            for name, parameter in layout.placeless.items():
+                placeless.setdefault(name, []).append(parameter)
+            if id(node) in graph.shared_out:
+                self._own_keys |= {id(graph.follow(table.get("state"))): set() for table in layout.tables}
         if are_other := _are_other(layouts):
             self._sources.update(zip(map(id, nodes), self._align(layouts, order), strict=True))
-        return list(unnamed.values()), are_other
+        return list(placeless.values()), are_other
 
     def state_dicts(self, nodes: Sequence[Any]) -> None:
-        """For dicts that may be an optimizer's bare `state_dict`. Only names can say what its numbers mean."""
-        layouts = []
-        for node in nodes:
-            groups = self._groups(node)
-            names = [self._names([node], number) for number in range(len(groups))]
-            if not (
-                groups
-                and all(each or not self._list(g, "params") for each, g in zip(names, groups, strict=True))
-            ):
-                return
-            layouts.append(_Layout(names, [node]))
-        if _are_other(layouts) and not any(
-            id(self._list(node, "param_groups")) in self._graph.aligned for node in nodes
-        ):
+        """For dicts that may be an optimizer's bare `state_dict`."""
+        is_new = not any(self.is_aligned(self._layouts.list_in(node, "param_groups")) for node in nodes)
+        layouts = [each for each in map(self._layouts.of_state_dict, nodes if is_new else ()) if each]
+        if len(layouts) == len(nodes) and _are_other(layouts):
             self._align(layouts, {})
 
     def schedulers(self, nodes: Sequence[Any]) -> None:
-        """Their lists of rates follow their optimizers' groups."""
-        optimizers = [self._graph.follow(node.get("attributes", {}).get("optimizer")) for node in nodes]
-        if not all(id(each) in self._sources for each in optimizers):
-            return
-        for node, optimizer in zip(nodes, optimizers, strict=True):
-            sources = self._sources[id(optimizer)]
-            holders = [each for each in nodes_in(node) if is_dict(each)]
-            for rates in (self._list(holder, name) for holder in holders for name in PER_GROUP):
-                if len(rates) == len(sources) - sources.count(None):
-                    self._stretch(rates, [HOLE if index is None else rates[index] for index in sources])
-
-    # Reading.
-
-    def _list(self, holder: Any, name: str) -> list[Any]:
-        found = self._graph.follow(holder.get(name)) if isinstance(holder, dict) else None
-        return found if isinstance(found, list) else []
-
-    def _groups(self, table: Any) -> list[Any]:
-        groups = list(map(self._graph.follow, self._list(table, "param_groups")))
-        return groups if all(is_dict(each) and "params" in each for each in groups) else []
-
-    def _tables(self, parameters: list[list[Any]], *nodes: Any) -> list[Any]:
-        tables = map(self._graph.follow, nodes)
-        sizes = list(map(len, parameters))
-        return [
-            each for each in tables if [len(self._list(g, "params")) for g in self._groups(each)] == sizes
-        ]
-
-    def _names(self, tables: Sequence[Any], number: int) -> list[Hashable]:
-        """Return the names of a group's parameters, if it has unique ones."""
-        for group in (self._groups(table)[number] for table in tables):
-            for names in (self._list(group, field) for field in PER_PARAMETER):
-                is_named = all(type(name) is str for name in names)
-                if names and is_named and len(set(names)) == len(self._list(group, "params")):
-                    return list(names)
-        return []
-
-    def _settings(self, layout: _Layout) -> Iterator[Hashable]:
-        for group in self._groups(layout.tables[0]) if layout.tables else [{}] * len(layout.slots):
-            yield frozenset(
-                (k, value_of(self._graph, v)) for k, v in pairs_of(group) if k not in PER_PARAMETER
+        """Their rates follow their optimizers' groups. A bare `state_dict` shares a list with its scheduler."""
+        leaders = [
+            self._graph.follow(
+                node[BASE_RATES] if is_dict(node) else node.get("attributes", {}).get("optimizer")
             )
+            for node in nodes
+        ]
+        if not all(id(each) in self._sources for each in leaders):
+            return
+        for node, leader in zip(nodes, leaders, strict=True):
+            sources = self._sources[id(leader)]
+            for holder, name in itertools.product(list(filter(is_dict, nodes_in(node))), PER_GROUP):
+                if len(rates := self._layouts.list_in(holder, name)) == len(sources) - sources.count(None):
+                    self._sources[id(rates)] = sources
+                    self._stretch(rates, sources)
 
-    # Aligning.
-
-    def _align(self, layouts: Sequence[_Layout], order: dict[int, int]) -> list[list[int | None]]:
-        """Return, for each rank, which of its groups each of the union's is."""
+    def _align(self, layouts: Sequence[Layout], order: dict[int, int]) -> list[Sources]:
+        """A group goes with its parameters if another rank has those, else with one of the same settings."""
         settings: list[Hashable] = []
         members: list[list[list[Hashable]]] = []
-        home: dict[Hashable, int] = {}
+        homes: dict[Hashable, int] = {}
         placed: list[dict[int, int]] = []
         for layout in layouts:
             placed.append(taken := {})
-            for number, (slots, own) in enumerate(zip(layout.slots, self._settings(layout), strict=True)):
-                # With its parameters if another rank has those, else with a group of the same settings.
-                alike = sorted(
-                    (g for g, each in enumerate(settings) if each == own), key=lambda g: g != number
+            for number, its_settings in enumerate(self._layouts.settings(layout)):
+                slots, alike = (
+                    layout.slots[number],
+                    [g for g, each in enumerate(settings) if each == its_settings],
                 )
-                choices = [*(home[slot] for slot in slots if slot in home), *alike]
-                if (group := next((g for g in choices if g not in taken), len(settings))) == len(settings):
-                    settings.append(own)
+                choices = [*(homes[slot] for slot in slots if slot in homes), *{number} & set(alike), *alike]
+                group = next((each for each in choices if each not in taken), len(settings))
+                if group == len(settings):
+                    settings.append(its_settings)
                     members.append([])
                 taken[group] = number
-                members[group].append([slot for slot in slots if home.setdefault(slot, group) == group])
+                members[group].append([slot for slot in slots if homes.setdefault(slot, group) == group])
         union = [_in_order(each, order) for each in members]
         sources = [[taken.get(group) for group in range(len(union))] for taken in placed]
         for layout, its_sources in zip(layouts, sources, strict=True):
             self._stretch_optimizer(layout, union, its_sources)
         return sources
 
-    def _stretch_optimizer(
-        self, layout: _Layout, union: list[list[Hashable]], sources: list[int | None]
-    ) -> None:
-        graph, numbers = (
-            self._graph,
-            {slot: number for number, slot in enumerate(s for each in union for s in each)},
-        )
-
-        def stretch_group(items: list[Any], group: int, number: int) -> None:
-            if len(items) == len(layout.slots[number]):
-                own = dict(zip(layout.slots[number], items, strict=True))
-                self._stretch(items, [own.get(slot, HOLE) for slot in union[group]])
-
-        held = [(group, number) for group, number in enumerate(sources) if number is not None]
-        for table in layout.tables:
-            if id(listed := self._list(table, "param_groups")) in graph.aligned:
-                continue
+    def _stretch_optimizer(self, layout: Layout, union: list[list[Hashable]], sources: Sources) -> None:
+        list_in, numbers = self._layouts.list_in, {slot: n for n, slot in enumerate(itertools.chain(*union))}
+        tables = [each for each in layout.tables if not self.is_aligned(list_in(each, "param_groups"))]
+        for table in tables:
             self._renumber(table, layout.slots, numbers)
-            groups = self._groups(table)
-            for group, number in held:
-                for field in PER_PARAMETER:
-                    stretch_group(self._list(groups[number], field), group, number)
-            self._stretch(listed, [HOLE if number is None else listed[number] for number in sources])
-        if lists := layout.lists:
-            for group, number in held:
-                stretch_group(lists[number], group, number)
-            self._stretch(lists, [HOLE if number is None else lists[number] for number in sources])
+        for slots, number in zip(union, sources, strict=True):
+            if number is not None:
+                positions = {slot: position for position, slot in enumerate(layout.slots[number])}
+                groups = [self._layouts.groups(table)[number] for table in tables]
+                lists = [list_in(group, name) for group in groups for name in PER_PARAMETER if name in group]
+                for items in (*lists, *layout.parameters[number : number + 1]):
+                    if len(items) == len(layout.slots[number]):
+                        self._stretch(items, [positions.get(slot) for slot in slots])
+        for groups in filter(
+            None, (*(list_in(table, "param_groups") for table in tables), layout.parameters)
+        ):
+            self._stretch(groups, sources)
 
     def _renumber(self, table: Any, slots: list[list[Hashable]], numbers: dict[Hashable, int]) -> None:
         """A `state_dict` counts the parameters through all groups."""
         new, own = dict[int, int](), set[Hashable]()
-        for group, its_slots in zip(self._groups(table), slots, strict=True):
-            keys = self._list(group, "params")
+        for group, its_slots in zip(self._layouts.groups(table), slots, strict=True):
+            keys = self._layouts.list_in(group, "params")
             if all(type(key) is int for key in keys):
                 new.update(zip(keys, (numbers[slot] for slot in its_slots), strict=True))
                 keys[:] = [new[key] for key in keys]
             own.update(key_of(self._graph, key) for key in keys)
-        state = self._graph.follow(table.get("state"))
-        self._graph.aligned[id(state)] = state
-        self._graph.possible_keys.setdefault(id(state), own)
-        if new and is_dict(state):
+        if is_dict(state := self._graph.follow(table.get("state"))) and new:
             pairs = [(new.get(key, key) if type(key) is int else key, each) for key, each in pairs_of(state)]
             set_pairs(state, pairs, is_tagged=True)
+        if isinstance(state, dict):
+            self._own_keys.setdefault(id(state), own)
 
-    def _stretch(self, items: list[Any], stretched: list[Any]) -> None:
+    def _stretch(self, items: list[Any], sources: Sources) -> None:
         """Once only, since a `state_dict` shares some lists with its object."""
-        if id(items) not in self._graph.aligned:
-            self._graph.aligned[id(items)] = items
-            items[:] = stretched
+        if id(items) not in self._stretched:
+            self._stretched[id(items)] = items
+            items[:] = [HOLE if source is None else items[source] for source in sources]
 
 
-def _are_other(layouts: Sequence[_Layout]) -> bool:
+def _are_other(layouts: Sequence[Layout]) -> bool:
     return any(layout.slots != layouts[0].slots for layout in layouts)
 
 
 def _in_order(sequences: list[list[Hashable]], order: dict[Any, int]) -> list[Hashable]:
     """That of the whole model, if each rank has its parameters so."""
     slots = interleave(sequences)
-    if all(slot in order for slot in slots) and all(
-        each == sorted(each, key=order.__getitem__) for each in sequences
-    ):
+    is_known = all(slot in order for slot in slots)
+    if is_known and all(each == sorted(each, key=order.__getitem__) for each in sequences):
         slots.sort(key=order.__getitem__)
     return slots

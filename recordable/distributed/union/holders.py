@@ -7,7 +7,7 @@ from typing import Any
 
 from recordable.distributed.union.graph import Graph, pairs_of
 from recordable.distributed.union.likeness import key_of
-from recordable.format.holders import as_runs
+from recordable.format.holders import Mixture, as_runs
 from recordable.paths import TreePath, show
 
 
@@ -16,18 +16,12 @@ class Holders:
         self._graph = graph
         self._holders: dict[int, tuple[Any, dict[Hashable, frozenset[int]]]] = {}
         self._attributes: list[tuple[Any, TreePath, Sequence[tuple[frozenset[int], Any]]]] = []
-        self._classes: dict[int, tuple[Any, TreePath]] = {}
+        self._mixed: dict[tuple[int, Mixture], tuple[Any, TreePath]] = {}
 
-    def note_key(self, containers: Sequence[Any], key: Hashable, holders: Sequence[Any]) -> None:
-        """Of the containers that are being united into the first, only `holders` have this key."""
-        base = containers[0]
+    def note_key(self, base: Any, key: Hashable, holders: Sequence[Any], *, is_partial: bool) -> None:
+        """Of the containers that are being united into `base`, these have the key."""
         earlier = self._holders.get(id(base), (base, {}))[1].get(key)
-        possible = self._graph.possible_keys
-        others = (each for each in containers if not any(each is holder for holder in holders))
-        is_partial = len(holders) < len(containers) and any(
-            key in possible.get(id(e), (key,)) for e in others
-        )
-        if is_partial or earlier is not None:
+        if is_partial or earlier:
             ranks = (earlier if earlier and each is base else self._graph.ranks_of(each) for each in holders)
             self._holders.setdefault(id(base), (base, {}))[1][key] = frozenset().union(*ranks)
 
@@ -35,8 +29,8 @@ class Holders:
         """The ranks have other values of it. The tree has the first."""
         self._attributes.append((holder, path, own))
 
-    def note_classes(self, module: Any, path: TreePath) -> None:
-        self._classes[id(module)] = module, path
+    def note_mixed(self, node: Any, path: TreePath, kind: Mixture) -> None:
+        self._mixed.setdefault((id(node), kind), (node, path))
 
     def entries(self) -> Iterator[dict[str, Any]]:
         """Each has the node that it is about under "in"."""
@@ -54,5 +48,5 @@ class Holders:
         for holder, path, own in self._attributes:
             values = [[as_runs(ranks), value] for ranks, value in own]
             yield {"in": holder, "path": show(path), "attribute": path[-1], "values": values}
-        for module, path in self._classes.values():
-            yield {"in": module, "path": show(path)}
+        for (_, kind), (node, path) in self._mixed.items():
+            yield {"in": node, "path": show(path), "mixed": kind.value}

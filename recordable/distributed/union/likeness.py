@@ -5,15 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any, cast
 
-from recordable.distributed.partitioner import compare
-from recordable.distributed.union.graph import HOLE, Graph, is_compound, is_dict, kind_of, pairs_of, tag_of
+from recordable.distributed.union.graph import HOLE, Graph, is_compound, is_dict, kind_of, tag_of
 from recordable.engine.builder import places_in
 from recordable.format.tags import Kind
 
-IDENTITY_LAYER = "torch.nn.modules.linear.Identity"
-
-ALIGNED_TAGS = ("torch.optimizer", "torch.scheduler")
-"""They are united by their parameters and groups, whatever their positions."""
+_IDENTITY = "torch.nn.modules.linear.Identity"
 
 
 def without_placeholders(graph: Graph, nodes: Sequence[Any]) -> list[int]:
@@ -25,13 +21,16 @@ def without_placeholders(graph: Graph, nodes: Sequence[Any]) -> list[int]:
     ):
         real = {index: node for index, node in real.items() if node is not None}
     modules = {index: node for index, node in real.items() if kind_of(node) is Kind.MODULE}
-    if len({_class_of(node) for node in modules.values()}) > 1:
-        worth = {
-            i: (holds_state(graph, node), _class_of(node) != IDENTITY_LAYER) for i, node in modules.items()
-        }
+    if len({class_of(node) for node in modules.values()}) > 1:
+        worth = {i: (holds_state(graph, node), class_of(node) != _IDENTITY) for i, node in modules.items()}
         most = max(worth.values())
         return [index for index in real if worth.get(index, most) == most]
     return list(real)
+
+
+def is_layer(graph: Graph, node: Any) -> bool:
+    """Whether it is a module that may do something."""
+    return kind_of(node := graph.follow(node)) is Kind.MODULE and class_of(node) != _IDENTITY
 
 
 def holds_state(graph: Graph, node: Any) -> bool:
@@ -50,14 +49,10 @@ def are_alike(first: Any, second: Any) -> bool:
         return is_dict(second) if is_dict(first) else isinstance(second, list)
     if kind_of(first) is Kind.MODULE:
         return kind_of(second) is Kind.MODULE
-    return tag_of(first) == tag_of(second) and _class_of(first) == _class_of(second)
+    return tag_of(first) == tag_of(second) and class_of(first) == class_of(second)
 
 
-def are_of_one_class(nodes: Sequence[Any]) -> bool:
-    return len(set(map(_class_of, nodes))) == 1
-
-
-def _class_of(node: Any) -> str | None:
+def class_of(node: Any) -> str | None:
     name: str | None = node.get("class") or node.get("type")
     return name
 
@@ -68,6 +63,10 @@ def facts_of(node: Any) -> dict[str, Any]:
     return {name: value for name, value in node.items() if name not in unsaid}
 
 
+def have_same_facts(nodes: Sequence[Any]) -> bool:
+    return all(facts_of(each) == facts_of(nodes[0]) for each in nodes)
+
+
 def value_of(graph: Graph, node: Any) -> Hashable:
     """Return what is equal for equal small values on two ranks, such as keys or settings."""
     node = graph.follow(node)
@@ -76,7 +75,7 @@ def value_of(graph: Graph, node: Any) -> Hashable:
     if graph.array(node):
         return graph.copies(node)[0].sample
     if kind_of(node) not in (None, Kind.VALUE, Kind.CONTAINER, Kind.CODE):
-        return _class_of(node)
+        return class_of(node)
     parts = [(name, value_of(graph, node[name])) for name in places_in(node)]
     return repr(facts_of(node)) if tag_of(node) else "", *parts
 
@@ -102,58 +101,3 @@ def names_in(graph: Graph, state: Any) -> set[tuple[Hashable, ...]]:
                 names.add(place := (*path, value_of(graph, key)))
                 waiting += [(place, child)] if is_compound(child) else []  # type: ignore[list-item]
     return names
-
-
-def do_arrays_differ(graph: Graph, nodes: Sequence[Any]) -> bool:
-    if not all(map(graph.array, nodes)):
-        return any(map(graph.array, nodes))
-    return bool(compare([copy for node in nodes for copy in graph.copies(node)]).differing)
-
-
-def clash(graph: Graph, nodes: Sequence[Any]) -> bool:
-    """Whether one value could not stand for all of these. Modules can, unless they disagree on a weight."""
-    waiting, seen = [nodes], set()
-    while waiting:
-        group = waiting.pop()
-        found = list({id(node): node for node in map(graph.find, group)}.values())
-        first = found[0]
-        if len(found) == 1 or id(first) in seen or id(first) in graph.aligned or id(first) in graph.per_rank:
-            continue
-        if not all(map(is_compound, found)):
-            if any(each != first for each in found):
-                return True
-            continue
-        seen.add(id(first))
-        if not all(are_alike(first, each) for each in found):
-            return True
-        if tag_of(first) in ALIGNED_TAGS:
-            continue
-        if all(tag_of(each) == "ref" for each in group) or do_arrays_differ(graph, found):
-            return True
-        if kind_of(first) is Kind.MODULE:
-            by_name = _by_key([graph.entries(each.get("state_dict")) for each in found])
-            if any(do_arrays_differ(graph, [*map(graph.find, each)]) for each in by_name.values()):
-                return True
-            continue
-        parts = _by_key([_parts(graph, each) for each in found])
-        has_other_facts = tag_of(first) not in (None, "dict") and any(
-            facts_of(e) != facts_of(first) for e in found
-        )
-        if has_other_facts or any(len(each) < len(found) for each in parts.values()):
-            return True
-        waiting += parts.values()
-    return False
-
-
-def _parts(graph: Graph, node: Any) -> list[tuple[Hashable, Any]]:
-    if is_dict(node):
-        return [(key_of(graph, key), value) for key, value in pairs_of(node)]
-    return [(place, node[place]) for place in places_in(node)]
-
-
-def _by_key(tables: Sequence[Sequence[tuple[Any, Any]]]) -> dict[Hashable, list[Any]]:
-    found: dict[Hashable, list[Any]] = {}
-    for table in tables:
-        for key, value in table:
-            found.setdefault(key, []).append(value)
-    return found

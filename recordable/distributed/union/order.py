@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
-import re
 from collections.abc import Hashable, Iterable, Sequence
 
-_NUMBER = re.compile(r"([0-9]+)")
+
+def is_determined(sequences: Sequence[Sequence[str]]) -> bool:
+    """Whether the names of a `Sequential`'s layers, on each rank, leave no doubt about the order of all."""
+    names = {name for each in sequences for name in each}
+    return all(map(str.isdecimal, names)) or any(len(each) == len(names) for each in sequences)
 
 
 def interleave(sequences: Sequence[Iterable[Hashable]]) -> list[Hashable]:
-    """Keep each rank's own order. Where that leaves a choice, go by the numbers in the keys, and then by rank."""
+    """Keep each rank's own order. Where that leaves a choice, go by the indices in the keys, and then by rank."""
     if len(sequences) == 1:
         return list(sequences[0])
     half = len(sequences) // 2
@@ -48,6 +50,6 @@ def _by_number(first: list[Hashable], second: list[Hashable]) -> list[Hashable]:
 
 
 def _is_lower(key: Hashable, other: Hashable) -> bool:
-    """Whether they first differ in a number, as `layers.2.bias` and `layers.10.weight` do, and its is lower."""
-    parts = zip(itertools.cycle((False, True)), _NUMBER.split(str(key)), _NUMBER.split(str(other)))
-    return next((is_number and int(a) < int(b) for is_number, a, b in parts if a != b), False)
+    """Whether they first differ in an index, as `layers.2.bias` and `layers.10.weight` do, and its is lower."""
+    steps = zip(str(key).split("."), str(other).split("."), strict=False)
+    return next((a.isdecimal() and b.isdecimal() and int(a) < int(b) for a, b in steps if a != b), False)

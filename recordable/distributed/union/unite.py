@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from recordable.distributed.union import likeness
+from recordable.distributed.union.clash import clash
 from recordable.distributed.union.graph import (
     Graph,
     is_compound,
@@ -18,19 +20,10 @@ from recordable.distributed.union.graph import (
 )
 from recordable.distributed.union.groups import Aligner
 from recordable.distributed.union.holders import Holders
-from recordable.distributed.union.likeness import (
-    are_alike,
-    are_of_one_class,
-    clash,
-    facts_of,
-    has_state_dict,
-    holds_state,
-    key_of,
-    names_in,
-    without_placeholders,
-)
-from recordable.distributed.union.order import interleave
+from recordable.distributed.union.order import interleave, is_determined
 from recordable.engine.builder import places_in
+from recordable.format.holders import Mixture
+from recordable.format.optimizers import BASE_RATES
 from recordable.format.tags import Kind, Role, declaration
 from recordable.paths import TreePath, show
 
@@ -48,7 +41,19 @@ class _Turn(enum.IntEnum):
     OPTIMIZERS = enum.auto()
     KEYS = enum.auto()
     """Dicts that are keyed by objects, and schedulers."""
+    RATES = enum.auto()
+    """The bare `state_dict` of a scheduler."""
     MENTIONS = enum.auto()
+
+
+class _Table(enum.Enum):
+    """What the entries of a dict are."""
+
+    DATA = enum.auto()
+    WEIGHTS = enum.auto()
+    """A module's. Its name for a node says which node that is, wherever the node is stored."""
+    SPLIT_ATTRIBUTES = enum.auto()
+    """Those of a split object. Where they clash, each rank's is kept."""
 
 
 class _Site(NamedTuple):
@@ -56,7 +61,7 @@ class _Site(NamedTuple):
     owner: TreePath | None = None
     """The object whose `state_dict` it is in. There the plain values have to agree too."""
     is_sealed: bool = False
-    """Whether it is inside a value that a part of another rank's would spoil."""
+    """Whether it is inside a value that a part of another rank's would spoil, and so is only compared."""
     is_mention: bool = False
     """Whether its nodes are stored in other places, where each stays what it is."""
     is_split: bool = False
@@ -64,6 +69,9 @@ class _Site(NamedTuple):
 
     def at(self, key: Hashable) -> _Site:
         return self._replace(path=(*self.path, key))
+
+    def sealed(self, applies: bool = True) -> _Site:
+        return self._replace(is_sealed=True) if applies else self
 
 
 class Uniter:
@@ -83,53 +91,62 @@ class Uniter:
             function(*arguments)
         return root
 
+    # Which nodes become one, and when.
+
     def _later(self, turn: _Turn, function: Callable[..., None], *arguments: Any) -> None:
         self._queues[turn].append((function, arguments))
 
-    def _choose(self, nodes: Sequence[Any], site: _Site, *, is_named: bool = False) -> Any:
-        """Return the node that stays, and queue the others. A module's name for a node counts as storing it."""
-        first, *others = (nodes[index] for index in without_placeholders(self._graph, nodes))
+    def _choose(self, nodes: Sequence[Any], site: _Site, *, are_weights: bool = False) -> Any:
+        """Return the node that stays in this place, and queue the others to be united with it."""
+        graph, real = self._graph, likeness.without_placeholders(self._graph, nodes)
+        first, *others = (nodes[index] for index in real)
         if not is_compound(first):
             if any(each != first for each in others):
-                self._note_loss(others, site)
+                self._note_loss(site, None, others)
             return first
-        is_stored = [tag_of(each) != "ref" or is_named or self._is_per_rank(each) for each in others]
-        if stored := [each for each, holds in zip(others, is_stored, strict=True) if holds]:
+        if len(real) < len(nodes) and any(
+            likeness.is_layer(graph, nodes[i]) for i in {*range(len(nodes))} - {*real}
+        ):
+            self.holders.note_mixed(graph.follow(first), site.path, Mixture.CLASS)
+        stored, mentioned = list[Any](), list[Any]()
+        for node in others:
+            is_mention = tag_of(node) == "ref" and not (are_weights or self._is_per_rank(node))
+            (mentioned if is_mention else stored).append(node)
+        if stored:
             self._later(_Turn.STORED, self._visit, first, stored, site)
-        if mentioned := [each for each, holds in zip(others, is_stored, strict=True) if not holds]:
+        if mentioned:
             self._later(_Turn.MENTIONS, self._visit, first, mentioned, site._replace(is_mention=True))
         return first
 
     def _is_per_rank(self, node: Any) -> bool:
         return id(self._graph.follow(node)) in self._graph.per_rank
 
-    def _note_loss(self, lost: Sequence[Any], site: _Site, rank: int = 0) -> None:
+    def _note_loss(self, site: _Site, kept: Any, lost: Sequence[Any] = ()) -> None:
         """Plain values are the first rank's in silence, unless they are state. Arrays are judged elsewhere."""
-        if site.owner is not None:
-            self.differing.setdefault(show(site.owner), rank)
-        elif any(has_state_dict(each) or self._is_per_rank(each) for each in map(self._graph.follow, lost)):
-            self.differing.setdefault(show(site.path), rank)
+        is_state = any(likeness.has_state_dict(self._graph.follow(n)) or self._is_per_rank(n) for n in lost)
+        if site.owner is not None or is_state:
+            rank = 0 if kept is None else self._graph.piece_of(kept).ranks[0]
+            self.differing.setdefault(show(site.path if site.owner is None else site.owner), rank)
 
     def _visit(self, first: Any, others: Sequence[Any], site: _Site) -> None:
-        graph, base = self._graph, self._graph.find(first)
-        nodes = [base]
-        for node in map(graph.follow, others):
-            if (
-                node is base
-                or (key := (id(base), id(node), site.owner is None, site.is_sealed)) in self._done
-            ):
-                continue
-            if is_compound(node) and are_alike(base, node):
-                self._done.add(key)
+        nodes = [base := self._graph.find(first)]
+        for node in map(self._graph.follow, others):
+            visit = id(base), id(node), site.owner is None, site.is_sealed
+            if not (is_compound(node) and likeness.are_alike(base, node)):
+                self._note_loss(site, base, [node])
+            elif node is not base and visit not in self._done:
+                self._done.add(visit)
                 nodes.append(node)
-            else:
-                self._note_loss([node], site, graph.piece_of(base).ranks[0])
         if len(nodes) == 1:
             return
         if tag_of(base) == "torch.optimizer":
             self._later(_Turn.OPTIMIZERS, self._unite_optimizers, nodes, site)
         elif tag_of(base) == "torch.scheduler":
             self._later(_Turn.KEYS, self._unite_schedulers, nodes, site)
+        elif all(is_dict(node) and BASE_RATES in node for node in nodes):
+            self._later(
+                _Turn.RATES, self._unite_schedulers, nodes, site._replace(owner=site.owner or site.path)
+            )
         elif is_dict(base) and any(is_compound(key) for node in nodes for key, _ in pairs_of(node)):
             self._later(_Turn.KEYS, self._unite, nodes, site)
         else:
@@ -137,9 +154,11 @@ class Uniter:
 
     def _unite_optimizers(self, nodes: list[Any], site: _Site) -> None:
         if nodes := self._unmerged(nodes):
-            unnamed, are_other = self._aligner.optimizers(nodes)
-            for parameters in unnamed:
-                self._choose(parameters, site, is_named=True)
+            placeless, are_other = self._aligner.optimizers(nodes)
+            for parameters in placeless:
+                self._choose(parameters, site, are_weights=True)
+            if are_other:
+                self.holders.note_mixed(nodes[0], site.path, Mixture.PARAMETERS)
             self._unite(nodes, site._replace(is_split=are_other))
 
     def _unite_schedulers(self, nodes: list[Any], site: _Site) -> None:
@@ -152,141 +171,142 @@ class Uniter:
         others = [each for each in others if self._graph.find(each) is not base]
         return others and [base, *others]
 
+    # How each kind of node is united.
+
     def _unite(self, nodes: list[Any], site: _Site) -> None:
         base, is_per_rank = nodes[0], self._is_per_rank(nodes[0])
         if isinstance(base, list):
-            self._unite_lists(nodes, site)
+            self._unite_lists(nodes, site, may_grow=True)
         elif is_dict(base):
-            if "param_groups" in base and not site.is_sealed and self._unmerged(nodes) == nodes:
+            if "param_groups" in base and not site.is_sealed and self._unmerged(nodes):
                 self._aligner.state_dicts(nodes)
-            self._unite_dicts(nodes, site)
+            self._unite_dicts(nodes, site, _Table.DATA)
         elif not is_per_rank and tag_of(base) != "torch.device":
             self._unite_tagged(nodes, site)
         for node in nodes[1:]:
             self._graph.merge(node, base, gives_way=is_per_rank or not site.is_mention)
 
-    def _unite_lists(self, nodes: list[list[Any]], site: _Site, *, may_grow: bool = True) -> None:
+    def _unite_lists(self, nodes: list[list[Any]], site: _Site, *, may_grow: bool) -> None:
         """A list of plain data is one value. Any other is united by position."""
         graph, base = self._graph, nodes[0]
-        is_aligned = id(base) in graph.aligned
-        if not is_aligned and (site.is_sealed or not any(holds_state(graph, each) for each in nodes)):
+        if self._aligner.is_aligned(base):
+            may_grow = False
+        elif site.is_sealed or not any(likeness.holds_state(graph, each) for each in nodes):
             if not any(map(is_compound, base)) and all(each == base for each in nodes):
                 return
-            site, may_grow = site._replace(is_sealed=True), False
+            site, may_grow = site.sealed(), False
         if not may_grow and any(len(each) != len(base) for each in nodes):
-            self._note_loss([], site, graph.piece_of(base).ranks[0])
+            self._note_loss(site, base)
         for index in range(max(map(len, nodes)) if may_grow else len(base)):
             holders = [each for each in nodes if index < len(each)]
             items = [each[index] for each in holders]
-            if may_grow and not is_aligned:
-                self.holders.note_key(nodes, index, [holders[i] for i in without_placeholders(graph, items)])
+            if may_grow:
+                self._note_holders(
+                    nodes, index, [holders[i] for i in likeness.without_placeholders(graph, items)]
+                )
             item = self._choose(items, site.at(index))
             if not site.is_sealed:
                 base[index : index + 1] = [item]
 
-    def _unite_dicts(
-        self, nodes: list[Any], site: _Site, *, is_named: bool = False, are_own: bool = False
-    ) -> None:
-        """With `are_own`, the entries are attributes that each rank may keep its own of."""
+    def _unite_dicts(self, nodes: list[Any], site: _Site, kind: _Table) -> None:
         graph, base = self._graph, nodes[0]
-        tables = [{key_of(graph, key): (key, value) for key, value in pairs_of(node)} for node in nodes]
-        holders: dict[Hashable, list[int]] = {}
-        for index, table in enumerate(tables):
-            for name in table:
-                holders.setdefault(name, []).append(index)
-        if site.is_sealed and any(len(each) < len(nodes) for each in holders.values()):
-            self._note_loss([], site, graph.piece_of(base).ranks[0])
+        found: dict[Hashable, list[tuple[Any, Any, Any]]] = {}
+        """By the name of each key: the dicts that have it, with their key and value."""
+        orders = [[likeness.key_of(graph, key) for key, _ in pairs_of(node)] for node in nodes]
+        for node, names in zip(nodes, orders, strict=True):
+            for name, pair in zip(names, pairs_of(node), strict=True):
+                found.setdefault(name, []).append((node, *pair))
+        if site.is_sealed and any(len(each) < len(nodes) for each in found.values()):
+            self._note_loss(site, base)
         pairs = []
-        for name in tables[0] if site.is_sealed else interleave(tables):
-            keys, values = zip(*(tables[index][name] for index in holders[name]), strict=True)
-            real = without_placeholders(graph, values)
-            held_by, place = (
-                [nodes[holders[name][index]] for index in real],
-                site.at(keys[0] if keys[0] is name else "*"),
+        for name in orders[0] if site.is_sealed else interleave(orders):
+            holders, keys, values = zip(*found[name], strict=True)
+            real, place = (
+                likeness.without_placeholders(graph, values),
+                site.at("*" if is_compound(keys[0]) else name),
             )
             if not site.is_sealed:
-                self.holders.note_key(nodes, name, held_by)
+                self._note_holders(nodes, name, [holders[index] for index in real])
             if is_compound(keys[0]):
-                self._choose(keys, site._replace(is_sealed=True))
-            if are_own and len(real) > 1:
-                own = [
-                    (graph.ranks_of(holder), values[index])
-                    for holder, index in zip(held_by, real, strict=True)
-                ]
+                self._choose(keys, site.sealed())
+            if kind is _Table.SPLIT_ATTRIBUTES and len(real) > 1:
+                own = [(graph.ranks_of(holders[index]), values[index]) for index in real]
                 self._later(_Turn.ATTRIBUTES, self._unite_attribute, base, own, place)
                 pairs.append((keys[0], values[real[0]]))
             else:
-                pairs.append((keys[0], self._choose(values, place, is_named=is_named)))
+                pairs.append((keys[0], self._choose(values, place, are_weights=kind is _Table.WEIGHTS)))
         if not site.is_sealed:
             set_pairs(base, pairs, is_tagged=any("$" in each for each in nodes))
 
+    def _note_holders(self, containers: Sequence[Any], key: Hashable, holders: Sequence[Any]) -> None:
+        lacking = (each for each in containers if not any(each is holder for holder in holders))
+        is_partial = len(holders) < len(containers) and any(self._aligner.could_have(n, key) for n in lacking)
+        self.holders.note_key(containers[0], key, holders, is_partial=is_partial)
+
     def _unite_attribute(self, holder: Any, own: list[tuple[frozenset[int], Any]], site: _Site) -> None:
         values = [value for _, value in own]
-        if clash(self._graph, values):
+        if clash(self._graph, values, self._aligner.is_aligned):
             self.holders.note_attribute(holder, site.path, own)
         else:
             self._choose(values, site)
 
     def _unite_tagged(self, nodes: list[Any], site: _Site) -> None:
-        graph, base = self._graph, nodes[0]
-        is_module, is_stateful = kind_of(base) is Kind.MODULE, has_state_dict(base)
-        if is_module or is_stateful:
+        """Modules, containers and plain objects gain other ranks' parts. A tensor or a data frame cannot."""
+        base, content = nodes[0], declaration(nodes[0]["$"]).content
+        if kind_of(base) is Kind.MODULE or likeness.has_state_dict(base):
             site = self._inside_stateful(nodes, site)
-        elif not graph.array(base) and any(facts_of(each) != facts_of(base) for each in nodes):
-            self._note_loss([], site, graph.piece_of(base).ranks[0])
-        is_open = is_module or is_stateful or tag_of(base) == "object" or kind_of(base) is Kind.CONTAINER
-        if not is_open or base.get("base") in _CLOSED_CONTAINERS:
-            site = site._replace(is_sealed=True)
-        content = declaration(base["$"]).content
-        for name, role in (dict.fromkeys(places_in(base), Role.PART) | content).items():
-            if role is Role.NAMED and not site.is_sealed:
+        else:
+            if not self._graph.array(base) and not likeness.have_same_facts(nodes):
+                self._note_loss(site, base)
+            site = site.sealed(tag_of(base) != "object" and kind_of(base) is not Kind.CONTAINER)
+        site = site.sealed(base.get("base") in _CLOSED_CONTAINERS)
+        for name in dict.fromkeys((*places_in(base), *content)):
+            if content.get(name) is Role.NAMED and not site.is_sealed:
                 self._unite_named(nodes, name, site)
-            elif parts := [
-                each[name] for each in nodes if name in each and (name in base or name == "versions")
-            ]:
-                inner = site._replace(is_sealed=site.is_sealed or name not in _OPEN_FIELDS)
-                if name == "state_dict":
-                    inner = inner._replace(owner=site.path, is_split=False)
-                base[name] = self._unite_field(parts, inner, is_named=is_module and name == "state_dict")
+            elif name in base or (name == "versions" and any(name in each for each in nodes)):
+                base[name] = self._unite_field(nodes, name, site.sealed(name not in _OPEN_FIELDS))
 
     def _inside_stateful(self, nodes: list[Any], site: _Site) -> _Site:
-        graph, is_split = self._graph, site.is_split
-        if not are_of_one_class(nodes):
-            self.holders.note_classes(nodes[0], site.path)
+        base, is_split = nodes[0], site.is_split
+        if len(set(map(likeness.class_of, nodes))) > 1:
+            self.holders.note_mixed(base, site.path, Mixture.CLASS)
             is_split = True
-        if not is_split and tag_of(nodes[0]) != "torch.optimizer":
-            names = [names_in(graph, each.get("state_dict")) for each in nodes]
+        is_sequence = str(likeness.class_of(base)).endswith("Sequential")
+        if is_sequence and not is_determined([list(each.get("modules", ())) for each in nodes]):
+            self.holders.note_mixed(base, site.path, Mixture.ORDER)
+        if not is_split and tag_of(base) != "torch.optimizer":
+            names = [likeness.names_in(self._graph, each.get("state_dict")) for each in nodes]
             is_split = any(each != names[0] for each in names)
         return site._replace(owner=None, is_sealed=False, is_split=is_split)
 
-    def _unite_field(self, parts: list[Any], site: _Site, *, is_named: bool) -> Any:
-        """A list that a codec has made for a field cannot be mentioned, so nothing could note its holders."""
-        if all(isinstance(each, list) for each in parts) and site.owner != site.path:
-            if len(parts) > 1:
-                self._unite_lists(parts, site, may_grow=False)
-        elif is_named and all(map(is_dict, parts)):
-            self._unite_part_tables(parts, site, is_named=True)
-        else:
-            return self._choose(parts, site)
-        return parts[0]
+    def _unite_field(self, nodes: list[Any], name: str, site: _Site) -> Any:
+        parts = [each[name] for each in nodes if name in each]
+        if name == "state_dict":
+            site = site._replace(owner=site.path, is_split=False)
+            if kind_of(nodes[0]) is Kind.MODULE:
+                return self._unite_tables(parts, site, _Table.WEIGHTS)
+        elif len(parts) > 1 and all(isinstance(each, list) for each in parts):
+            self._unite_lists(parts, site, may_grow=False)  # No note of its holders could refer to it.
+            return parts[0]
+        return self._choose(parts, site)
 
     def _unite_named(self, nodes: list[Any], field: str, site: _Site) -> None:
         if not any(field in each for each in nodes) or any("state" in each for each in nodes):
             return
-        graph = self._graph
-        for node in nodes:
-            if field not in node:
-                node[field] = graph.adopt({}, graph.piece_of(node))
-        tables = [node[field] for node in nodes]
-        if field == "attributes":  # `self.head = None` is an attribute, and would hide another rank's layer.
+        for node in (each for each in nodes if field not in each):
+            node[field] = self._graph.adopt({}, self._graph.piece_of(node))
+        tables, kind = [node[field] for node in nodes], _Table.WEIGHTS
+        if field not in _MEMBERS:
+            kind = _Table.SPLIT_ATTRIBUTES if site.is_split else _Table.DATA
+            # `self.head = None` is an attribute, and would hide another rank's layer.
             for name in {name for node in nodes for members in _MEMBERS for name in node.get(members, ())}:
                 for table in tables:
                     table.pop(name, None)
-        self._unite_part_tables(
-            tables, site, is_named=field in _MEMBERS, are_own=site.is_split and field == "attributes"
-        )
+        self._unite_tables(tables, site, kind)
 
-    def _unite_part_tables(self, tables: list[Any], site: _Site, **manner: bool) -> None:
-        self._unite_dicts(tables, site, **manner)
+    def _unite_tables(self, tables: list[Any], site: _Site, kind: _Table) -> Any:
+        """For the dicts that a codec has made for a field, which nothing else mentions."""
+        self._unite_dicts(tables, site, kind)
         for table in tables[1:]:
             self._graph.merge(table, tables[0], gives_way=False)
+        return tables[0]
