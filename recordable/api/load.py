@@ -66,8 +66,8 @@ def _warn_of_first_ranks(context: LoadContext, selected: Sequence[Selector]) -> 
         name for path, name in mixed if any(each.covers(tuple(path.split("/"))) for each in selected)
     ]:
         warn(
-            f"The ranks that saved this differed in {listed(names)}, and the first rank's is loaded. Check that it "
-            "suits the whole, or build the whole yourself and `restore` it."
+            f"The ranks that saved this each held a part, and do not agree on {listed(names)}. `load` goes by the "
+            "lowest rank. Check that this suits the whole, or build the whole yourself and `restore` it."
         )
 
 

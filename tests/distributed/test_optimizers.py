@@ -95,9 +95,14 @@ def each_rank_alone(where):
     if rank == 0:
         with heard():
             recordable.save(saved, where / "consolidated")
+        recordable.save(
+            saved | {"optimizer": saved["optimizer"].state_dict(), "scheduler": None}, where / "bare"
+        )
     dist.barrier()
     with heard():
         recordable.restore(live := build(2), where / "consolidated")
+        recordable.restore(other := build(3), where / "bare", exclude=["scheduler"])
+    assert own_contents(other) == own_contents(saved)
     assert own_contents(stages.train(live)) == own_contents(stages.train(saved))
 
 

@@ -180,7 +180,7 @@ def resume_with_flags(where):
 
 def test_a_stage_keeps_its_own_class_and_flags_and_load_says_that_it_has_the_firsts(tmp_path):
     assert on_ranks(2, resume_with_flags, tmp_path) == [(False, 10), (True, 11)]
-    with pytest.warns(UserWarning, match="differed in model/is_last, model/seen, the class of model"):
+    with pytest.warns(UserWarning, match="do not agree on model/is_last, model/seen, the class of model"):
         loaded = recordable.load(tmp_path / "step-000002", trusted=["tests"])
     assert list(loaded["model"].state_dict()) == ["body.weight", "body.bias", "head.weight", "head.bias"]
     assert "tests.distributed.test_stages.Last" in recordable.inspect(tmp_path / "step-000002").classes

@@ -74,11 +74,10 @@ class ZeroCodec(OptimizerCodec):
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         stored = StoredOptimizer.of(node)
-        is_consolidated = has_field(node, "state_dict") and matcher.means(node.class_name or "", type(live))
+        is_consolidated = not has_field(node, "class") or matcher.means(node["class"], type(live))
         if is_consolidated or not (stored and stored.is_in_torchs_form and _inner(live)):
             return super().match(live, node, path, matcher)
-        if has_field(node, "state_dict"):
-            matcher.pair(live, node, path)
+        matcher.pair(live, node, path)
         is_share = stored.sizes == _sizes(live.optim) != _sizes(live)  # As a rank saves it alone.
         stand_in = _stand_in(live, is_whole=not is_share)
         matcher.defer(_drop_state_of_others, live, stand_in, stored, matcher, stage=Stage.OPTIMIZERS)

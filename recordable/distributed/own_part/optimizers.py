@@ -131,8 +131,8 @@ class OptimizerParts:
 def _regrouped(pair: _Pair) -> list[tuple[int, list[StoredSlot]]]:
     """Return, for each live group, a stored group for its settings and the stored slots of its parameters.
 
-    Stored as [a, c], [b, d] and live as [d], [c], that is (1, [d]), (0, [c]) if `a` and `b` are other ranks'. A slot
-    that fits no live group comes in a further one, for the match to report.
+    Stored as [a, c], [b, d] and live as [d], [c], that is (1, [d]), (0, [c]) if `a` and `b` are other ranks'.
+    A slot that fits no live group comes in a further one, for the match to report.
     """
     stored, last = pair.stored, len(pair.stored.sizes) - 1
     members: list[list[StoredSlot]] = [[] for _ in pair.groups]

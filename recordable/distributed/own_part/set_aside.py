@@ -20,6 +20,7 @@ class SetAside:
         self._matcher, self._rank = matcher, rank
         self._record = Record(matcher.context.checkpoint.records, matcher.context.checkpoint.root_path)
         self._attributes: list[tuple[Any, Attribute, TreePath]] = []
+        self._parts: list[tuple[Any, str]] = []
         self._state_dicts: list[Node] = []
 
     def gap(self) -> Tagged:
@@ -34,7 +35,15 @@ class SetAside:
             self._attributes.append((table, attribute, (*path, attribute.name)))
             self._put(table, attribute, frozenset([] if self._rank is None else [self._rank]))
 
+    def note_parts(self, table: Any, name: str) -> None:
+        """Beside a `state_dict`, the target has a list of another length, as when a rank runs more stages now."""
+        self._parts.append((table, name))
+
     def choose_attributes(self, standing: Standing) -> None:
+        for table, name in self._parts:
+            arrays = scan([table[name]]).arrays
+            if arrays and self._restated.issuperset(map(_elements, arrays)):
+                table[name] = self.gap()
         for table, attribute, path in self._attributes:
             if not self._put(table, attribute, standing.former if standing.is_certain else frozenset()):
                 self.report([value for _, value in attribute.values], path)

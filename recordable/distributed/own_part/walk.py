@@ -130,6 +130,8 @@ class OwnPart:
         for name, child in entries(self._attributes_in(node, site)) if has_field(node, "state_dict") else ():
             if name in own and not (is_optimizer and name in ("state", "param_groups")):
                 self._waiting.append((own[name], child, beside.at(name)))
+                if isinstance(own[name], list) and len(own[name]) != len(entries(child)):
+                    self._aside.note_parts(node["attributes"], name)  # type: ignore[index, call-overload]
 
     def _attributes_in(self, node: Tagged, site: _Site) -> Node:
         table = node.get("attributes")
@@ -186,8 +188,8 @@ class OwnPart:
             self.claims.held[site.place] = Entry(holders, is_structure)
             self._waiting.append((live, item.node, site))
             return
-        # A restore never adds an entry at the top, and adds those of all ranks to a single process.
-        entry, is_shared = Entry(holders, is_structure or len(site.place) == 1), self._size > 1
+        is_top = live is ABSENT and len(site.place) == 1  # A restore never adds an entry there.
+        entry, is_shared = Entry(holders, is_structure or is_top), self._size > 1
         report = functools.partial(self._report, site.path) if is_shared and not site.is_held else None
         self.claims.lacking[site.place] = Lack(entry, functools.partial(self._drop, live, item), report)
 

@@ -142,6 +142,8 @@ class Uniter:
         if tag_of(base) == "torch.optimizer":
             self._later(_Turn.OPTIMIZERS, self._unite_optimizers, nodes, site)
         elif tag_of(base) == "torch.scheduler":
+            optimizers = [each.get("attributes", {}).get("optimizer") for each in nodes]
+            self._choose(optimizers, site.at("optimizer")._replace(owner=None))  # It may be stored in here.
             self._later(_Turn.KEYS, self._unite_schedulers, nodes, site)
         elif all(is_dict(node) and BASE_RATES in node for node in nodes):
             self._later(
