@@ -50,16 +50,10 @@ def unpack(
     staged = 0
     for group in _sharing_memory(wanted):
         _, stored, codec, device, box = group[0]
-        stored = stored.storage() if stored.view and not box else stored
-        is_for_one_device = device != "cpu" and all(each.device == device for each in group)
-        if (
-            is_for_one_device
-            and not (mapped or box)
-            and (new := codec.allocate_on(device, stored)) is not None
-        ):
-            uploads.add(codec, Upload(stored, new))
-            uploaded += _views(group, new) if stored is not group[0].stored else [(group[0].key, new)]
+        if device != "cpu" and not mapped and (arrays := _on_their_device(group, uploads)):
+            uploaded += arrays
             continue
+        stored = stored.storage() if stored.view and not box else stored
         if mapped and stored.nbytes and (run := stored.run) and (whole := files.map(run.file)):
             held: Any = SharedMemory(whole[run.offset : run.offset + stored.nbytes])
         elif stored is not group[0].stored:
@@ -92,9 +86,18 @@ def _sharing_memory(wanted: Iterable[Wanted]) -> Iterator[Sequence[Wanted]]:
     yield from views.values()
 
 
-def _views(group: Sequence[Wanted], storage: Any) -> Iterator[tuple[Any, Any]]:
-    """Of memory that is only on their device."""
-    return _finished([(group, SharedMemory(memoryview(b""), {group[0].device: storage}))])
+def _on_their_device(group: Sequence[Wanted], uploads: Uploads) -> list[tuple[Any, Any]]:
+    """Make the arrays there, for `uploads` to fill. Return none if they have to be made on the CPU first."""
+    key, stored, codec, device, box = group[0]
+    if box or any(each.device != device for each in group):
+        return []
+    whole = stored.storage() if stored.view else stored
+    if (new := codec.allocate_on(device, whole)) is None:
+        return []
+    uploads.add(codec, Upload(whole, new))
+    if not stored.view:
+        return [(key, new)]
+    return list(_finished([(group, SharedMemory(memoryview(b""), {device: new}))]))
 
 
 def _finished(filled: Iterable[tuple[Sequence[Wanted], Any]]) -> Iterator[tuple[Any, Any]]:
