@@ -3,6 +3,7 @@
 import gc
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -148,7 +149,8 @@ def test_autograd_learns_that_a_restore_has_changed_a_weight(tmp_path):
 @pytest.mark.parametrize("background", [False, True])
 def test_calls_under_inference_mode_do_not_break_later_ones(background, tmp_path):
     state = {"weight": noise(9)}
-    with recordable.Run(tmp_path, background=background) as run:
+
+    def calls(run):
         with torch.inference_mode():
             state["made inside"] = noise(3, 3).T
             assert_equal(state, copy_of(state))
@@ -158,6 +160,10 @@ def test_calls_under_inference_mode_do_not_break_later_ones(background, tmp_path
         run.save(2, state)
         run.resume(state)
         assert_equal(state, run.load())
+
+    # A new thread has kept nothing from the tests before.
+    with recordable.Run(tmp_path, background=background) as run, ThreadPoolExecutor() as pool:
+        pool.submit(calls, run).result()
 
 
 def test_damaged_bytes_never_reach_the_device(tmp_path):
