@@ -22,6 +22,7 @@ from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
 from recordable.engine.execute import CheckedPlan, check
 from recordable.engine.match import TreeMatcher
+from recordable.engine.placement import Placement
 from recordable.errors import MismatchError
 from recordable.format.holders import Holders
 from recordable.format.records import Node, Record, Tagged
@@ -54,6 +55,7 @@ class Preparation:
         node, depth = checkpoint.find(at, TreeDecoder(context).load) if at else (checkpoint.root, 0)
         if checkpoint.is_legacy or (at and depth < len(at.parts)):
             # Only loading can open this, so load it, and restore from a checkpoint of the result.
+            context.placement = Placement(request.target, request.options.device)
             with open_stream(io.BytesIO(dumps(rebuild(context, at)))) as copy:
                 return cls.of(copy, dataclasses.replace(request, at=None), collective)
         return cls(context, node, request, collective)

@@ -102,7 +102,7 @@ class PendingSave:
         save_id, is_new, earlier = collective.on_rank0(self._reported(shielded), begin)
         self.transaction = Transaction(folder, save_id, is_new)
         self._scratch = Scratch(self.transaction.staging.local_path)
-        self.context = SaveContext(options, self._scratch.make, collective.is_collective)
+        self.context = SaveContext(options, self._scratch.make, collective.is_collective, collective.rank)
         self._plan: WritePlan | None = None  # It stays so if a later save overtakes this one meanwhile.
         self.snapshot: memoryview | None = None
         self._is_cancelled = False

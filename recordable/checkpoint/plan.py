@@ -61,7 +61,7 @@ class Piece(NamedTuple):
     target: memoryview
 
 
-class _Copies:
+class Copies:
     """Copies into one buffer. They are complete only after `finish`."""
 
     def __init__(self) -> None:
@@ -123,7 +123,7 @@ class File:
 
     def chunks(self, buffer: memoryview) -> Iterator[memoryview]:
         """Pass the file through `buffer`, yielding it each time that it is full and at the end."""
-        used, room, copies = 0, len(buffer), _Copies()
+        used, room, copies = 0, len(buffer), Copies()
         for part in self.parts:
             size, start = part.nbytes, 0
             if size < _WORTH_RELEASING_THE_GIL and used + size < room and type(part) is memoryview:
@@ -144,7 +144,7 @@ class File:
     def checksums(self, buffer: memoryview) -> Iterator[str]:
         """Of each block in turn. What lies in memory is hashed where it is."""
         pieces: list[memoryview] = []
-        used, copies = 0, _Copies()
+        used, copies = 0, Copies()
         for part in self.parts:
             start = 0
             while count := min(part.nbytes - start, BLOCK - used):

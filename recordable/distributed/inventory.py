@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import xxhash
 
-from recordable.checkpoint.plan import Part, copy_part
+from recordable.checkpoint.plan import Copies, Part
 from recordable.distributed.per_rank import is_per_rank
 from recordable.engine.builder import Array, Fields, RecordBuilder, nodes_in
 from recordable.engine.context import SaveContext
@@ -27,6 +27,7 @@ Key: TypeAlias = tuple[str, int]
 """Names one of a rank's arrays, or of its per-rank objects: the file of its record there, and a position."""
 
 _SAMPLE = 2048
+_SAMPLED_AT_ONCE = 1024
 _SMALLEST_MOVED = 16 << 10
 
 
@@ -129,7 +130,7 @@ class OwnTree:
             file: [alike.setdefault(each := self._holding(array, array in views), each) for array in arrays]
             for file, arrays in self.arrays.items()
         }
-        samples = {file: list(map(_sample, arrays)) for file, arrays in self.arrays.items()}
+        samples = {file: list(_samples(arrays)) for file, arrays in self.arrays.items()}
         manifest = self.encoder.manifest
         return Inventory(
             [*filter(None, (manifest.root, manifest.generators))], self._digests(), holdings, samples
@@ -220,17 +221,21 @@ def _lent_arrays(encoded: TreeEncoder) -> Iterator[Array]:
             yield Array(node, builder, node.get("name", ""), node.get("shape", ()), 1, data, is_frozen=False)
 
 
-def _sample(array: Array) -> int:
+def _samples(arrays: Sequence[Array]) -> Iterator[int]:
     """Both ends tell apart arrays that were never meant to be equal, at almost no cost."""
-    shape: Sequence[int] = array.node.get("shape", array.shape)
-    digest = xxhash.xxh3_64(repr((array.node.get("dtype"), list(shape))).encode())
-    for end in _ends(array.data):
-        digest.update(end)
-    return digest.intdigest()
+    for first in range(0, len(arrays), _SAMPLED_AT_ONCE):
+        batch, copies = arrays[first : first + _SAMPLED_AT_ONCE], Copies()
+        ends = [_ends(array.data, copies) for array in batch]
+        copies.finish()
+        for array, sample in zip(batch, ends, strict=True):
+            form = array.node.get("dtype"), list(array.node.get("shape", array.shape))
+            yield xxhash.xxh3_64_intdigest(repr(form).encode() + sample)
 
 
-def _ends(data: Part) -> Iterator[memoryview]:
-    size = min(data.nbytes, _SAMPLE)
-    for start in {0: None, data.nbytes - size: None} if size else ():
-        copy_part(data, start, end := memoryview(bytearray(size)))
-        yield end
+def _ends(data: Part, copies: Copies) -> bytearray:
+    ends = bytearray(min(data.nbytes, 2 * _SAMPLE))
+    head, tail = memoryview(ends)[:_SAMPLE], memoryview(ends)[_SAMPLE:]
+    for start, target in ((0, head), (data.nbytes - len(tail), tail)):
+        if target:
+            copies.add(data, start, target)
+    return ends

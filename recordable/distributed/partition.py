@@ -137,7 +137,9 @@ class RankPlan:
         if self._rank == 0:
             return []
         context = self._encoder.context
-        encoder = TreeEncoder(SaveContext(context.options, context.scratch))
+        encoder = TreeEncoder(
+            SaveContext(context.options, context.scratch, rank=self._rank, ties=context.ties)
+        )
         objects = [key and self.tree.per_rank[key[0]][key[1]] for key in keys]
         encoder.add_root(objects, folder=layout.rank_folder(self._rank))
         encoder.walk()

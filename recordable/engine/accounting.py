@@ -24,7 +24,7 @@ from recordable.engine.memory import uncollected
 from recordable.engine.plan import Replace
 from recordable.engine.registry import codec_for, reader_of
 from recordable.engine.unpack import Wanted, unpack
-from recordable.errors import CorruptError, StorageError, problem_of
+from recordable.errors import CorruptError, StorageError, problem_of, raise_if_out_of_memory
 from recordable.format.records import (
     Node,
     Tagged,
@@ -141,13 +141,13 @@ class _Audit:
         try:
             if test(*arguments):
                 return
-        except (StorageError, MemoryError):
+        except StorageError:
             raise
         except CorruptError as error:  # The restore has no use for these bytes, and is complete by now.
             message = f"{show(path)} could not be compared: {problem_of(error)}"
             self._matcher.context.warn_once("damage", message)
-        except Exception:
-            pass
+        except Exception as error:
+            raise_if_out_of_memory(error)
         self._found[path] = None
 
     def _visit(self, visit: _Visit) -> bool:

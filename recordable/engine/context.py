@@ -29,6 +29,7 @@ class SaveContext:
     scratch: Callable[[], Path]
     """Makes an empty local folder that lasts as long as the save."""
     is_collective: bool = False
+    rank: int = 0
     classes: dict[str, object] = field(default_factory=dict)
     """The classes and functions that loading will import, by name."""
     namesakes: dict[int, tuple[str, object]] = field(default_factory=dict)

@@ -36,6 +36,8 @@ from recordable.paths import TreePath, show
 
 _MOST_OPTIONAL_RECORDS = 1000
 _MOST_TOP_RECORDS = 100
+_TIES_PER_RANK = 10**9
+"""The files of several ranks' `save` methods may end up in one checkpoint, where a number has one meaning."""
 
 
 BARE_MAPPING = "mapping"
@@ -328,7 +330,8 @@ class TreeEncoder:
         `state` tells apart an object that the user's `save` changed between two mentions.
         """
         if self._is_nested:
-            node["tie"] = self.context.ties.setdefault((id(obj), state()), (len(self.context.ties), obj))[0]
+            number = self.context.rank * _TIES_PER_RANK + len(self.context.ties)
+            node["tie"] = self.context.ties.setdefault((id(obj), state()), (number, obj))[0]
 
     @contextmanager
     def scope(

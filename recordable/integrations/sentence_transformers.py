@@ -71,7 +71,7 @@ class LayerCodec(ModuleCodec):
             state = state | dict.fromkeys(_OF_THE_LAST_BATCH)
         return state
 
-    def check_loaded(self, module: Any, node: Tagged) -> None:
+    def finish_loading(self, module: Any, node: Tagged) -> None:
         if hazard := _hazard_to_an_export(module):
             raise UntrustedError(
                 f"{node.record} could lead an export out of its folder: {hazard}.",

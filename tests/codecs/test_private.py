@@ -223,3 +223,8 @@ def test_a_scheduler_stores_the_rates_that_it_last_set():
 def test_layers_that_take_the_names_of_an_earlier_form_are_seen():
     modules = nn.Linear(1, 1), nn.BatchNorm1d(1), parametrizations.weight_norm(nn.Linear(1, 1))
     assert [private.may_accept_other_names(each) for each in modules] == [False, True, True]
+
+
+def test_a_module_that_is_not_built_yet_has_no_parameters():
+    assert private.parameters_if_built(nn.Module.__new__(nn.Linear)) == {}
+    assert list(private.parameters_if_built(nn.PReLU())) == ["weight"]

@@ -7,6 +7,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import recordable
 from recordable import RestoreReport
+from recordable.codecs.torch import private
 from tests.distributed import stages
 from tests.distributed.launch import on, on_ranks
 from tests.distributed.stages import contents, heard, pooled, quiet
@@ -92,6 +93,7 @@ def each_rank_alone(where):
     assert own_contents(stages.train(live)) == own_contents(stages.train(saved))
 
     saved["optimizer"].consolidate_state_dict(to=0)
+    assert private.is_consolidated(saved["optimizer"]) == (rank == 0)
     if rank == 0:
         with heard():
             recordable.save(saved, where / "consolidated")

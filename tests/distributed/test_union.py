@@ -143,11 +143,11 @@ class Wrapper:
 
 class SavesItself(recordable.Recordable, nn.Linear):
     def save(self, output_dir):
-        recordable.save(self.state_dict(), output_dir)
+        recordable.save(dict(self.named_parameters()), output_dir)
 
     @classmethod
     def load(cls, restore_dir):
-        (layer := cls(6, 6)).load_state_dict(recordable.load(restore_dir))
+        (layer := cls(6, 6)).load_state_dict(recordable.load(restore_dir), assign=True)
         return layer
 
 

@@ -18,6 +18,7 @@ from recordable.engine.builder import Fields
 from recordable.engine.codec import ABSENT, Decoder, Encoder, Matcher, Unstorable
 from recordable.engine.plan import Value
 from recordable.engine.registry import codec, codec_for
+from recordable.errors import raise_if_out_of_memory
 from recordable.format.records import Node, Tagged, follow, has_tag
 from recordable.format.strict_json import is_plain_key
 from recordable.paths import TreePath
@@ -80,6 +81,7 @@ class ModuleCodec(StatefulCodec):
         try:
             return merged_slots(obj, self.stored_class(obj).__getstate__(obj))
         except Exception as error:
+            raise_if_out_of_memory(error)
             raise Unstorable(f"{type(obj).__name__} refuses to give its state ({error})") from error
 
     def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
@@ -136,11 +138,11 @@ class ModuleCodec(StatefulCodec):
         if "parametrized" in node:
             private.parametrize_again(module, node["parametrized"])
         if isinstance(writer := codec_for(type(module)), ModuleCodec):
-            writer.check_loaded(module, node)
+            writer.finish_loading(module, node)
         return module
 
-    def check_loaded(self, module: Any, node: Tagged) -> None:
-        """A plugin raises here for a state that its classes must not be given."""
+    def finish_loading(self, module: Any, node: Tagged) -> None:
+        """A subclass completes a module here, or raises for a state that its classes must not be given."""
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         return match_module(live, node, path, matcher)

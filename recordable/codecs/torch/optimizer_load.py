@@ -26,6 +26,7 @@ def load_optimizer(
     groups = [
         _regrouped(number, group, saved["param_groups"], sources) for number, group in enumerate(before)
     ]
+    _unshare_settings(groups, before)
     kept = {key for group in groups for key in group["params"]}
     dropped = {key for group in saved["param_groups"] for key in group["params"]} - kept
     state = {
@@ -54,6 +55,19 @@ def _regrouped(
     names = group.get("param_names") or [slot and slot.name for slot in slots]
     stored.pop("param_names", None)
     return stored | {"param_names": names} if names and all(names) else stored
+
+
+def _unshare_settings(groups: list[dict[str, Any]], before: list[dict[str, Any]]) -> None:
+    """Two live groups may come from one stored group. A count that each has in a tensor must stay its own."""
+    first: dict[int, Any] = {}
+    for group, old in zip(groups, before, strict=True):
+        for key, value in group.items():
+            if isinstance(value, torch.Tensor):
+                own = old.get(key)
+                if id(value) in first and (own is None or own is not first[id(value)]):
+                    is_filled = isinstance(own, torch.Tensor) and torch.equal(own, value)
+                    group[key] = own if is_filled else value.clone()
+                first.setdefault(id(value), own)
 
 
 def _castable(state: Any) -> Any:

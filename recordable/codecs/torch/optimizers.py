@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from recordable.codecs.python.beside import match_beside_state_dict
@@ -14,6 +13,7 @@ from recordable.codecs.python.sharing import inner_optimizers, keep_containers
 from recordable.codecs.python.state import blank, decode_state, encode_state, get_state
 from recordable.codecs.python.stateful import StatefulCodec, hand_over_state_dict, is_of_other_class
 from recordable.codecs.torch import private
+from recordable.codecs.torch.optimizer_counts import place_counts
 from recordable.codecs.torch.optimizer_match import match_optimizer, match_parameter
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Decoder, Encoder, Matcher
@@ -59,7 +59,7 @@ class OptimizerCodec(StatefulCodec):
         private.reserve_hook_ids(vars(optimizer))
         _fill_defaults(optimizer)
         if decoder.device is not None:
-            _return_counts_to_cpu(optimizer)
+            place_counts(optimizer)
         return optimizer
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
@@ -149,15 +149,6 @@ def _compare_defaults(live: Optimizer, node: Tagged, path: TreePath, matcher: Ma
         if type(value) in (*PLAIN, tuple) and stored != value and not has_tag(stored, "gap"):
             for number in range(len(_groups(live))):
                 matcher.changed_default((*path, "param_groups", number, key))
-
-
-def _return_counts_to_cpu(optimizer: Optimizer) -> None:
-    """torch keeps them there unless a kernel reads them, since each step would have to wait for the device."""
-    for group in _groups(optimizer):
-        if group.get("capturable") is False and not group.get("fused"):
-            for state in (optimizer.state.get(parameter, {}) for parameter in group["params"]):
-                if isinstance(count := state.get("step"), torch.Tensor) and not count.is_meta:
-                    state["step"] = count.cpu()
 
 
 def _fill_defaults(optimizer: Optimizer) -> None:

@@ -310,3 +310,13 @@ def empty_quantized(
 
 def tensor_function_names() -> list[str]:
     return [name for name in dir(torch._C._VariableFunctions) if not name.startswith("_")]
+
+
+def is_consolidated(zero: Any) -> bool:
+    """Whether a `ZeroRedundancyOptimizer` has gathered all ranks' state on this one."""
+    return bool(zero._all_state_dicts)
+
+
+def parameters_if_built(module: nn.Module) -> dict[str, Any]:
+    """For a module whose constructor may not have run."""
+    return dict(vars(module).get("_parameters", {}))

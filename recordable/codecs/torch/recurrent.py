@@ -14,7 +14,7 @@ from recordable.format.records import Tagged
 class RecurrentCodec(ModuleCodec):
     types = (nn.RNNBase,)
 
-    def check_loaded(self, module: Any, node: Tagged) -> None:
+    def finish_loading(self, module: Any, node: Tagged) -> None:
         """Each weight is stored under its own name. Left apart, they would be gathered anew at every call."""
         if any(each.is_cuda for each in module.parameters()):
             module.flatten_parameters()

@@ -116,6 +116,9 @@ class ShardedCodec(TensorCodec):
     def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:
         return super().open_memory(_local_part(live)[0], stored)
 
+    def upload_target(self, live: Any) -> Any:
+        return super().upload_target(_local_part(live)[0].detach())
+
     def copy_into(self, live: Any, loaded: Any) -> None:
         copy_elements(loaded, _local_part(live)[0].detach())
 

@@ -32,7 +32,7 @@ def first_weight(tensors: Mapping[K, Any]) -> K | None:
     if storages.keys() <= {None}:
         return None
     modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
-    weights = (weight for module in modules for weight in vars(module).get("_parameters", {}).values())
+    weights = (weight for module in modules for weight in private.parameters_if_built(module).values())
     return next((storages[each] for each in filter(None, map(_storage, weights)) if each in storages), None)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from recordable.codecs.python.state import blank
+from recordable.codecs.torch import private
 from recordable.codecs.torch.optimizer_match import slots_of
 from recordable.codecs.torch.optimizer_order import pair_slots
 from recordable.codecs.torch.optimizers import OptimizerCodec
@@ -63,7 +64,7 @@ class ZeroCodec(OptimizerCodec):
     def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         if _inner(obj) and (encoder.takes_shards or obj.world_size == 1):
             super().encode(_stand_in(obj), node, encoder)
-        elif _inner(obj) and not obj._all_state_dicts:
+        elif _inner(obj) and not private.is_consolidated(obj):
             encoder.context.cautions.append(
                 f"{show(encoder.path)} has only the state of rank {obj.global_rank}'s parameters, so each rank "
                 "needs a folder of its own, unless all save together with distributed=True"

@@ -45,8 +45,6 @@ def come_back(call, setup, device, folder):
 def test_state_is_where_the_optimizer_itself_would_put_it(setup, call, old, new, tmp_path):
     if setup == "capturable" and "cpu" in (old, new):
         pytest.skip("torch captures nothing on the CPU")
-    if call == "load" and setup in ("nadam", "adagrad", "asgd") and new != "cpu":
-        pytest.xfail("`load` knows only where Adam's counts belong")
     recordable.save(saved := job(setup, old, steps=2), tmp_path)
     state = come_back(call, setup, new, tmp_path)
     assert devices(state) == devices(job(setup, new, steps=1))

@@ -137,6 +137,17 @@ def test_while_asking_a_copy_of_a_module_whether_it_fits(tmp_path):
         recordable.restore(live, tmp_path)
 
 
+class HungryModule(nn.Module):
+    def __getstate__(self):
+        large()
+        return super().__getstate__()
+
+
+def test_a_module_that_runs_out_is_not_stored_as_a_gap(tmp_path):
+    with nearly_full(), raises_torchs_error():
+        recordable.save(HungryModule(), tmp_path)
+
+
 def test_while_materializing(tmp_path):
     recordable.save({"weight": large()}, tmp_path)
     with nearly_full(), raises_torchs_error(), recordable.options(device="cuda"):

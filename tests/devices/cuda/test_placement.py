@@ -268,6 +268,14 @@ def test_an_object_that_saves_itself_is_filled_where_it_is(kind, old, new, tmp_p
     assert same(state["exp_avg"], saved.optimizer.state[saved.net.weight]["exp_avg"])
 
 
+@moves
+def test_a_part_of_an_object_that_saves_itself_is_restored_where_it_is(old, new, tmp_path):
+    recordable.save({"agent": (saved := PicklingAgent(old))}, tmp_path)
+    with allocating_only_on(new):
+        recordable.restore(net := nn.Linear(2, 2).to(new), tmp_path, at="agent/net")
+    assert same(net.weight, saved.net.weight)
+
+
 def test_torch_load_is_as_ever_outside_a_restore(tmp_path):
     resumed({"agent": PicklingAgent("cuda")}, {"agent": PicklingAgent("cpu")}, tmp_path)
     assert recordable.load(tmp_path)["agent"].net.weight.is_cuda
