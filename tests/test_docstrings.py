@@ -25,6 +25,7 @@ NEVER_RAISE = [
     "DictRecordable",
     "RecordableMapping",
     "RecordableError",
+    "PerRank",
     "RestoreReport",
     "ResumableLoader.state_dict",
     "RngState.state_dict",

@@ -81,6 +81,7 @@ def instances():
         recordable.DictRecordable({}),
         recordable.HoconConfigRecordable(ConfigTree()),
         recordable.NoneRecordable(),
+        recordable.PerRank(0),
         recordable.RecordableError(),
         recordable.RecordableMapping({}),
         recordable.RecordableTorchModule(),

@@ -18,7 +18,7 @@ from tests.codecs.likeness import assert_same
 from tests.devices.mocked_generators import Backend
 from tests.distributed.launch import on_ranks
 from tests.format import goldens, write
-from tests.format.cases import coded, mirrored, noted, run, sharded, stream
+from tests.format.cases import coded, mirrored, noted, run, sharded, stages, stream
 from tests.processes import ROOT, run_code
 
 DIGESTS = {
@@ -55,6 +55,7 @@ DIGESTS = {
     "sentencepiece": "9a05147d9a07e0851d7121a4a34def4d",
     "sharded": "c9ccdea1cd71c116a7d9a676521d4fac",
     "sklearn": "4b20aa268bfc21f7044575ee503329fb",
+    "stages": "860a4c2abf3326e5b0c2225aca77fd18",
     "stream": "ea69cfb05713e06a7d29ad2f4e8fa46e",
     "subclasses": "4317e2c86d5fef7018794e67fda9f769",
     "tensorflow": "cc69f9fa42fc7bab2071492fedf4ec9e",
@@ -248,6 +249,15 @@ def test_each_of_two_ranks_gets_its_shards_and_its_own_generator(tmp_path):
     assert on_ranks(2, sharded.restore_together, goldens.folder_of("sharded", tmp_path)) == [
         ({"rows": [[0, 1], [2, 3], [4, 5]], "columns": [[0, 1], [3, 4]], "one_row": [[0, 1]]}, 7),
         ({"rows": [[6, 7], [8, 9]], "columns": [[2], [5]], "one_row": []}, 107),
+    ]
+
+
+@pytest.mark.slow
+def test_each_of_two_stages_gets_its_own_part(tmp_path):
+    found = on_ranks(2, stages.restore_together, goldens.folder_of("stages", tmp_path))
+    assert found == [
+        stages.facts(stages.build(0, [rank])) | {"tables": rows, "first": rank}
+        for rank, rows in enumerate([[[0, 1], [2, 3]], [[4, 5]]])
     ]
 
 

@@ -114,13 +114,13 @@ class ShardedCodec(TensorCodec):
         return _local_part(live)[1]
 
     def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:
-        return super().open_memory(_local_part(live)[0], stored)
+        return super().open_memory(plain(local_elements(live)), stored)
 
     def upload_target(self, live: Any) -> Any:
-        return super().upload_target(_local_part(live)[0].detach())
+        return super().upload_target(plain(local_elements(live)).detach())
 
     def copy_into(self, live: Any, loaded: Any) -> None:
-        copy_elements(loaded, _local_part(live)[0].detach())
+        copy_elements(loaded, plain(local_elements(live)).detach())
 
     def live_part(self, live: Any, name: str) -> Any:
         return vars(live) if name == "attributes" else ABSENT
