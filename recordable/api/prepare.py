@@ -51,14 +51,15 @@ class Preparation:
     @classmethod
     def of(cls, checkpoint: Checkpoint, request: RestoreRequest, collective: Collective) -> Preparation:
         context = sole_root(context_for(checkpoint, request.options))
+        context.has_other_ranks = world_size() > 1
         checkpoint, at = context.checkpoint, request.at and sole_meaning(request.at, context)
         node, depth = checkpoint.find(at, TreeDecoder(context).load) if at else (checkpoint.root, 0)
         if checkpoint.is_legacy or (at and depth < len(at.parts)):
             # Only loading can open this, so load it, and restore from a checkpoint of the result.
-            context.placement = Placement(request.target, request.options.device)
+            context.placement = Placement(request.target, context)
             with open_stream(io.BytesIO(dumps(rebuild(context, at)))) as copy:
                 return cls.of(copy, dataclasses.replace(request, at=None), collective)
-        return cls(context, node, request, collective)
+        return cls(context, node, dataclasses.replace(request, at=at), collective)
 
     def __init__(
         self, context: LoadContext, node: Node, request: RestoreRequest, collective: Collective
@@ -73,7 +74,7 @@ class Preparation:
             is_whole=request.at is None and request.selection.is_everything,
             is_strict=request.strict,
             is_collective=collective.is_collective,
-            has_other_ranks=world_size() > 1,
+            has_other_ranks=context.has_other_ranks,
             is_resume=request.generators is not None,
             attributes=request.attributes,
         )
@@ -85,7 +86,7 @@ class Preparation:
             record = Record(checkpoint.records, checkpoint.root_path)
             self._targets[0] = request.target, renamed(node, record, request.target, request.rules, matcher)
         if collective.size > 1 or not holders.were_alike:
-            self._own_part.walk(*self._targets[0])
+            self._own_part.walk(*self._targets[0], str(request.at))
 
     def settle(self) -> Standing:
         """All ranks call this together."""

@@ -156,7 +156,13 @@ def _job_indices(kind: str, was_current: int | None, placement: Placer | None) -
     """
     if was_current is None:  # Such a state may be one device's alone, as in a converted checkpoint.
         return None
-    old, new = map(torch.device, (placement and placement.sole_move()) or ("cpu", "cpu"))
-    if old.type == new.type == kind and old.index is not None and new.index is not None:
-        return old.index, new.index
-    return was_current, device_rng.current_index(torch, kind)
+    moves = placement.tensor_moves() if placement else set()
+    if moves and all(old == new for old, new in moves):
+        return None
+    if len(moves) == 1:
+        old, new = map(torch.device, *moves)
+        if old.type == new.type == kind and old.index is not None and new.index is not None:
+            return old.index, new.index
+    current = device_rng.current_index(torch, kind)
+    is_chosen_later = placement is not None and placement.uses_only_others(f"{kind}:{current}")
+    return None if is_chosen_later else (was_current, current)

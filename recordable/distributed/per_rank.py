@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from recordable.codecs.python.generators import GeneratorCodec
 from recordable.codecs.python.objects import ObjectCodec
 from recordable.codecs.python.stateful import StateOnlyCodec
-from recordable.engine.codec import Folder, Matcher, has_state_dict
+from recordable.engine.codec import Decoder, Folder, Matcher, has_state_dict
 from recordable.engine.plan import Value
 from recordable.engine.registry import codec_for, codec_named, route
 from recordable.format import layout
@@ -67,6 +67,10 @@ class PerRankCodec(ObjectCodec):
 
     def folder(self, obj: object) -> Folder:
         return Folder.AS_ENTRY
+
+    def fill(self, obj: PerRank[object], node: Tagged, decoder: Decoder) -> None:
+        obj.value = None  # For a rank that is new, and has no live one to keep.
+        super().fill(obj, node, decoder)
 
     def match(self, live: PerRank[object], node: Node, path: TreePath, matcher: Matcher) -> Value:
         if has_tag(node, self.tag) and matcher.means(node["class"], type(live)):

@@ -66,7 +66,7 @@ class TreeMatcher:
         """Builds values just as they were saved, on the CPU."""
         self.bound = TreeDecoder(context)
         """Builds values that refer to the live objects wherever the saved ones referred to theirs."""
-        self.placement = Placement(None, None)
+        self.placement = Placement(None, context)
         """Chooses the devices of the tensors among those."""
         self.in_place = False
         """Whether the value that is being matched has no container that a new one could be put in."""
@@ -101,7 +101,7 @@ class TreeMatcher:
 
     def match_all(self, targets: Sequence[tuple[object, Node]]) -> RestorePlan:
         self.placement = self.context.placement = Placement(
-            targets[0][0], self.context.options.device, self.plan.operations, self.bound.built
+            targets[0][0], self.context, self.plan.operations, self.bound.built
         )
         with uncollected():
             # A survey may have replaced the selection since this matcher was made.

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Container, Sequence
 
+from recordable.engine.context import LoadContext
 from recordable.engine.live import is_array, reachable
 from recordable.engine.plan import Build, Operation, Replace, Update, values_in
 from recordable.engine.registry import codec_for
@@ -35,7 +36,8 @@ class Moves:
         """That a model has left the CPU says nothing of the data in other entries, so that stays there."""
         self.all.add((old, new))
         for depth in reversed(range(old == "cpu", len(path) + 1)):
-            if (old, path[:depth]) in self._below:
+            # A placeholder, or a copy that is kept on the CPU, says less of the rest than an accelerator does.
+            if (known := self._below.get((old, path[:depth]))) and (known != "cpu" or "cpu" in (old, new)):
                 break
             self._below[old, path[:depth]] = new
 
@@ -51,15 +53,17 @@ class Placement:
     def __init__(
         self,
         target: object,
-        chosen: Device | None,
+        context: LoadContext,
         operations: Sequence[Operation] = (),
         built: Container[int] = (),
     ) -> None:
         """`operations` are those of the plan, and `built` has the ids of the nodes that need no building."""
-        self._target, self._chosen, self._operations, self._built = target, chosen, operations, built
+        self._target, self._operations, self._built = target, operations, built
+        self._context, self._chosen = context, context.options.device
         self._notes: list[tuple[object, Node, TreePath]] = []
         self._counterparts: dict[int, str] = {}
         self._moves = Moves()
+        self._tensor_moves: set[tuple[str, str]] = set()
         self._paths: dict[int, TreePath] = {}
         self._operations_seen = 0
 
@@ -72,6 +76,8 @@ class Placement:
         if (saved := _saved_device(node)) and (device := device_of(live)):
             self._counterparts.setdefault(id(node), device)
             self._moves.note(saved, device, path)
+            if is_array(live) and "cpu" not in (saved, device):
+                self._tensor_moves.add((saved, device))
 
     def counterpart(self, node: Tagged) -> str | None:
         """Return the device of the live value that stands in a node's place."""
@@ -92,19 +98,32 @@ class Placement:
         """Return the device itself if the target uses it, else one to take its place."""
         if device in _ALWAYS_THERE or device in self._accelerators:
             return device
-        return next(iter(self._accelerators), "cpu") if self._chosen is None else self._chosen
+        if self._chosen is not None:
+            return self._chosen
+        if not self._devices:
+            message = f"The target holds no tensor, so what was saved on {device} is on the CPU."
+            self._context.warn_once(
+                "device", f"{message} Name a device with `recordable.options(device=...)`."
+            )
+        return next(iter(self._accelerators), "cpu")
 
-    def sole_move(self) -> tuple[str, str] | None:
-        """Return the saved accelerator and the live one, if the job has had just one each time."""
+    def tensor_moves(self) -> set[tuple[str, str]]:
+        """Return each accelerator that tensors were on with the one that they are on. Rank 0's says nothing."""
         self._read_notes()
-        moves = [move for move in self._moves.all if "cpu" not in move]
-        return moves[0] if len(moves) == 1 else None
+        return set() if self._context.has_other_ranks else self._tensor_moves
+
+    def uses_only_others(self, device: str) -> bool:
+        return bool(self._accelerators) and device not in self._accelerators
 
     @functools.cached_property
-    def _accelerators(self) -> dict[str, None]:
+    def _devices(self) -> dict[str, None]:
         """Those of tensors come first: a value that names a device may be an unused default."""
         held = sorted(reachable(self._target, enters_state=True), key=is_array, reverse=True)
-        return {device: None for device in map(device_of, held) if device and device not in _ALWAYS_THERE}
+        return dict.fromkeys(filter(None, map(device_of, held)))
+
+    @functools.cached_property
+    def _accelerators(self) -> list[str]:
+        return [device for device in self._devices if device not in _ALWAYS_THERE]
 
     def _read_notes(self) -> None:
         notes, self._notes = self._notes, []

@@ -41,6 +41,7 @@ def with_torchs_types(where):
             "mesh": init_device_mesh("cpu", (2,)),
             "stage": PipelineStage(nn.ModuleDict({str(rank): nn.Linear(1, 1)}), rank, 2, torch.device("cpu")),
             "args": argparse.Namespace(rank=4),
+            "trainer": GivesItsAttributes(sampler=DistributedSampler(range(4))),
         }
 
     def change(state):
@@ -59,6 +60,69 @@ def test_a_sampler_a_mesh_and_a_stage_keep_their_rank_but_a_key_called_rank_is_r
     assert list(recordable.load(tmp_path, at="stage")) == ["0", "1"]
 
 
+class GivesItsAttributes:
+    def __init__(self, **parts):
+        vars(self).update(parts)
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class SavesItself(recordable.Recordable):
+    def __init__(self, **parts):
+        vars(self).update(parts)
+
+    def save(self, output_dir):
+        recordable.save(vars(self), output_dir)
+
+    @classmethod
+    def load(cls, restore_dir):
+        return cls(**recordable.load(restore_dir, trusted=["torch", "accelerate"]))
+
+
+class Holds(nn.Module):
+    def __init__(self, **parts):
+        super().__init__()
+        vars(self).update(parts)
+
+
+class Shuffler(DistributedSampler):
+    pass
+
+
+def inside_other_objects(where):
+    mesh, found = init_device_mesh("cpu", (2,)), []
+    for holder in (GivesItsAttributes, SavesItself, Holds):
+
+        def build(holder=holder):
+            return {"holder": holder(sampler=DistributedSampler(range(4), shuffle=False), mesh=mesh)}
+
+        with heard():
+            if dist.get_rank() == 0:
+                recordable.save(build(), where / holder.__name__)
+        dist.barrier()
+        for attributes in (False, True):
+            with quiet():
+                recordable.restore(live := build(), where / holder.__name__, attributes=attributes)
+            found.append((list(live["holder"].sampler), live["holder"].mesh.get_local_rank()))
+
+    recordable.save(
+        {"sampler": DistributedSampler(range(4), shuffle=False)}, where / "alone", distributed=True
+    )
+    with heard():
+        recordable.restore(live := {"sampler": Shuffler(range(4))}, where / "alone", distributed=True)
+    with pytest.warns(UserWarning, match="DistributedSampler has been made as the first rank saved it"):
+        recordable.restore({"sampler": None}, where / "alone", distributed=True)
+    return [*found, (list(live["sampler"]), dist.get_rank())]
+
+
+def test_they_keep_it_inside_other_objects_and_one_that_is_made_anew_is_warned_of(tmp_path):
+    assert on_ranks(2, inside_other_objects, tmp_path) == [[([0, 2], 0)] * 7, [([1, 3], 1)] * 7]
+
+
 def with_hugging_faces_types(where):
     rank = dist.get_rank()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
@@ -74,6 +138,7 @@ def with_hugging_faces_types(where):
             ),
             "accelerator": accelerate.Accelerator(cpu=True),
             "state": accelerate.PartialState(),
+            "agent": SavesItself(state=accelerate.PartialState()),
             "batches": BatchSamplerShard(BatchSampler(range(4), 2, False), 2, rank),
         }
 

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import recordable
 from recordable import MismatchError, RestoreReport
+from tests.distributed import stages
 from tests.distributed.launch import on_ranks
 from tests.distributed.stages import heard, pooled, quiet, whole
 
@@ -29,6 +30,7 @@ def flat_state(shift):
         f"stage{rank}": torch.full((3,), rank + shift),
         "weights": weights | {"shared": torch.full((2,), 7.0 + shift)},
         "experts": [nn.Linear(1, 1) if number == rank else None for number in range(2)],
+        "pair": (torch.full((1,), shift), None if rank else torch.full((1,), shift)),
         "by_number": {(rank, "loss"): rank + shift},
         "step": 5 + rank + shift,
     }
@@ -49,7 +51,7 @@ def save_and_restore_flat(where):
 def test_dicts_and_lists_are_united_and_no_rank_gets_anothers_entries(tmp_path):
     on_ranks(2, save_and_restore_flat, tmp_path)
     loaded = recordable.load(tmp_path)
-    assert list(loaded) == ["stage0", "stage1", "weights", "experts", "by_number", "step"]
+    assert list(loaded) == ["stage0", "stage1", "weights", "experts", "pair", "by_number", "step"]
     assert list(loaded["weights"]) == [*(f"layers.{number}.weight" for number in range(4)), "shared", "best"]
     assert [each[0].item() for each in loaded["weights"].values()] == [0, 1, 2, 3, 7, 1]
     assert loaded["by_number"] == {(0, "loss"): 0, (1, "loss"): 1}
@@ -251,6 +253,29 @@ def test_what_only_a_later_rank_has_brings_its_files_and_its_views(tmp_path):
     assert [whole(loaded[f"own{rank}"]["layer"].weight) for rank in range(2)] == weights
     base, view = loaded["own1"]["views"]
     assert view.tolist() == [1, 3, 5] and np.shares_memory(base, view)
+
+
+class GivesItsModel(Wrapper):
+    def state_dict(self):
+        return {"model": self.model}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"].state_dict())
+
+
+def stage_in_a_state_dict(where):
+    def build(seed):
+        torch.manual_seed(seed)
+        return GivesItsModel(stages.cut(stages.Model(), dist.get_rank(), 2))
+
+    together(recordable.save, saved := build(0), where)
+    together(recordable.restore, live := build(1), where, trusted=["tests"])
+    torch.testing.assert_close(live.model.state_dict(), saved.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_stage_that_is_handed_over_whole_is_this_ranks(tmp_path):
+    on_ranks(2, stage_in_a_state_dict, tmp_path)
+    assert len(recordable.load(tmp_path, trusted=["tests"]).model.layers) == stages.LAYERS
 
 
 def start_without_a_network(where, monkeypatch):

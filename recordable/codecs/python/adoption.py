@@ -19,6 +19,7 @@ from typing import Any
 from recordable.codecs.python.containers import base_of, new_immutable, refill
 from recordable.codecs.python.entries import match_unsaved
 from recordable.codecs.python.generators import GeneratorCodec
+from recordable.codecs.python.identity import is_of_the_process, says_who
 from recordable.codecs.python.state import attributes_of, native_base, set_attributes
 from recordable.engine.codec import ArrayCodec, Codec, Elements, Matcher
 from recordable.engine.live import (
@@ -66,9 +67,7 @@ def adopt(
     """Add the operations that make the wanted parts of `live` like `twin`, or return False if none can."""
     try:
         pairs = _Adoption(matcher.adopted).run(live, twin, path)
-    except (
-        Exception
-    ) as error:  # The objects' own code may fail too, as when a lazy weight is asked its shape.
+    except Exception as error:  # The objects' own code may fail too, as a lazy weight's shape does.
         raise_if_out_of_memory(error)
         return False
     matcher.adopted.update((_identity(each.live), each.twin) for each in pairs)
@@ -194,7 +193,7 @@ class _Adoption:
     def _value(self, old: Any, twin: Any, path: TreePath) -> Value:
         if twin is old or (type(twin) in PLAIN and type(old) in PLAIN):
             return Keep(twin)
-        if type(twin) is type(old) and _codec_of(old).tag == "torch.device":
+        if type(twin) is type(old) and (_codec_of(old).tag == "torch.device" or is_of_the_process(old)):
             return Keep(old)
         if pair := self._by_twin.get(id(_unwrapped(twin))):
             if pair.live is _unwrapped(old):
@@ -329,9 +328,14 @@ def _items(value: Any) -> dict[Any, Any]:
 
 
 def _attributes(twin: Any) -> dict[str, Any]:
-    """The live hooks stay, with their handles: they are code, and the twin's are bound to the twin."""
-    codec = _codec_of(twin)
-    return {name: value for name, value in attributes_of(twin).items() if not codec.is_hook(name)}
+    """The live hooks stay, with their handles: they are code, and the twin's are bound to the twin.
+
+    So does whatever says who this process is.
+    """
+    codec, attributes = _codec_of(twin), attributes_of(twin)
+    return {
+        name: each for name, each in attributes.items() if not (codec.is_hook(name) or says_who(twin, name))
+    }
 
 
 def _refill(live: Any, items: dict[Any, Any], twin: Any) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copyreg
 import dataclasses
 import inspect
+from collections.abc import Hashable
 from typing import Any
 
 from recordable.codecs.python.entries import match_state
 from recordable.codecs.python.external import note_external_files
 from recordable.codecs.python.hidden import look_for_hidden_generators
-from recordable.codecs.python.identity import is_of_the_process, spare_identity
+from recordable.codecs.python.identity import says_who, spare_identity, warn_if_anothers
 from recordable.codecs.python.state import blank, decode_state, encode_state, merged_slots, native_base
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
 from recordable.engine.builder import Fields
@@ -19,7 +20,7 @@ from recordable.engine.live import holds_state
 from recordable.engine.plan import Keep, Value
 from recordable.engine.registry import codec, codec_by_type, codec_for
 from recordable.errors import UntrustedError, raise_if_out_of_memory
-from recordable.format.records import Node, Tagged, gap_in, has_tag
+from recordable.format.records import Node, Tagged, has_tag
 from recordable.format.tags import Kind
 from recordable.names import full_classname, importable_name, module_name, package_of, stored_package_of
 from recordable.paths import TreePath
@@ -110,6 +111,7 @@ class ObjectCodec(StatefulCodec):
         arguments = [decoder.decode(each) for each in node.get("call") or node.get("new") or []]
         obj = decoder.remember(node, cls(*arguments) if "call" in node else blank(cls, arguments))
         _filler(cls, self).fill(obj, node, decoder)
+        warn_if_anothers(obj, node, decoder)
         return obj
 
     def fill(self, obj: Any, node: Tagged, decoder: Decoder) -> None:
@@ -118,10 +120,9 @@ class ObjectCodec(StatefulCodec):
         _add_new_fields(obj)
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-        if is_of_the_process(live) and has_tag(node, self.tag):
-            node.replace_with(gap_in(node.record, "it is this process's own"))
-            return matcher.match(live, node, path, always=True)
-        spare_identity(live, node)
+        spare_identity(live, node, matcher)
+        if has_tag(node, "gap"):
+            return Keep(live)
         if can_load_state(live):
             return match_state_dict(live, node, path, matcher)
         if not (has_tag(node, self.tag, *self.also_matches) and self._can_fill(live, node)):
@@ -146,6 +147,9 @@ class ObjectCodec(StatefulCodec):
         if name in ("call", "new"):
             return arguments[name == "new" :]
         return self.stored_state(live, state)
+
+    def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
+        return says_who(live, name)
 
     def _can_fill(self, live: Any, node: Tagged) -> bool:
         """Not what is built from arguments, nor what is hashed by its value, unless it is a dataclass."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from recordable.codecs.python.beside import match_beside_state_dict
+from recordable.codecs.python.identity import spare_identity
 from recordable.codecs.python.sharing import keep_containers
 from recordable.codecs.python.state import is_attributes
 from recordable.engine.builder import Fields, replace_node
@@ -165,6 +166,7 @@ def compare_state(live: Any, node: Node, path: TreePath, matcher: Matcher) -> It
     node = follow(node)
     matcher.supply(live)
     matcher.placement.note_now(live, node, path)
+    spare_identity(live, node, matcher)
     if has_kind(node, Kind.GAP):
         matcher.stand_in(live, node)
     elif has_field(node, "shape") and hasattr(live, "shape") and node.tag != "torch.nested":
@@ -255,9 +257,8 @@ class StateOnlyCodec(Codec):
             matcher.mismatch(live, path, problem)
         if not self.is_generator:
             return matcher.add(LoadState(path, live, load_state_dict, (AsStored(node),), Turn.LOAD))
-        # The saved tensors name rank 0's device, which says nothing of another rank's generators.
-        placement = None if matcher.scope.has_other_ranks else matcher.placement
-        return matcher.add(LoadState(path, live, type(live)._follow, (AsStored(node), placement), Turn.SEED))
+        arguments = AsStored(node), matcher.placement
+        return matcher.add(LoadState(path, live, type(live)._follow, arguments, Turn.SEED))
 
 
 def stored_as_state(cls: T, *, is_generator: bool = False) -> T:

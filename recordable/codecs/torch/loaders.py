@@ -107,7 +107,7 @@ def _match_progress(
             has_tag(node, "object") and hasattr(live, "__dict__") and matcher.means(node["class"], type(live))
         ):
             matcher.pair(live, node, place)
-            spare_identity(live, node)
+            spare_identity(live, node, matcher)
             attributes = node.get("attributes", {})
             current = {key: value for key, value in vars(live).items() if key in attributes}
             _match_progress(live, current, attributes, place, matcher, visited)

@@ -114,11 +114,12 @@ class OptimizerParts:
             return
         self._aside.report([node.get("attributes")], pair.path)
         if pair.stored.is_in_torchs_form:
-            node.replace_with(self._aside.gap())
-        else:
-            node.fields.update(
-                attributes={name: self._aside.gap() for name in node.get("attributes", ())}, params=[]
-            )
+            node.replace_with(self._aside.gap(pair.live))
+            self._matcher.stand_in(pair.live, node)
+            return
+        node.fields["params"] = []
+        for name in list(node.get("attributes", ())):
+            self._aside.leave(vars(pair.live), node["attributes"], name)
 
     def _kept_by_others(self, pair: _Pair, standing: Standing) -> list[StoredSlot]:
         """State that only some holders of a parameter had goes back to just those, if the job is as it was."""

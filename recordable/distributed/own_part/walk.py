@@ -74,8 +74,9 @@ class OwnPart:
         self._waiting = deque[tuple[Any, Node, _Site]]()
         self._keyed_by_objects: list[tuple[Mapping[Any, Any], Node, _Site]] = []
 
-    def walk(self, target: object, root: Node) -> None:
-        self._waiting.append((target, root, _Site()))
+    def walk(self, target: object, root: Node, start: str) -> None:
+        """`start` names the root, since the ranks may restore different parts."""
+        self._waiting.append((target, root, _Site(place=(start,))))
         while self._waiting or self._keyed_by_objects:
             if self._waiting:
                 self._visit(*self._waiting.popleft())
@@ -116,7 +117,7 @@ class OwnPart:
         if has_kind(node, Kind.MODULE):
             for field in (each for each in _MEMBERS if each in node):
                 self._entries(codec.live_part(live, field), node[field], site, is_structure=True)
-            self._entries(vars(live), self._attributes_in(node, site), site.in_field("attributes"))
+            self._entries(vars(live), self._attributes_in(live, node, site), site.in_field("attributes"))
 
     def _stateful(self, live: Any, node: Node, site: _Site) -> None:
         state = _state_dict_in(node)
@@ -127,16 +128,18 @@ class OwnPart:
         if not is_cut_by_groups and self._matcher.scope.selection.may_include(site.path):
             self._data(live.state_dict(), state, site.in_field("state_dict"))
         own, beside = attributes_of(live), site._replace(is_held=True)
-        for name, child in entries(self._attributes_in(node, site)) if has_field(node, "state_dict") else ():
+        table = self._attributes_in(live, node, site) if has_field(node, "state_dict") else None
+        for name, child in entries(table):
             if name in own and not (is_optimizer and name in ("state", "param_groups")):
                 self._waiting.append((own[name], child, beside.at(name)))
                 if isinstance(own[name], list) and len(own[name]) != len(entries(child)):
-                    self._aside.note_parts(node["attributes"], name)  # type: ignore[index, call-overload]
+                    self._aside.note_parts(own, table, name)
 
-    def _attributes_in(self, node: Tagged, site: _Site) -> Node:
+    def _attributes_in(self, live: Any, node: Any, site: _Site) -> Any:
         table = node.get("attributes")
-        self._aside.note_attributes(table, self._saved.differing_among(table), site.path)
-        return table  # type: ignore[no-any-return]
+        if differing := self._saved.differing_among(table):
+            self._aside.note_attributes(attributes_of(live), table, differing, site.path)
+        return table
 
     def _data(self, live: Any, node: Node, site: _Site) -> None:
         if self._optimizers.add(live, node, site.path, site.place, is_held=site.is_held):
@@ -154,7 +157,9 @@ class OwnPart:
             else:
                 self._keyed_by_objects.append(arguments)
         if has_tag(node, "object", "collection"):
-            self._entries(attributes_of(live), self._attributes_in(node, site), site.in_field("attributes"))
+            self._entries(
+                attributes_of(live), self._attributes_in(live, node, site), site.in_field("attributes")
+            )
 
     def _sequence(self, live: Any, node: Node, site: _Site) -> None:
         for position, (_, child) in enumerate(entries(node)):
@@ -188,7 +193,7 @@ class OwnPart:
             self.claims.held[site.place] = Entry(holders, is_structure)
             self._waiting.append((live, item.node, site))
             return
-        is_top = live is ABSENT and len(site.place) == 1  # A restore never adds an entry there.
+        is_top = live is ABSENT and len(site.place) == 2  # A restore never adds an entry there.
         entry, is_shared = Entry(holders, is_structure or is_top), self._size > 1
         report = functools.partial(self._report, site.path) if is_shared and not site.is_held else None
         self.claims.lacking[site.place] = Lack(entry, functools.partial(self._drop, live, item), report)
@@ -205,7 +210,7 @@ class OwnPart:
 
     def _drop(self, live: Any, item: _Item) -> None:
         _, changes = self._changes.setdefault(id(item.container), (item.container, {}))
-        changes[item.position] = ABSENT if live is ABSENT else self._aside.gap()
+        changes[item.position] = ABSENT if live is ABSENT else self._aside.gap(live)
 
     def _report(self, path: TreePath) -> None:
         if self._matcher.scope.selection.may_include(path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from recordable.distributed.union.graph import Graph, pairs_of
+from recordable.distributed.union.graph import Graph
 from recordable.distributed.union.likeness import key_of
 from recordable.format.holders import Mixture, as_runs
 from recordable.paths import TreePath, show
@@ -35,10 +35,7 @@ class Holders:
     def entries(self) -> Iterator[dict[str, Any]]:
         """Each has the node that it is about under "in"."""
         for container, holders in self._holders.values():
-            is_list = isinstance(container, list)
-            keys = (
-                range(len(container)) if is_list else (key_of(self._graph, k) for k, _ in pairs_of(container))
-            )
+            keys = (key_of(self._graph, key) for key, _ in self._graph.entries(container))
             positions: dict[frozenset[int], list[int]] = {}
             for position, key in enumerate(keys):
                 if key in holders:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from recordable.codecs.python.identity import is_listed
 from recordable.distributed.union import likeness
 from recordable.distributed.union.clash import clash
 from recordable.distributed.union.graph import (
@@ -178,7 +179,7 @@ class Uniter:
     def _unite(self, nodes: list[Any], site: _Site) -> None:
         base, is_per_rank = nodes[0], self._is_per_rank(nodes[0])
         if isinstance(base, list):
-            self._unite_lists(nodes, site, may_grow=True)
+            self._unite_lists(nodes, site, containers=nodes)
         elif is_dict(base):
             if "param_groups" in base and not site.is_sealed and self._unmerged(nodes):
                 self._aligner.state_dicts(nodes)
@@ -188,9 +189,12 @@ class Uniter:
         for node in nodes[1:]:
             self._graph.merge(node, base, gives_way=is_per_rank or not site.is_mention)
 
-    def _unite_lists(self, nodes: list[list[Any]], site: _Site, *, may_grow: bool) -> None:
-        """A list of plain data is one value. Any other is united by position."""
-        graph, base = self._graph, nodes[0]
+    def _unite_lists(self, nodes: list[list[Any]], site: _Site, containers: Sequence[Any] = ()) -> None:
+        """A list of plain data is one value. Any other is united by position.
+
+        It grows only if it holds the items of `containers`, which a note of their holders can refer to.
+        """
+        graph, base, may_grow = self._graph, nodes[0], bool(containers)
         if self._aligner.is_aligned(base):
             may_grow = False
         elif site.is_sealed or not any(likeness.holds_state(graph, each) for each in nodes):
@@ -200,12 +204,11 @@ class Uniter:
         if not may_grow and any(len(each) != len(base) for each in nodes):
             self._note_loss(site, base)
         for index in range(max(map(len, nodes)) if may_grow else len(base)):
-            holders = [each for each in nodes if index < len(each)]
-            items = [each[index] for each in holders]
+            holders = [number for number, each in enumerate(nodes) if index < len(each)]
+            items = [nodes[number][index] for number in holders]
             if may_grow:
-                self._note_holders(
-                    nodes, index, [holders[i] for i in likeness.without_placeholders(graph, items)]
-                )
+                real = likeness.without_placeholders(graph, items)
+                self._note_holders(containers, index, [containers[holders[each]] for each in real])
             item = self._choose(items, site.at(index))
             if not site.is_sealed:
                 base[index : index + 1] = [item]
@@ -258,6 +261,7 @@ class Uniter:
         if kind_of(base) is Kind.MODULE or likeness.has_state_dict(base):
             site = self._inside_stateful(nodes, site)
         else:
+            site = site._replace(owner=None) if is_listed(base.get("class", "")) else site
             if not self._graph.array(base) and not likeness.have_same_facts(nodes):
                 self._note_loss(site, base)
             site = site.sealed(tag_of(base) != "object" and kind_of(base) is not Kind.CONTAINER)
@@ -288,7 +292,9 @@ class Uniter:
             if kind_of(nodes[0]) is Kind.MODULE:
                 return self._unite_tables(parts, site, _Table.WEIGHTS)
         elif len(parts) > 1 and all(isinstance(each, list) for each in parts):
-            self._unite_lists(parts, site, may_grow=False)  # No note of its holders could refer to it.
+            self._unite_lists(
+                parts, site, containers=nodes if name == "items" and "fields" not in nodes[0] else ()
+            )
             return parts[0]
         return self._choose(parts, site)
 

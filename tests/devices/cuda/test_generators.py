@@ -137,3 +137,27 @@ def test_a_restore_onto_the_cpu_does_not_start_cuda(tmp_path):
         print(torch.cuda.is_initialized())
     """
     assert run_code(code, tmp_path).strip() == "False"
+
+
+@two_devices
+@pytest.mark.parametrize("new", [0, 1])
+def test_the_tensors_count_for_more_than_a_device_that_is_chosen_after_the_resume(new, tmp_path):
+    state = start(1) | {"device": torch.device("cuda")}
+    draw(1)
+    recordable.Run(tmp_path).save(1, state)
+    expected = draw(1)
+    recordable.Run(tmp_path).resume(start(0, f"cuda:{new}") | {"device": torch.device("cuda")})
+    assert draw(new) == expected
+
+
+@two_devices
+def test_no_generator_moves_in_a_job_whose_two_devices_are_as_they_were(tmp_path):
+    def job(current):
+        return start(current, "cuda:0") | {"second": nn.Linear(2, 2).to("cuda:1")}
+
+    state = job(1)
+    draw(1)
+    recordable.Run(tmp_path).save(1, state)
+    expected = draw(0), draw(1)
+    recordable.Run(tmp_path).resume(job(0))
+    assert (draw(0), draw(1)) == expected

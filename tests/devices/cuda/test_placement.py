@@ -1,6 +1,7 @@
 """A restore keeps to the devices of its target, whatever the saved ones were."""
 
 import argparse
+import contextlib
 import dataclasses
 import warnings
 
@@ -103,7 +104,13 @@ def test_a_target_with_no_tensor_uses_the_cpu_unless_a_device_is_named(chosen, t
         pytest.skip("a bare index needs an accelerator")
     expected = "cpu" if chosen is None else "cuda:0"
     with recordable.options(device=chosen):
-        live = resumed({"means": [noise(2)]}, {"means": []}, tmp_path, expected)
+        told = (
+            pytest.warns(UserWarning, match="holds no tensor")
+            if expected == "cpu"
+            else contextlib.nullcontext()
+        )
+        with told:
+            live = resumed({"means": [noise(2)]}, {"means": []}, tmp_path, expected)
     assert where(*live["means"]) == expected
 
 
@@ -294,3 +301,9 @@ def test_a_target_on_the_meta_device_comes_to_life_on_the_cpu_or_the_named_devic
     moments = [each["exp_avg"] for each in live["optimizer"].state.values()]
     assert where(*live["model"].state_dict().values(), *moments) == expected
     assert same(live["model"][0].weight, saved["model"][0].weight)
+
+
+def test_a_placeholder_on_the_cpu_draws_no_other_tensor_there(tmp_path):
+    saved = {"meter": Average(noise()), "model": nn.Linear(2, 2).cuda(), "hidden": noise(2)}
+    live = {"meter": Average(torch.tensor(0.0)), "model": nn.Linear(2, 2).cuda(), "hidden": None}
+    assert where(resumed(saved, live, tmp_path, "cuda:0")["hidden"]) == "cuda:0"
