@@ -223,6 +223,32 @@ def test_a_dtensor_that_is_reached_twice_is_stored_once(tmp_path):
     assert whole(recordable.load(tmp_path, at="copy", mmap=True)["0.bias"]) == saved[1]
 
 
+def older_kind(where, axis, ranks, saves):
+    from torch.distributed._shard import sharded_tensor
+    from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+
+    values = torch.arange(30.0).view(5, 6)
+    tensor = sharded_tensor.zeros(ChunkShardingSpec(axis, [f"rank:{rank}/cpu" for rank in ranks]), 5, 6)
+    boxes = [(each.metadata.shard_offsets, each.metadata.shard_sizes) for each in tensor.local_shards()]
+    own = [values[row : row + rows, column : column + columns] for (row, column), (rows, columns) in boxes]
+    for shard, part in zip(tensor.local_shards(), own, strict=True) if saves else ():
+        shard.tensor.copy_(part)
+    with quiet():
+        together(recordable.save if saves else recordable.restore, {"table": tensor}, where)
+    assert all(
+        torch.equal(shard.tensor, part) for shard, part in zip(tensor.local_shards(), own, strict=True)
+    )
+    with pytest.raises(recordable.UnsupportedError, match="not one plain box"):
+        twice = sharded_tensor.zeros(ChunkShardingSpec(0, ["rank:0/cpu"] * 2), 4)
+        together(recordable.save, twice, where / "twice")
+
+
+def test_the_older_sharded_tensor_is_resharded_too(tmp_path):
+    on_ranks(3, older_kind, tmp_path, 0, [1, 2], True)
+    on_ranks(2, older_kind, tmp_path, 1, [0, 1], False)
+    assert torch.equal(recordable.load(tmp_path)["table"], torch.arange(30.0).view(5, 6))
+
+
 def with_files(shift):
     torch.manual_seed(shift + (rank := dist.get_rank()))
     model = nn.Module()

@@ -12,7 +12,7 @@ from torch import nn
 from recordable.checkpoint.plan import Part
 from recordable.codecs.torch import private
 from recordable.codecs.torch.memory import has_memory, is_ordinary, plain, row_major_bytes
-from recordable.codecs.torch.sharded import local_elements
+from recordable.codecs.torch.shards import local_elements
 
 K = TypeVar("K")
 
