@@ -99,6 +99,11 @@ def is_findable(obj: Any) -> bool:
     return isinstance(found, type)
 
 
+def inherits(cls: type, package: str, name: str) -> bool:
+    """Whether it is a package's class of this name, or a subclass. This imports nothing, which can be slow."""
+    return any(base.__name__ == name and package_of(base.__module__) == package for base in cls.__mro__)
+
+
 def is_within(name: str, prefix: str) -> bool:
     return name == prefix or name.startswith(f"{prefix}.")
 

@@ -131,10 +131,12 @@ def with_hugging_faces_types(where):
     import transformers
     from accelerate.data_loader import BatchSamplerShard
 
+    dated = {} if transformers.__version__ >= "5" else {"logging_dir": "logs"}  # Its default has the time.
+
     def build():
         return {
             "args": transformers.TrainingArguments(
-                str(where), use_cpu=True, ddp_backend="gloo", report_to=[]
+                str(where), use_cpu=True, ddp_backend="gloo", report_to=[], **dated
             ),
             "accelerator": accelerate.Accelerator(cpu=True),
             "state": accelerate.PartialState(),

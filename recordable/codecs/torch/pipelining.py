@@ -5,18 +5,11 @@ from __future__ import annotations
 from recordable.codecs.python.look_through import LookThrough
 from recordable.codecs.python.objects import ObjectCodec
 from recordable.engine.registry import route
-
-
-def _is_stage(cls: type) -> bool:
-    """Told by name, since importing it is slow."""
-    return any(
-        base.__module__ == "torch.distributed.pipelining.stage" and "PipelineStage" in base.__name__
-        for base in cls.__mro__
-    )
+from recordable.names import inherits
 
 
 class StageCodec(LookThrough, ObjectCodec):
     inner = "submod"
 
 
-route(StageCodec(), when=_is_stage)
+route(StageCodec(), when=lambda cls: inherits(cls, "torch", "_PipelineStageBase"))

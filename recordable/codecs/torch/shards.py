@@ -11,25 +11,21 @@ from recordable.codecs.torch.memory import is_ordinary, plain
 from recordable.engine.builder import Shard
 from recordable.errors import UnsupportedError
 from recordable.format.arrays import Box
+from recordable.names import inherits
 from recordable.paths import show
 
 
-def _is_a(cls: type, name: str) -> bool:
-    """Told by name, since importing them takes about a second."""
-    return any(base.__name__ == name and base.__module__.startswith("torch.") for base in cls.__mro__)
-
-
 def is_sharded(cls: type) -> bool:
-    return _is_a(cls, "DTensor") or _is_a(cls, "ShardedTensor")
+    return inherits(cls, "torch", "DTensor") or inherits(cls, "torch", "ShardedTensor")
 
 
 def local_elements(tensor: Any) -> torch.Tensor:
     """Return this rank's shard of a sharded tensor, and any other tensor as it is."""
     local: torch.Tensor = tensor
-    if _is_a(type(tensor), "DTensor"):
+    if inherits(type(tensor), "torch", "DTensor"):
         with torch.no_grad():
             local = tensor.to_local()
-    elif _is_a(type(tensor), "ShardedTensor"):
+    elif inherits(type(tensor), "torch", "ShardedTensor"):
         shards = tensor.local_shards()
         local = shards[0].tensor if shards else torch.empty(0, dtype=tensor.dtype, device="cpu")
     return local
@@ -50,7 +46,7 @@ def local_part(tensor: Any, path: Iterable[Any] = ()) -> tuple[torch.Tensor, Box
 
 
 def _local_boxes(tensor: Any, path: Iterable[Any]) -> list[Box]:
-    if not _is_a(type(tensor), "DTensor"):
+    if not inherits(type(tensor), "torch", "DTensor"):
         described = (shard.metadata for shard in tensor.local_shards())
         return [Box(tuple(each.shard_offsets), tuple(each.shard_sizes)) for each in described]
     if tensor.device_mesh.get_coordinate() is None:
@@ -64,7 +60,7 @@ def _local_boxes(tensor: Any, path: Iterable[Any]) -> list[Box]:
 
 def shard_of(tensor: Any, box: Box) -> Shard:
     """Its memory is told by the storage, since an empty shard has no address."""
-    if not _is_a(type(tensor), "DTensor"):
+    if not inherits(type(tensor), "torch", "DTensor"):
         ranks = [each.placement.rank() for each in tensor.metadata().shards_metadata]
         return Shard(box, hash(tuple(ranks)), id(tensor))
     local = local_elements(tensor)

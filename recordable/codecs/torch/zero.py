@@ -22,13 +22,12 @@ from recordable.engine.plan import Stage, Turn, Update, Value
 from recordable.engine.registry import route
 from recordable.format.optimizers import PER_PARAMETER, StoredOptimizer
 from recordable.format.records import Node, has_field
+from recordable.names import inherits
 from recordable.paths import TreePath, show
 
 
 def _is_zero(cls: type) -> bool:
-    """Told by name, since importing it is slow."""
-    names = ((base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__)
-    return ("torch", "ZeroRedundancyOptimizer") in names
+    return inherits(cls, "torch", "ZeroRedundancyOptimizer")
 
 
 def _inner(zero: Any) -> Optimizer | None:
