@@ -111,7 +111,7 @@ class RecordBuilder:
         return self._relative[path]
 
     def resolve(self, relative: str) -> str:
-        return posixpath.normpath(posixpath.join(posixpath.dirname(self.file), relative))
+        return layout.resolve(self.file, relative)
 
     @property
     def linked(self) -> Set[str]:
@@ -210,9 +210,6 @@ class Array:
     """For a parameter, whether training leaves it alone."""
     home: RecordBuilder | None = None
     """The record whose module has this array in its `state_dict`, under `name`."""
-
-    placed: tuple[str, int] = ("", 0)
-    """The file and the offset that it was given, if it shares no memory."""
     shard: Shard | None = None
 
     def bounds(self) -> tuple[int, int]:

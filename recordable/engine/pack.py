@@ -246,7 +246,6 @@ def _file(path: str, slots: list[_Slot]) -> File:
     for slot in slots:
         if not slot.views:
             lead = slot.lead
-            lead.placed = path, start
             strides = lead.strides and _strides_on_loading(lead, lead.strides)
             place(lead.node, lead.builder.tensor_file(path), start, strides)
         for view in slot.views:

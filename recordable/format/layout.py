@@ -105,6 +105,11 @@ def step_numbers(entries: Iterable[Entry]) -> list[int]:
     return sorted(int(match[1]) for entry in entries if (match := _STEP.fullmatch(entry.name)))
 
 
+def resolve(record: str, relative: str) -> str:
+    """Return the path in the checkpoint of a file that a record mentions."""
+    return posixpath.normpath(posixpath.join(posixpath.dirname(record), relative))
+
+
 def rank_folder(rank: int) -> str:
     """For the state that each rank of a distributed job has for itself."""
     return f"ranks/{rank:06d}"

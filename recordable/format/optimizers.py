@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from recordable.format.records import Node, Tagged, entries, follow, has_field, has_tag, is_plain
+from recordable.format.records import Node, Tagged, entries, follow, has_field, has_tag, is_plain, items_of
 
 PER_PARAMETER = ("param_names", "params")
 """The lists in a group of an optimizer."""
@@ -46,10 +46,10 @@ class StoredOptimizer:
             parameters = [list(map(follow, group)) for group in node["params"]]
             candidates = [node.get("attributes"), follow(node["state_dict"])]
         else:
-            parameters, candidates = [[None] * len(_items(g["params"])) for g in _groups(node)], [node]
+            parameters, candidates = [[None] * len(items_of(g["params"])) for g in _groups(node)], [node]
         if not (sizes := list(map(len, parameters))):
             return None
-        tables = [each for each in candidates if [len(_items(g["params"])) for g in _groups(each)] == sizes]
+        tables = [each for each in candidates if [len(items_of(g["params"])) for g in _groups(each)] == sizes]
         slots = []
         for number, nodes in enumerate(parameters):
             group = _groups(tables[-1])[number] if tables else {}
@@ -78,7 +78,7 @@ class StoredOptimizer:
         """Give it these groups, each with the settings of the stored one of that number, and these slots."""
         for table in self.tables:
             old = _groups(table)
-            lists = {field: [_items(group.get(field)) for group in old] for field in PER_PARAMETER}
+            lists = {field: [items_of(group.get(field)) for group in old] for field in PER_PARAMETER}
             lists = {field: each for field, each in lists.items() if list(map(len, each)) == self.sizes}
             table["param_groups"] = [
                 old[number] | {field: _picked(each, slots) for field, each in lists.items()}
@@ -125,11 +125,7 @@ def _without(state: Node, keys: Container[Any], parameters: Container[int]) -> N
     return state.with_fields(pairs=[pair for pair in state["pairs"] if not is_dropped(pair[0])])
 
 
-def _items(node: Node) -> list[Node]:
-    return [each for _, each in entries(node)]
-
-
 def _groups(table: Any) -> list[dict[str, Node]]:
-    groups = [follow(each) for each in _items(table.get("param_groups"))] if type(table) is dict else []
+    groups = [follow(each) for each in items_of(table.get("param_groups"))] if type(table) is dict else []
     usual = [each for each in groups if isinstance(each, dict) and "params" in each]
     return usual if len(usual) == len(groups) else []

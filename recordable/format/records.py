@@ -6,13 +6,12 @@ looked into. What fails here is damage. What passes and fails later is not, whoe
 
 from __future__ import annotations
 
-import posixpath
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeGuard
 
 from recordable.errors import CorruptError, UnsupportedError, damaged
-from recordable.format import strict_json
+from recordable.format import layout, strict_json
 from recordable.format.arrays import Readable, StoredArray, has_elements
 from recordable.format.manifest import check_format
 from recordable.format.strict_json import Form, conforms
@@ -160,7 +159,7 @@ class Record:
         return self.records.files.describe(self.path)
 
     def resolve(self, relative: str) -> str:
-        return posixpath.normpath(posixpath.join(posixpath.dirname(self.path), relative))
+        return layout.resolve(self.path, relative)
 
     def read(self, name: str) -> bytearray:
         """Return the checked content of a file that a node names."""
@@ -317,6 +316,16 @@ def entries(node: Node) -> list[tuple[Any, Node]]:
     if node.kind is Kind.CONTAINER and "base" in node and "fields" in node:
         return list(zip(node["fields"], node["items"], strict=True))
     return entries(node["items"])
+
+
+def items_of(node: Node) -> list[Any]:
+    """Return the nodes of a container's items."""
+    return [each for _, each in entries(node)]
+
+
+def bare_container(node: Node) -> Any:
+    """Return what holds the items of a subclass of `dict`, or of a shared list. Any other node holds its own."""
+    return follow(node["items"]) if has_field(node := follow(node), "items") else node
 
 
 def children(node: Node) -> list[tuple[Any, Node]]:

@@ -211,6 +211,8 @@ _declare("numpy.seed_sequence", Kind.VALUE, value=_PART)
 _declare("numpy.generator", Kind.OBJECT, bits=_PART)
 
 # PyTorch.
+MODULE_MEMBERS = ("parameters", "buffers", "modules")
+"""The fields of a module's node that hold what is registered with it."""
 SHARED_SHARDS = "torch.shared_shards"
 """A `torch.sharded` whose chunks another has too, which release 1.0 would take for damage."""
 SHARDED = ("torch.sharded", SHARED_SHARDS)

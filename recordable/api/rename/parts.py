@@ -19,9 +19,9 @@ from recordable.format.records import (
     is_plain,
     is_tensor,
 )
-from recordable.format.tags import Kind
+from recordable.format.tags import MODULE_MEMBERS, Kind
 
-MODULE_FIELDS = ("parameters", "buffers", "modules", "attributes")
+MODULE_FIELDS = (*MODULE_MEMBERS, "attributes")
 
 
 @dataclass(eq=False)

@@ -23,6 +23,7 @@ from recordable.format.records import (
     has_tag,
     is_plain,
     is_tensor,
+    items_of,
     walk,
 )
 from recordable.paths import TreePath
@@ -106,7 +107,7 @@ def _match_sequence(live: Any, node: Node, path: TreePath, matcher: Matcher) -> 
 
 def _match_tuple(live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
     """What it holds is filled, and the tuple itself is replaced only if one of its items is."""
-    current, items = dict(zip(positions(live), live, strict=True)), [item for _, item in entries(node)]
+    current, items = dict(zip(positions(live), live, strict=True)), items_of(node)
     is_named, in_place = hasattr(type(live), "_fields"), matcher.in_place
     names = (is_named and _field(node, "fields")) or [*current, *range(len(live), len(items))]
     saved = dict(zip(names, items, strict=False))

@@ -21,7 +21,7 @@ from recordable.codecs.torch.values import constant, constant_name
 from recordable.engine.codec import Matcher, shape_difference
 from recordable.engine.plan import Build, LoadState, Stage, Turn, Update
 from recordable.engine.registry import codec_for
-from recordable.format.records import Node, Tagged, entries, follow, has_field, is_plain, is_tensor
+from recordable.format.records import Node, Tagged, entries, follow, has_field, is_plain, is_tensor, items_of
 from recordable.format.tags import Kind
 from recordable.paths import TreePath
 
@@ -115,7 +115,10 @@ def _stored_slots(node: Node, groups: list[dict[str, Node]]) -> list[Slot]:
     for number, group in enumerate(groups):
         nodes = map(follow, node["params"][number]) if has_field(node, "params") else ()
         listed = zip(
-            _items(group["params"]), _padded(nodes), _padded(_items(group.get("param_names"))), strict=False
+            items_of(group["params"]),
+            _padded(nodes),
+            _padded(items_of(group.get("param_names"))),
+            strict=False,
         )
         slots += [
             Slot(number, position, each, name, key) for position, (key, each, name) in enumerate(listed)
@@ -145,10 +148,6 @@ def _with_named_weights(stored: list[Slot], live: list[Slot], matcher: Matcher) 
     return [dataclasses.replace(slot, parameter=weight_of(slot)) for slot in stored]
 
 
-def _items(node: Node) -> list[Any]:
-    return [each for _, each in entries(node)]
-
-
 def _padded(items: Iterable[Any]) -> Iterator[Any]:
     return itertools.chain(items, itertools.repeat(None))
 
@@ -172,7 +171,7 @@ def _report_unpaired(
     """A parameter with no counterpart starts afresh. Return False if nothing tells which one that is."""
     sizes, stored_sizes = (
         [len(each["params"]) for each in live.param_groups],
-        [len(_items(each["params"])) for each in groups],
+        [len(items_of(each["params"])) for each in groups],
     )
     if sizes != stored_sizes and not pairs:
         matcher.mismatch(

@@ -80,10 +80,8 @@ class OptimizerParts:
                     self._claims.lacking[place] = Lack(_SLOT, functools.partial(pair.dropped.add, slot))
                     continue
                 self._claims.held[place] = _SLOT
-                if live in taken and self._saved.is_pooled(
-                    pair.stored.node
-                ):  # Each stage had a copy of a tied weight.
-                    pair.dropped.add(slot)
+                if live in taken and self._saved.is_pooled(pair.stored.node):
+                    pair.dropped.add(slot)  # Each stage had a copy of a tied weight.
                 else:
                     pair.found[slot] = live
                 taken.add(live)

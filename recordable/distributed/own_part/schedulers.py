@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from recordable.format.optimizers import BASE_RATES, PER_GROUP
-from recordable.format.records import Node, Tagged, entries, follow, has_field, has_tag
+from recordable.format.records import Node, Tagged, bare_container, entries, follow, has_tag
 
 
 class Rates:
@@ -33,7 +32,7 @@ class Rates:
         for scheduler in self._schedulers:
             self._cut(scheduler, follow(scheduler.get("attributes", {}).get("optimizer")))
         for state in self._state_dicts:  # It shares that list with its scheduler.
-            self._cut(state, _items(state[BASE_RATES]))
+            self._cut(state, bare_container(state[BASE_RATES]))
 
     def _cut(self, node: Node, leader: Node) -> None:
         if not (sources := self._sources.get(id(leader))):
@@ -43,11 +42,6 @@ class Rates:
             if len(rates) == count and id(rates) not in self._sources:
                 self._sources[id(rates)] = sources
                 rates[:] = [rates[number] for number in numbers]
-
-
-def _items(node: Node) -> Any:
-    """A list that is mentioned elsewhere has a tagged node around it."""
-    return node["items"] if has_field(node := follow(node), "items") else node
 
 
 def _lists_in(scheduler: Node) -> Iterator[list[Node]]:
@@ -60,7 +54,7 @@ def _lists_in(scheduler: Node) -> Iterator[list[Node]]:
         if has_tag(node, "torch.scheduler"):
             waiting += [node.get("attributes"), node.get("state_dict")]
         for key, child in entries(node):
-            if key in PER_GROUP and isinstance(items := _items(child), list):
+            if key in PER_GROUP and isinstance(items := bare_container(child), list):
                 yield items
             else:
                 waiting.append(child)

@@ -22,6 +22,7 @@ from recordable.engine.registry import codec_for
 from recordable.format.records import (
     Node,
     Tagged,
+    bare_container,
     container_base,
     entries,
     follow,
@@ -32,10 +33,8 @@ from recordable.format.records import (
     is_tensor,
 )
 from recordable.format.scan import scan
-from recordable.format.tags import Kind
+from recordable.format.tags import MODULE_MEMBERS, Kind
 from recordable.paths import TreePath
-
-_MEMBERS = ("parameters", "buffers", "modules")
 
 
 class _Site(NamedTuple):
@@ -113,9 +112,9 @@ class OwnPart:
         if container_base(listed := _state_dict_in(node)) == "dict":
             self._weights.note_names(weights := codec.live_part(live, "state_dict"))
             self._aside.note_state_dict(listed)
-            self._entries(weights, _items_in(listed), site.in_field("state_dict"), is_structure=True)
+            self._entries(weights, bare_container(listed), site.in_field("state_dict"), is_structure=True)
         if has_kind(node, Kind.MODULE):
-            for field in (each for each in _MEMBERS if each in node):
+            for field in (each for each in MODULE_MEMBERS if each in node):
                 self._entries(codec.live_part(live, field), node[field], site, is_structure=True)
             self._entries(vars(live), self._attributes_in(live, node, site), site.in_field("attributes"))
 
@@ -151,7 +150,7 @@ class OwnPart:
         if base in ("list", "tuple") and isinstance(live, list | tuple):
             self._sequence(live, node, site)
         elif base == "dict" and isinstance(live, Mapping):
-            arguments = entries_of(live) or {}, _items_in(node), site
+            arguments = entries_of(live) or {}, bare_container(node), site
             if all(is_plain(key) for key, _ in entries(node)):
                 self._entries(*arguments)
             else:
@@ -220,11 +219,6 @@ class OwnPart:
 def _state_dict_in(node: Node) -> Node:
     """The node itself, if just the `state_dict` was saved."""
     return follow(node["state_dict"]) if has_field(node, "state_dict") else node
-
-
-def _items_in(node: Node) -> Node:
-    """A subclass of `dict` has its entries in a node of their own."""
-    return follow(node["items"]) if has_field(node, "items") else node
 
 
 def _has_groups(state: Node) -> bool:

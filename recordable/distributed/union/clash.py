@@ -44,10 +44,8 @@ def _goes_by_names(graph: Graph, nodes: Sequence[Any]) -> bool:
 def _differ(graph: Graph, given: Sequence[Any], found: Sequence[Any]) -> bool:
     """Of the nodes themselves. Modules may have other parts, if they agree on the weights that they share."""
     is_weighty = bool(graph.array(found[0])) or kind_of(found[0]) is Kind.MODULE
-    if is_weighty and all(
-        tag_of(each) == "ref" for each in given
-    ):  # Each points to another layer of its stage.
-        return True
+    if is_weighty and all(tag_of(each) == "ref" for each in given):
+        return True  # Each points to another layer of its stage.
     if kind_of(found[0]) is Kind.MODULE:
         by_name = _by_key(graph.entries(each.get("state_dict")) for each in found)
         return any(_do_arrays_differ(graph, list(map(graph.find, each))) for each in by_name)

@@ -10,6 +10,7 @@ from recordable.engine.builder import places_in
 from recordable.format.tags import Kind
 
 _IDENTITY = "torch.nn.modules.linear.Identity"
+_KNOWN_BY_VALUE = (None, Kind.VALUE, Kind.CONTAINER, Kind.CODE)
 
 
 def without_placeholders(graph: Graph, nodes: Sequence[Any]) -> list[int]:
@@ -74,7 +75,7 @@ def value_of(graph: Graph, node: Any) -> Hashable:
         return cast(Hashable, node)
     if graph.array(node):
         return graph.copies(node)[0].sample
-    if kind_of(node) not in (None, Kind.VALUE, Kind.CONTAINER, Kind.CODE):
+    if kind_of(node) not in _KNOWN_BY_VALUE:
         return class_of(node)
     parts = [(name, value_of(graph, node[name])) for name in places_in(node)]
     return repr(facts_of(node)) if tag_of(node) else "", *parts
@@ -82,7 +83,7 @@ def value_of(graph: Graph, node: Any) -> Hashable:
 
 def key_of(graph: Graph, key: Any) -> Hashable:
     """Return what names an entry of a dict on every rank. A parameter or an object is known by its place."""
-    if kind_of(graph.follow(key)) in (None, Kind.VALUE, Kind.CONTAINER, Kind.CODE):
+    if kind_of(graph.follow(key)) in _KNOWN_BY_VALUE:
         return value_of(graph, key)
     return "node", id(graph.find(key))
 

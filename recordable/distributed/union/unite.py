@@ -25,10 +25,9 @@ from recordable.distributed.union.order import interleave, is_determined
 from recordable.engine.builder import places_in
 from recordable.format.holders import Mixture
 from recordable.format.optimizers import BASE_RATES
-from recordable.format.tags import Kind, Role, declaration
+from recordable.format.tags import MODULE_MEMBERS, Kind, Role, declaration
 from recordable.paths import TreePath, show
 
-_MEMBERS = ("parameters", "buffers", "modules")
 _OPEN_FIELDS = ("items", "state_dict", "versions", "params")
 """Besides those with named parts. In any other field the ranks' values are only compared."""
 _CLOSED_CONTAINERS = ("set", "frozenset", "deque")
@@ -304,10 +303,11 @@ class Uniter:
         for node in (each for each in nodes if field not in each):
             node[field] = self._graph.adopt({}, self._graph.piece_of(node))
         tables, kind = [node[field] for node in nodes], _Table.WEIGHTS
-        if field not in _MEMBERS:
+        if field not in MODULE_MEMBERS:
             kind = _Table.SPLIT_ATTRIBUTES if site.is_split else _Table.DATA
             # `self.head = None` is an attribute, and would hide another rank's layer.
-            for name in {name for node in nodes for members in _MEMBERS for name in node.get(members, ())}:
+            members = {name for node in nodes for each in MODULE_MEMBERS for name in node.get(each, ())}
+            for name in members:
                 for table in tables:
                     table.pop(name, None)
         self._unite_tables(tables, site, kind)
