@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from pathlib import Path
@@ -17,7 +18,12 @@ def script_name() -> str:
     main = sys.modules.get("__main__")
     if spec := getattr(main, "__spec__", None):
         return str(spec.name)
-    file = Path(getattr(main, "__file__", None) or "")
+    return _name_of_script(getattr(main, "__file__", None) or "")
+
+
+@functools.lru_cache(maxsize=1)
+def _name_of_script(path: str) -> str:
+    file = Path(path)
     return file.stem if file.suffix == ".py" and re.fullmatch(r"[\w-]+", file.stem) else "__main__"
 
 

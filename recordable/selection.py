@@ -49,6 +49,12 @@ class Selection:
             return False
         return self.only is None or any(each.agrees_with(path) for each in self.only)
 
+    def is_settled_at(self, path: TreePath) -> bool:
+        """Whether all that lies below the path is wanted, and no selector points in there."""
+        pickers = (*(self.only or ()), *self.exclude)
+        points_below = any(each.agrees_with(path) and not each.covers(path) for each in pickers)
+        return not points_below and self.includes(path)
+
     def may_include(self, path: TreePath) -> bool:
         """The same before patterns are resolved, and without counting the path as a match."""
         patterns = [each.pattern for each in self.only or () if isinstance(each, Selector) and each.pattern]

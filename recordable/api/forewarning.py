@@ -15,7 +15,7 @@ from recordable.names import is_findable
 from recordable.settings import Options
 from recordable.trust.importer import Importer
 
-_PLAIN_DATA = ("builtins.dict", "builtins.list", "collections.OrderedDict")
+_PLAIN_DATA = ("builtins.dict", "builtins.list", "collections.OrderedDict", "collections.deque")
 """These are records only while they are large."""
 
 

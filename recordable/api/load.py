@@ -28,8 +28,7 @@ from stores import locate
 def rebuild(context: LoadContext, at: Selector | None = None, only: Sequence[Selector] | None = None) -> Any:
     """Build the root of an open checkpoint, or a part of it."""
     checkpoint, options = context.checkpoint, context.options
-    with uncollected():
-        node, depth = checkpoint.root, 0
+    node, depth = checkpoint.root, 0
     if at is not None:
         context.at = at.parts
         node, depth = checkpoint.find(at, TreeDecoder(context).load)
@@ -93,7 +92,7 @@ class _Load:
         return cls(resolve(**keywords), *selectors, list(keywords["provide"] or ()), plain)
 
     def run(self, checkpoint: Checkpoint) -> Any:
-        with passed_on(self.options):
+        with passed_on(self.options), uncollected():
             context = sole_root(context_for(checkpoint, self.options))
             if self.is_plain:
                 from recordable.api.plain import load_plain  # It imports torch, which a `load` may not need.
@@ -102,7 +101,9 @@ class _Load:
             at = self.at and sole_meaning(self.at, context)
             if self.provided and checkpoint.has_manifest:
                 _check_are_gaps(self.provided, at, checkpoint.manifest.gaps)
-            return rebuild(context, at, self.only)
+            loaded = rebuild(context, at, self.only)
+            context.release()
+            return loaded
 
 
 def _check_are_gaps(specs: Sequence[PathSpec], at: Selector | None, gaps: Sequence[str]) -> None:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from recordable.codecs.python.sharing import is_optimizer_like
 from recordable.engine.codec import ABSENT
+from recordable.engine.holdings import Holdings, holders_of
 from recordable.engine.live import (
     entries_of,
-    holds_weights,
     is_array,
     is_immutable,
     is_module,
     is_trained,
     is_unchanged,
-    reachable,
 )
 from recordable.engine.registry import codec_for
 from recordable.engine.report import Outcome, Replacement
@@ -28,12 +27,12 @@ _FLAGS = {"training", "_metadata", "_is_hf_initialized", "_weight_conversions", 
 
 def notice(outcome: Outcome, target: object, *, attributes: bool, is_resume: bool = False) -> str:
     """Return the warning, which is empty if there is no need for one."""
-    sentences = []
-    if kept := _by_weight(outcome.different, target):
+    sentences, places, holds = [], _Places(target), Holdings()
+    if kept := _by_weight(outcome.different, places):
         sentences.append(f"These are not as they were saved: {_listed(kept)}.")
-        if not attributes and any(_is_attribute_of_a_module(target, path) for path in kept):
+        if not attributes and any(_is_attribute_of_a_module(places, path) for path in kept):
             sentences.append("A module keeps its own attributes, unless you pass attributes=True.")
-    if replaced := [each.path for each in outcome.replaced if _may_go_stale(each)]:
+    if replaced := [each.path for each in outcome.replaced if _may_go_stale(each, holds)]:
         sentences.append(
             f"These were replaced by new objects: {_listed(replaced)}. A variable that points at the old one is "
             "out of date, so read them from the state again."
@@ -57,41 +56,45 @@ def _listed(paths: Sequence[TreePath]) -> str:
     return listed(list(dict.fromkeys(map(show, paths))))
 
 
-def _by_weight(paths: Sequence[TreePath], target: object) -> list[TreePath]:
+def _by_weight(paths: Sequence[TreePath], places: _Places) -> list[TreePath]:
     """Tensors and optimizers come first, and bookkeeping not at all."""
-    values = {path: _along(target, path)[-1] for path in paths if not (path and path[-1] in _FLAGS)}
+    values = {path: places.along(path)[-1] for path in paths if not (path and path[-1] in _FLAGS)}
     weighty = {path: value for path, value in values.items() if codec_for(type(value)).tag != "torch.device"}
-    return sorted(
-        weighty, key=lambda path: (path[-1:] == ("requires_grad",), not _has_tensors(weighty[path]))
-    )
+    has_tensors = holders_of(lambda each: is_array(each) or is_optimizer_like(each), enters_state=True)
+    return sorted(weighty, key=lambda path: (path[-1:] == ("requires_grad",), not has_tensors(weighty[path])))
 
 
-def _has_tensors(value: object) -> bool:
-    return any(is_array(each) or is_optimizer_like(each) for each in reachable(value, enters_state=True))
-
-
-def _is_attribute_of_a_module(target: object, path: TreePath) -> bool:
-    *holders, value = _along(target, path)
+def _is_attribute_of_a_module(places: _Places, path: TreePath) -> bool:
+    *holders, value = places.along(path)
     return any(map(is_module, holders)) and (path[-1] == "requires_grad" or not is_trained(value))
 
 
-def _along(target: object, path: TreePath) -> list[Any]:
-    """Return the live values on the way to a path, up to the tensor or optimizer that it ends inside."""
-    values = [target]
-    for key in path:
-        codec = codec_for(type(value := codec_for(type(values[-1])).unwrap(values[-1])))
-        if is_array(value) or codec.tag == "torch.optimizer":
-            break
-        own = getattr(value, "__dict__", {})
-        tables = (entries_of(value) or {}, own, *(each for each in own.values() if type(each) is dict))
-        values.append(next((table[key] for table in tables if key in table), ABSENT))
-    return values
+class _Places:
+    """Looks up paths in the target. A great many may pass through one long container."""
+
+    def __init__(self, target: object) -> None:
+        self._target = target
+        self._tables: dict[TreePath, list[Mapping[Any, Any]]] = {}
+
+    def along(self, path: TreePath) -> list[Any]:
+        """Return the live values on the way to a path, up to the tensor or optimizer that it ends inside."""
+        values = [self._target]
+        for depth, key in enumerate(path):
+            codec = codec_for(type(value := codec_for(type(values[-1])).unwrap(values[-1])))
+            if is_array(value) or codec.tag == "torch.optimizer":
+                break
+            if (place := path[:depth]) not in self._tables:
+                own = getattr(value, "__dict__", {})
+                inner = (each for each in own.values() if type(each) is dict)
+                self._tables[place] = [entries_of(value) or {}, own, *inner]
+            values.append(next((table[key] for table in self._tables[place] if key in table), ABSENT))
+        return values
 
 
-def _may_go_stale(replacement: Replacement) -> bool:
+def _may_go_stale(replacement: Replacement, holds: Holdings) -> bool:
     """Data that is deep in the state is reached through its holder, and an equal object is as good as new."""
     path, old, new = replacement
-    if holds_weights(old):  # A weight on the meta device gives way to the one that it was tied to.
+    if holds.weights(old):  # A weight on the meta device gives way to the one that it was tied to.
         return getattr(old, "is_meta", None) is not True
     if is_array(old):
         return len(path) == 1 and old.ndim > 0 and 0 not in old.shape

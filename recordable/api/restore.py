@@ -12,6 +12,7 @@ from recordable.checkpoint.handle import Checkpoint
 from recordable.distributed import collective_for
 from recordable.distributed.collective import Collective
 from recordable.engine.execute import execute
+from recordable.engine.memory import uncollected
 from recordable.engine.report import Outcome, RestoreReport
 from recordable.errors import StorageError
 from recordable.logs import warn
@@ -22,7 +23,7 @@ from stores import Location, locate
 
 
 def restore_from(location: Location, request: RestoreRequest, collective: Collective) -> Outcome:
-    with passed_on(request.options):
+    with passed_on(request.options), uncollected():
         if collective.is_collective:
             return _restore_on_all_ranks(location, request, collective)
         return read(location, lambda checkpoint: _restore_alone(checkpoint, request), any_folder=True)
@@ -30,7 +31,9 @@ def restore_from(location: Location, request: RestoreRequest, collective: Collec
 
 def _restore_alone(checkpoint: Checkpoint, request: RestoreRequest) -> Outcome:
     prepared = Preparation.of(checkpoint, request, Collective())
-    return execute(prepared.check(prepared.settle()))
+    outcome = execute(checked := prepared.check(prepared.settle()))
+    checked.matcher.context.release()
+    return outcome
 
 
 def _restore_on_all_ranks(location: Location, request: RestoreRequest, collective: Collective) -> Outcome:

@@ -32,6 +32,7 @@ from recordable.distributed.partition import partition
 from recordable.engine import nested_calls
 from recordable.engine.context import SaveContext
 from recordable.engine.encoder import BARE_MAPPING, Content, encode
+from recordable.engine.memory import uncollected
 from recordable.engine.pack import pack
 from recordable.errors import CorruptError, StorageError, storage_errors
 from recordable.format import layout
@@ -108,9 +109,8 @@ class PendingSave:
         self._is_cancelled = False
         self._summary = ""
         with self._guarded():
-            encoded = collective.on_all(encode, content, self.context)
-            is_alone = not collective.is_collective
-            plan, records = (pack(encoded), encoded.records()) if is_alone else partition(encoded, collective)
+            with uncollected():
+                plan, records = _planned(content, self.context, collective)
             if earlier:  # Before anything is lost, so that a program may turn the warning into an error.
                 collective.on_rank0(warn_of_dropped_records, folder, earlier, records)
             plan = collective.on_all(lambda: stamp(plan, self.context) if self._is_rank0 else plan)
@@ -188,6 +188,12 @@ class PendingSave:
                 raise
 
 
+def _planned(content: Content, context: SaveContext, collective: Collective) -> tuple[WritePlan, list[str]]:
+    """Return this rank's files, and the paths of the records."""
+    encoded = collective.on_all(encode, content, context)
+    return partition(encoded, collective) if collective.is_collective else (pack(encoded), encoded.records())
+
+
 def _begin(folder: Location, root_class: str | None, lowest_number: int) -> tuple[SaveId, bool, list[str]]:
     """Return what another rank needs to take part in a new transaction, and the records that it will supersede."""
     transaction = Transaction.begin(folder, root_class, lowest_number)
@@ -203,8 +209,9 @@ def save_content(content: Content, where: Where, *, distributed: bool = False, *
         _save_nested(content, local, options, outer)
         return
     collective = collective_for(distributed)
-    pending = PendingSave(content, hooks.destination(folder), options, collective)
-    shielded(lambda: pending.finish(collective), pending.cancel)
+    with uncollected():  # Until the plan is freed, or the collector would go through all of it.
+        pending = PendingSave(content, hooks.destination(folder), options, collective)
+        shielded(lambda: pending.finish(collective), pending.cancel)
     pending.log()
     Forewarnings().after_encoding(pending.context)
 
@@ -213,7 +220,10 @@ def _save_nested(content: Content, folder: Path, options: Options, outer: nested
     """Write plain files. The outer save checksums and commits them with the rest."""
     if content.bare_name and (count := len(list(folder.glob(f"{BARE_MAPPING}*{layout.RECORD_SUFFIX}")))):
         content = dataclasses.replace(content, bare_name=f"{BARE_MAPPING}-{count + 1}")
-    plan = pack(encode(content, dataclasses.replace(outer.context, options=options), nested_at=outer.place))
+    with uncollected():
+        plan = pack(
+            encode(content, dataclasses.replace(outer.context, options=options), nested_at=outer.place)
+        )
     buffer = memoryview(bytearray(CHUNK))
     for name in layout.folders_above(file.path for file in plan.files) | {"", *plan.manifest.empty_folders}:
         (folder / name).mkdir(parents=True, exist_ok=True)
@@ -295,7 +305,9 @@ def dump(
     context = SaveContext(resolve(metadata=metadata, pickle_fallback=pickle_fallback), scratch.make)
     try:
         with storage_errors("write the stream"):
-            write_stream(stamp(pack(encode(Content(obj), context)), context), file)
+            with uncollected():
+                plan = pack(encode(Content(obj), context))
+            write_stream(stamp(plan, context), file)
     finally:
         scratch.clear()
     Forewarnings().after_encoding(context)

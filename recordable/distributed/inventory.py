@@ -118,9 +118,9 @@ class OwnTree:
         self._in_per_rank = {id(node) for seen in own for node in self._stored_in(seen.node, seen.builder)}
         self._memories: dict[Hashable, Key] = {}
         self.pieces = {builder.file: self._piece(builder) for builder in encoded.builders}
-        for obj, builder, node in encoded.seen.values():
-            if codec_for(type(obj)).is_shared_out:
-                self.pieces[builder.file].shared_out.append(node)
+        for seen in encoded.seen.values():
+            if codec_for(type(seen.obj)).is_shared_out:
+                self.pieces[seen.builder.file].shared_out.append(seen.node)
         self.pieces[encoded.manifest.root].notes = Notes.of(encoded.context, encoded.manifest)
 
     def inventory(self) -> Inventory:
@@ -215,9 +215,10 @@ def _lent_arrays(encoded: TreeEncoder) -> Iterator[Array]:
         return
     from recordable.codecs.torch.weights import bytes_of_parameter
 
-    for obj, builder, node in encoded.seen.values():
+    for seen in encoded.seen.values():
+        node, builder = seen.node, seen.builder
         is_member = isinstance(node, dict) and declaration(node.get("$", "dict")).kind is Kind.MEMBER
-        if is_member and (data := bytes_of_parameter(obj)):
+        if is_member and (data := bytes_of_parameter(seen.obj)):
             yield Array(node, builder, node.get("name", ""), node.get("shape", ()), 1, data, is_frozen=False)
 
 

@@ -16,7 +16,6 @@ from recordable.distributed.union.whole import Union
 from recordable.engine.builder import Array, RecordBuilder
 from recordable.engine.context import SaveContext
 from recordable.engine.encoder import TreeEncoder
-from recordable.engine.memory import uncollected
 from recordable.engine.pack import lay_out, pack
 from recordable.errors import MismatchError
 from recordable.format import layout
@@ -28,14 +27,13 @@ from recordable.logs import warn
 def partition(encoded: TreeEncoder, collective: Collective) -> tuple[WritePlan, list[str]]:
     """Return this rank's files, and the paths of all records. Only rank 0 has those, and the real manifest."""
     part = RankPlan(encoded, collective.rank)
-    with uncollected():
-        device = collective.on_rank0(part.sole_device)
-        inventories = collective.gather(collective.on_all(part.take_inventory, device))
-        wanted = collective.scatter(part.ask_for_pieces, inventories)
-        pieces = collective.gather(part.tree.portable(wanted))
-        share = collective.scatter(part.share_out, pieces)
-        placements = collective.gather(collective.on_all(part.lay_out, share))
-        collective.on_rank0(part.describe, placements)
+    device = collective.on_rank0(part.sole_device)
+    inventories = collective.gather(collective.on_all(part.take_inventory, device))
+    wanted = collective.scatter(part.ask_for_pieces, inventories)
+    pieces = collective.gather(part.tree.portable(wanted))
+    share = collective.scatter(part.share_out, pieces)
+    placements = collective.gather(collective.on_all(part.lay_out, share))
+    collective.on_rank0(part.describe, placements)
     if part.differing:
         rank = next(iter(part.differing.values()))
         names = [name for name, stored in part.differing.items() if stored == rank]

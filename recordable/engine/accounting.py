@@ -13,14 +13,14 @@ from __future__ import annotations
 import functools
 import inspect
 from collections import deque
-from collections.abc import Callable, Container, Hashable, Mapping, Set
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 from recordable.engine.codec import ABSENT, ArrayCodec
 from recordable.engine.decoder import TreeDecoder
-from recordable.engine.live import are_equal, entries_of, is_state, reachable
+from recordable.engine.holdings import holders_of
+from recordable.engine.live import are_equal, entries_of, is_state
 from recordable.engine.match import TreeMatcher
-from recordable.engine.memory import uncollected
 from recordable.engine.plan import Replace
 from recordable.engine.registry import codec_for, reader_of
 from recordable.engine.unpack import Wanted, unpack
@@ -59,6 +59,8 @@ class Consumption(NamedTuple):
     """The places that get a new value. Numbers and strings have no identity, and are known only by these."""
     handed: set[int]
     """The ids of the live objects that load their own state."""
+    refilled: set[tuple[int, int]]
+    """The ids of the nodes whose items all go into a live container, each with the id of that."""
 
 
 class _Visit(NamedTuple):
@@ -80,8 +82,7 @@ class _Visit(NamedTuple):
 
 def unaccounted(matcher: TreeMatcher, consumption: Consumption) -> list[TreePath]:
     """Return the paths that break the rule, and so have to be added to the report."""
-    with uncollected():
-        return _Audit(matcher, consumption).run()
+    return _Audit(matcher, consumption).run()
 
 
 def _goes_by_parts(node: Node) -> bool:
@@ -108,20 +109,38 @@ def _has_attribute(owner: object, name: str, loaded: object) -> bool:
     return are_equal(getattr(owner, name), loaded)
 
 
+def _unmatched_state(matcher: TreeMatcher, matches: Iterable[tuple[int, int]]) -> Callable[[object], bool]:
+    """Return a test of whether a live value holds state that no node stands for."""
+
+    @functools.cache
+    def matched() -> set[int]:
+        built = (*matcher.bound.built.values(), *matcher.stored.built.values())
+        return {live for _, live in matches} | set(map(id, built)) | matcher.plan.excused.keys()
+
+    return holders_of(lambda each: is_state(each) and id(each) not in matched())
+
+
 class _Audit:
     def __init__(self, matcher: TreeMatcher, consumption: Consumption) -> None:
         plan = matcher.plan
         self._matcher, self._plan, self._selects = matcher, plan, matcher.scope.selection.includes
-        self._consumed, self._copied, self._views, self._replaced, self._handed = consumption
+        self._consumed, self._copied, self._views, self._replaced, self._handed, self._refilled = consumption
         self._reported = {*plan.missing, *plan.unexpected, *plan.different}
         self._above_reported = {path[:depth] for path in self._reported for depth in range(len(path))}
         self._matches = {key: m for key, m in plan.matches.items() if not isinstance(m.value, Replace)}
-        self._matched_at = {(id(each.node), each.path) for each in self._matches.values()}
-        self._matched_nodes = {node for node, _ in self._matches}
         self._visited: dict[tuple[int, int, bool], object] = {}
         self._judged: set[int] = set()
         self._found: dict[TreePath, None] = {}
         self._stack: list[_Visit] = []
+        self._has_unmatched_state = _unmatched_state(matcher, self._matches)
+
+    @functools.cached_property
+    def _matched_at(self) -> set[tuple[int, TreePath]]:
+        return {(node, match.path) for (node, _), match in self._matches.items()}
+
+    @functools.cached_property
+    def _matched_nodes(self) -> set[int]:
+        return {node for node, _ in self._matches}
 
     def run(self) -> list[TreePath]:
         # The roots lead to nearly every match, but not to one that is mentioned only in bookkeeping.
@@ -247,6 +266,8 @@ class _Audit:
         for name, role, part in _fields_of(visit.node):
             if only is not None and name not in only:
                 continue
+            if role is Role.ENTRIES and (id(visit.node), id(live)) in self._refilled:
+                continue
             is_quiet = name in _AUXILIARY or (name == "state" and codec.is_bookkeeping(live, name))
             inner = visit._replace(arrays_only=True) if is_quiet else visit
             if inner.arrays_only and (is_plain(part) or id(follow(part)) in self._consumed):
@@ -354,14 +375,6 @@ class _Audit:
             return False
         items = (id(follow(each)) for _, each in entries(restated))
         return id(follow(restated)) in self._consumed or self._consumed.issuperset(items)
-
-    def _has_unmatched_state(self, live: object) -> bool:
-        return any(is_state(each) and id(each) not in self._matched_objects for each in reachable(live))
-
-    @functools.cached_property
-    def _matched_objects(self) -> set[int]:
-        built = (*self._matcher.bound.built.values(), *self._matcher.stored.built.values())
-        return {live for _, live in self._matches} | set(map(id, built)) | self._plan.excused.keys()
 
     def _given(self, node: Tagged) -> Any:
         """Return the value that an operation got for the node, which spares reading it again."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import posixpath
-from collections.abc import Callable, Hashable, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +13,8 @@ from recordable.checkpoint.plan import File, Part
 from recordable.format import layout, strict_json
 from recordable.format.arrays import Box, reach
 from recordable.format.manifest import FORMAT
-from recordable.format.tags import Kind, declaration
+from recordable.format.packing import LONG_TEXT, PACKED, Packer
+from recordable.format.tags import declaration
 from recordable.paths import TreePath
 
 Fields: TypeAlias = dict[str, Any]
@@ -33,6 +34,15 @@ def is_json(value: Any) -> bool:
     return math.isfinite(value) if kind is float else value is None or kind is bool
 
 
+def are_json(values: Collection[Any], kinds: Set[type]) -> bool:
+    """`is_json` for many values of these types. It may deny what that would grant, such as a huge sum of floats."""
+    if kinds == {float}:
+        return math.isfinite(sum(values))
+    if kinds == {int}:
+        return bool(min(values) >= -_LARGEST_INT and max(values) < _LARGEST_INT)
+    return kinds == {str} and all(map(str.isascii, values))
+
+
 def is_mapping(node: Any) -> bool:
     return isinstance(node, dict) and (node.get("$", "dict") == "dict" or node.get("base") == "dict")
 
@@ -50,8 +60,9 @@ def places_in(node: Any) -> list[Any]:
     if "$" not in node:
         return list(node)
     declared = declaration(node["$"])
-    has_own_fields = declared.kind is Kind.OPAQUE  # An integration's codec may add some.
-    return [n for n in node if n in declared.content or (has_own_fields and n not in ("$", *declared.fields))]
+    return [
+        n for n in node if n in declared.content or (declared.is_open and n not in ("$", *declared.fields))
+    ]
 
 
 def nodes_in(root: Any) -> Iterator[Any]:
@@ -97,6 +108,8 @@ class RecordBuilder:
     tensor_files: dict[str, int] = field(default_factory=dict)
     is_entered: bool = False
     """Whether another record mentions a node inside this one."""
+    has_bulk: bool = False
+    """Whether it may hold something to pack. Looking for that would slow down a record of many small objects."""
     _ids: dict[int, int] = field(default_factory=dict)
     _shared: list[Any] = field(default_factory=list)
     _relative: dict[str, str] = field(default_factory=dict)
@@ -109,6 +122,12 @@ class RecordBuilder:
         if path not in self._relative:
             self._relative[path] = posixpath.relpath(f"/{path}", f"/{posixpath.dirname(self.file)}")
         return self._relative[path]
+
+    def takes(self, value: Any) -> bool:
+        """`is_json` for a value that goes into this record."""
+        if type(value) is str and len(value) >= LONG_TEXT:
+            self.has_bulk = True
+        return is_json(value)
 
     def resolve(self, relative: str) -> str:
         return layout.resolve(self.file, relative)
@@ -148,7 +167,7 @@ class RecordBuilder:
             reference["id"] = owner._ids[id(node)]
         return reference
 
-    def description(self) -> list[File]:
+    def description(self, names: FolderNames) -> list[File]:
         for node in self._shared:
             if isinstance(node, dict):
                 node["$id"] = self._ids[id(node)]
@@ -164,8 +183,20 @@ class RecordBuilder:
         contents = {self.path_of(file): root.pop(name) for name, file in fields.items()}
         if fields:
             document["fields"] = fields
-        contents[self.file] = document | {"value": root}
-        return [File.of(path, strict_json.dumps(content, path)) for path, content in contents.items()]
+        document["value"] = root
+        # The folder of an object that saved itself is that object's alone.
+        bulk = (
+            self._pack(document, names) if self.has_bulk and self.file == self.path_of(layout.RECORD) else []
+        )
+        contents[self.file] = document
+        return [*bulk, *(File.of(path, strict_json.dumps(each, path)) for path, each in contents.items())]
+
+    def _pack(self, document: dict[str, object], names: FolderNames) -> list[File]:
+        packer = Packer(self.relative(path := names.fresh(self.folder, "record.bin")))
+        packer.pack(document, self.file)
+        if packer.is_used:
+            document["codecs"] = self.codecs | {PACKED: declaration(PACKED).version}
+        return [File(path, packer.parts, packer.size)] if packer.parts else []
 
     def _with_tagged_lists(self, node: Any) -> Any:
         """A JSON array has no room for an id, so a shared list needs a tagged node around it."""
@@ -173,8 +204,18 @@ class RecordBuilder:
             return {key: self._with_tagged_lists(value) for key, value in node.items()}
         if not isinstance(node, list):
             return node
-        items = [self._with_tagged_lists(item) for item in node]
+        is_flat = {dict, list}.isdisjoint(map(type, node))
+        items = node if is_flat else [self._with_tagged_lists(item) for item in node]
         return {"$": "list", "$id": self._ids[id(node)], "items": items} if id(node) in self._ids else items
+
+
+@dataclass(slots=True)
+class Seen:
+    """An object that has been encoded, and where."""
+
+    obj: object  # Held, so that no other object gets its id.
+    builder: RecordBuilder
+    node: Any
 
 
 class Shard(NamedTuple):

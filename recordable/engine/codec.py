@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from recordable.checkpoint.handle import Checkpoint
 from recordable.checkpoint.plan import Part
@@ -23,6 +23,11 @@ from recordable.paths import TreePath
 from recordable.selection import Selection
 from recordable.settings import Device
 from recordable.trust.importer import Importer
+
+if TYPE_CHECKING:
+    from recordable.engine.holdings import Holdings
+
+T = TypeVar("T")
 
 MISSING, UNEXPECTED = "missing from the checkpoint", "stored, but not in the target"
 TIED_BUT_DIFFERENT = "tied to another tensor or array in the target, but stored with other values"
@@ -71,6 +76,7 @@ class Encoder(Protocol):
     def delegate(self, codec: Codec, value: object, node: Fields) -> None: ...
     def retag(self, node: Fields, tag: str) -> Fields: ...
     def name(self, obj: Any, name: str | None = None) -> str: ...
+    def per_class(self, compute: Callable[[Any], T], cls: type) -> T: ...
     def gap(self, reason: str, *keys: Hashable) -> Fields: ...
     def shell(self, value: object, failure: Unstorable) -> Fields: ...
     def add_array(self, node: Fields, shape: Sequence[int], itemsize: int, data: Part) -> Array: ...
@@ -108,6 +114,7 @@ class Decoder(Protocol):
     def importer(self) -> Importer: ...
     def load(self, nodes: Sequence[Node]) -> list[Any]: ...
     def decode(self, node: Node) -> Any: ...
+    def decode_items(self, items: Sequence[Node]) -> list[Any]: ...
     def decode_fields(self, fields: Mapping[str, Node]) -> dict[str, Any]: ...
     def decode_pairs(self, node: Node) -> list[tuple[Any, Any]]: ...
     def remember(self, node: Node, obj: Any) -> Any: ...
@@ -143,6 +150,7 @@ class Matcher(Protocol):
     weights_by_name: dict[int, dict[str, Node]]
     adopted: dict[Hashable, Any]
     resizable: set[int]
+    holds: Holdings
 
     @property
     def placement(self) -> Placer: ...
@@ -156,6 +164,7 @@ class Matcher(Protocol):
         self, match: Callable[..., object], *arguments: Any, obeys_selectors: bool = False
     ) -> None: ...
     def selects(self, path: TreePath) -> bool: ...
+    def selects_all_below(self, path: TreePath) -> bool: ...
     def leave_alone(self, live: object) -> None: ...
     def is_paired(self, live_or_node: object) -> bool: ...
     def is_spoken_for(self, live: object) -> bool: ...
@@ -309,11 +318,22 @@ class SharedMemory:
 class Elements(NamedTuple):
     """Equal for two live arrays over the same memory."""
 
-    device: object
     address: int
-    dtype: object
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    layout: tuple[object, object, tuple[int, ...], tuple[int, ...]]
+    """The device, dtype, shape and strides. Many arrays have the same, and share this tuple."""
+
+    @classmethod
+    def at(cls, address: int, *layout: Hashable) -> Elements:
+        return cls(address, _shared(layout))
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.layout[-1]
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(value: Hashable) -> Any:
+    return value
 
 
 class Upload(NamedTuple):

@@ -107,6 +107,12 @@ class LoadContext:
         saved = f"this was saved, at commit {commit[:12]}" if commit else "this was saved"
         return f"The code of {listed(changed)} has changed since {saved}, so results may differ."
 
+    def release(self) -> None:
+        """At the end of a call, after which no node can be used."""
+        if self.outer is None:
+            self.placement = None
+            self.checkpoint.records.release()
+
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned:
             self.warned.add(topic)

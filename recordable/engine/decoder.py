@@ -9,12 +9,12 @@ from recordable.checkpoint.parallel import on_a_new_stack
 from recordable.engine.codec import ArrayCodec, Codec
 from recordable.engine.context import LoadContext
 from recordable.engine.live import descend
-from recordable.engine.memory import uncollected
 from recordable.engine.registry import reader_of
 from recordable.engine.unpack import Wanted, unpack
 from recordable.engine.upgrades import Upgrade, upgrades_for
 from recordable.errors import RebuildError, is_unexpected, needs_pickle
-from recordable.format.records import COMPOUND, Link, Node, Tagged, entries, follow, is_plain
+from recordable.format.packing import MANY_ITEMS
+from recordable.format.records import COMPOUND, PLAIN, Link, Node, Tagged, are_plain, entries, follow
 from recordable.format.scan import Requirements, scan
 from recordable.paths import Selector, TreePath, show
 from recordable.settings import Device
@@ -33,13 +33,13 @@ class TreeDecoder:
         """The identity table, by the id of each node."""
         self._codecs: dict[str, Codec] = {}
         self._upgrades: dict[int, Upgrade] = {}
-        self._arrays: dict[int, Any] = {}
+        self._arrays: dict[Tagged, Any] = {}
         self._cache: dict[int, Any] = {}
         self._kept: list[Node] = []  # Nodes that no record holds must outlive the use of their ids.
         self._depth, self._deepest = 0, 16 * _LEVELS_PER_STACK
 
     def load(self, nodes: Sequence[Node]) -> list[Any]:
-        if all(map(is_plain, nodes)):
+        if are_plain(nodes):
             return list(nodes)
         self.prepare(nodes)
         return [self.decode(node) for node in nodes]
@@ -47,9 +47,8 @@ class TreeDecoder:
     def prepare(self, nodes: Sequence[Node]) -> Requirements:
         """Check all that decoding the nodes will take, and read their arrays."""
         self._kept += nodes
-        with uncollected():
-            self._check(needs := self._scan(nodes))
-            self._read(needs.arrays)
+        self._check(needs := self._scan(nodes))
+        self._read(needs.arrays)
         self._deepest += 4 * len(needs.nodes)
         return needs
 
@@ -68,7 +67,7 @@ class TreeDecoder:
 
     def _read(self, nodes: Sequence[Tagged]) -> None:
         wanted = [
-            Wanted(id(node), array, codec, codec.device(node, self))
+            Wanted(node, array, codec, codec.device(node, self))
             for node in nodes
             if (array := node.array) and isinstance(codec := self._codecs[node.tag], ArrayCodec)
         ]
@@ -125,21 +124,28 @@ class TreeDecoder:
         finally:
             self._depth -= 1
 
-    def _build(self, node: list[Node] | dict[str, Node] | Tagged) -> Any:
-        if isinstance(node, Tagged):
-            if type(node) is Link:
-                return self.decode(follow(node))
+    def _build(self, node: Any) -> Any:
+        if type(node) is Tagged:
             return self._run_codec(node)
+        if type(node) is Link:
+            return self.decode(follow(node))
         if isinstance(node, list):
             items = self.built[id(node)] = []
-            items += [self.decode(item) for item in node]
+            items += self.decode_items(node)
             return items
         fields: dict[str, Any] = self.remember(node, {})
         fields.update(self.decode_fields(node))
         return fields
 
+    def decode_items(self, items: Sequence[Node]) -> list[Any]:
+        if len(items) >= MANY_ITEMS and are_plain(items):
+            return list(items)
+        return [node if type(node) in PLAIN else self.decode(node) for node in items]
+
     def decode_fields(self, fields: Mapping[str, Node]) -> dict[str, Any]:
-        return {name: self.decode(node) for name, node in fields.items()}
+        if are_plain(fields.values()):
+            return dict(fields)
+        return {name: node if type(node) in PLAIN else self.decode(node) for name, node in fields.items()}
 
     def decode_pairs(self, node: Node) -> list[tuple[Any, Any]]:
         """Return the entries of what `Encoder.encode_dict` made."""
@@ -158,13 +164,13 @@ class TreeDecoder:
 
     def array(self, node: Tagged) -> Any:
         """Return the node's elements, which were read before anything was built."""
-        return self._arrays[id(node)]
+        return self._arrays[node]
 
     def _run_codec(self, node: Tagged) -> Any:
         if (is_tied := "tie" in node) and (tied := self._tied(node)) is not _MISSING:
             return self.remember(node, tied)
         try:
-            upgrade = self._upgrades.get(id(node))
+            upgrade = self._upgrades and self._upgrades.get(id(node))
             obj = upgrade.build() if upgrade else self._codecs[node.tag].decode(node, self)
         except Exception as error:
             if isinstance(error, RecursionError) or not is_unexpected(error):

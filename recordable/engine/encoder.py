@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from recordable.checkpoint import folders
 from recordable.checkpoint.plan import File, Part
@@ -18,24 +19,33 @@ from recordable.engine.builder import (
     FolderNames,
     Mark,
     RecordBuilder,
+    Seen,
+    are_json,
     is_json,
     is_mapping,
     replace_node,
 )
+from recordable.engine.chains import DEEP, Chains, too_deep
 from recordable.engine.codec import Codec, Folder, Unstorable
 from recordable.engine.context import SaveContext
-from recordable.engine.memory import uncollected
+from recordable.engine.live import PLAIN
 from recordable.engine.registry import codec_by_type, codec_for, codec_named
 from recordable.errors import UnsupportedError, is_unexpected
 from recordable.format import layout, strict_json
 from recordable.format.manifest import Manifest, StepInfo
+from recordable.format.packing import LONG_TEXT, MANY_ITEMS
 from recordable.format.strict_json import MAX_DEPTH, is_plain_key
 from recordable.format.tags import Kind, declaration
 from recordable.names import MAIN, full_classname, script_name
 from recordable.paths import TreePath, show
 
+T = TypeVar("T")
+
 _MOST_OPTIONAL_RECORDS = 1000
 _MOST_TOP_RECORDS = 100
+_STEPS = (str, int, float, tuple, type(None))
+_LARGEST_REPEATED = 1024
+"""In bytes. A larger value is stored once even if its identity means nothing."""
 _TIES_PER_RANK = 10**9
 """The files of several ranks' `save` methods may end up in one checkpoint, where a number has one meaning."""
 
@@ -97,12 +107,6 @@ def _stored_settings(content: Content, context: SaveContext) -> dict[str, str]:
     )
 
 
-class Seen(NamedTuple):
-    obj: object  # Held, so that no other object gets its id.
-    builder: RecordBuilder
-    node: Any
-
-
 class _Gaps(NamedTuple):
     """What may be left out at some point of the walk."""
 
@@ -113,7 +117,7 @@ class _Gaps(NamedTuple):
 
     def narrowed(self, anything: bool | None, code: bool) -> _Gaps:
         if anything is None:
-            return self._replace(code=self.code or (code and not self.is_caught))
+            return _Gaps(self.anything, self.code or (code and not self.is_caught), self.is_caught)
         is_caught = self.is_caught or anything
         return _Gaps(anything, code and not is_caught, is_caught)
 
@@ -144,11 +148,14 @@ class TreeEncoder:
         self._waiting: list[_Waiting] = []
         self._at_the_end: list[tuple[Callable[..., None], object, Fields, RecordBuilder, TreePath]] = []
         self.folders = FolderNames()
-        self._depth = 0
+        self._open: list[object] = []
+        """The objects that are being encoded, the innermost last."""
+        self._chains = Chains()
+        self._cache: dict[tuple[Callable[..., Any], int], tuple[Any, type]] = {}
         self._unbuilt: set[int] = set()
 
     def add_root(self, obj: object, *, folder: str = "", codec: Codec | None = None) -> RecordBuilder:
-        obj = codec_for(type(obj)).unwrap(obj)
+        self._chains.roots.append(obj := codec_for(type(obj)).unwrap(obj))
         return self._reserve(obj, codec or codec_for(type(obj)), folder and self.folders.fresh("", folder))
 
     def walk(self) -> None:
@@ -158,11 +165,11 @@ class TreeEncoder:
         while self._waiting:
             batch, self._waiting = self._waiting, []
             for waiting in sorted(batch, key=lambda each: not each.codec.goes_first):
-                with uncollected(waiting.codec.declared.kind is not Kind.CUSTOM_SAVE):
-                    self._encode_record(waiting)
+                self._encode_record(waiting)
         for finish, obj, node, builder, path in self._at_the_end:
             self._builder, self.path = builder, list(path)
             finish(obj, node, self)
+        self._chains.resolve(self.seen)
         self._mark_ties()
 
     def records(self) -> list[str]:
@@ -174,7 +181,7 @@ class TreeEncoder:
 
     def encode(self, value: object, key: Hashable) -> Any:
         """The node for the value that lies under `key`."""
-        if is_json(value):
+        if type(value) in PLAIN and self._builder.takes(value):
             return value
         self.path.append(key)
         try:
@@ -184,7 +191,7 @@ class TreeEncoder:
 
     def encode_here(self, value: object) -> Any:
         """The node for a value that adds no step to the path."""
-        return value if is_json(value) else self._encode_object(value)
+        return value if self._builder.takes(value) else self._encode_object(value)
 
     def _encode_object(self, value: object) -> Any:
         if seen := self.seen.get(id(value)):
@@ -200,45 +207,67 @@ class TreeEncoder:
             if folder is Folder.AS_TOP_ENTRY:  # In its turn, so that later entries refer to it.
                 self._encode_inner_record(self._waiting.pop())
             return {"$": "record", "record": self._builder.relative(builder.file)}
-        return self._fill(value, codec, _blank(value, codec))
+        is_deep = len(self._open) >= DEEP and codec.has_identity
+        if is_deep and (
+            ahead := self._chains.refer_ahead(value, self._open[-1], self._builder, (*self.path,))
+        ):
+            return ahead
+        return self._fill(value, codec, _blank(codec))
 
     # These two use no comprehension, whose frames would bring the deepest tree to Python's own limit.
 
     def encode_items(self, items: Iterable[object]) -> list[Any]:
+        if len(items := list(items)) >= MANY_ITEMS and self._takes_all(items):
+            return items
         nodes = []
         for index, item in enumerate(items):
             nodes.append(self.encode(item, index))
         return nodes
 
     def encode_fields(self, fields: Mapping[str, object]) -> dict[str, Any]:
+        if len(fields) >= MANY_ITEMS and self._takes_all(fields.values()):
+            return dict(fields)
         nodes = {}
         for name, value in fields.items():
             nodes[name] = self.encode(value, name)
         return nodes
 
+    def _takes_all(self, values: Collection[object]) -> bool:
+        kinds = set(map(type, values))
+        self._builder.has_bulk |= not kinds.isdisjoint((int, float, str))
+        return are_json(values, kinds)
+
     def encode_dict(self, items: Mapping[Any, object]) -> Fields:
         """A JSON object where the keys allow it. The mapping's own identity is not recorded."""
         if all(map(is_plain_key, items)):
+            self._builder.has_bulk |= max(map(len, items), default=0) >= LONG_TEXT
             return self.encode_fields(items)
         pairs = []
         for index, (key, value) in enumerate(items.items()):
-            step = key if isinstance(key, str | int | float | tuple | None) else index
-            with self.scope(allows_gaps=False):
-                key_node = self.encode(key, step)
+            step, key_node = key if isinstance(key, _STEPS) else index, key
+            if not self._builder.takes(key):
+                with self.scope(allows_gaps=False):
+                    key_node = self.encode(key, step)
             pairs.append([key_node, self.encode(value, step)])
         return {"$": "dict", "pairs": pairs}
 
     def name(self, obj: Any, name: str | None = None) -> str:
         """Note that loading will import a class, or a function of the given name."""
-        name = name or full_classname(obj)
+        name = name or self.per_class(full_classname, obj)
         # A resume keeps a module's attributes, and leaves a user's `load` to trust its own package.
         if self.context.classes.setdefault(name, obj) is not obj:
             self.context.namesakes[id(obj)] = name, obj
         if not (self.submodules or self._is_nested):
             self.context.restored_classes[name] = None
-        if getattr(obj, "__module__", None) in MAIN:
+        if self._builder.script is None and getattr(obj, "__module__", None) in MAIN:
             self._builder.script = script_name()
         return name
+
+    def per_class(self, compute: Callable[[Any], T], cls: type) -> T:
+        """Return `compute(cls)`, which is called once in a save. The class may have changed by the next."""
+        if (known := self._cache.get(key := (compute, id(cls)))) is None:
+            known = self._cache[key] = compute(cls), cls
+        return known[0]
 
     @property
     def takes_shards(self) -> bool:
@@ -380,7 +409,7 @@ class TreeEncoder:
     def _mark(self) -> Mark:
         context = self.context
         tables = (self.seen, self.arrays, context.gaps, context.classes, context.restored_classes)
-        queues = (self.builders, self._waiting, self._at_the_end, self._builder.files)
+        queues = (self.builders, self._waiting, self._at_the_end, self._chains.mentions, self._builder.files)
         return Mark(*tables, *queues, context.pickled, context.cautions, context.namesakes, context.external)
 
     def _fall_back(self, value: object, node: Fields, failure: Unstorable) -> Fields:
@@ -412,7 +441,9 @@ class TreeEncoder:
         if folder is Folder.ALWAYS:
             return True
         if folder is Folder.AS_TOP_ENTRY:
-            is_top = self._depth == 1 and self._builder is self.builders[0] and is_mapping(self._builder.root)
+            is_top = (
+                len(self._open) == 1 and self._builder is self.builders[0] and is_mapping(self._builder.root)
+            )
             if not is_top or self._builder.field_files or len(self.builders) >= _MOST_TOP_RECORDS:
                 return False
         return self._splits_records and len(self.builders) < _MOST_OPTIONAL_RECORDS
@@ -422,7 +453,7 @@ class TreeEncoder:
         folder = f"{parent}/{name}" if parent else name
         saves_itself = codec.declared.kind is Kind.CUSTOM_SAVE
         file = folder + layout.RECORD_SUFFIX if saves_itself else f"{folder}/{layout.RECORD}"
-        builder = RecordBuilder(folder, file, tuple(self.path), _blank(obj, codec))
+        builder = RecordBuilder(folder, file, tuple(self.path), _blank(codec))
         if codec.has_identity and not is_json(obj):
             self.seen[id(obj)] = Seen(obj, builder, builder.root)
         self.builders.append(builder)
@@ -462,18 +493,14 @@ class TreeEncoder:
         return node
 
     def _run_codec(self, value: object, codec: Codec, node: Any) -> None:
-        if self._depth >= MAX_DEPTH:
-            raise UnsupportedError(
-                f"{show(self.path)} nests over {MAX_DEPTH} levels deep.",
-                path=show(self.path),
-                remedy="Flatten it.",
-            )
-        if codec.has_identity:
+        if len(self._open) >= MAX_DEPTH:
+            raise too_deep(self.path)
+        if codec.has_identity or sys.getsizeof(value) > _LARGEST_REPEATED:
             self.seen[id(value)] = Seen(value, self._builder, node)
         if codec.tag not in self._builder.codecs:
             self._builder.codecs[codec.tag] = codec.declared.version
             self.context.packages.update(codec.tag.split(".")[:-1][:1])
-        self._depth += 1
+        self._open.append(value)
         try:
             codec.encode(value, node, self)
         except Unstorable as failure:
@@ -485,7 +512,7 @@ class TreeEncoder:
             place, kind = show(self.path), type(value).__name__
             raise UnsupportedError(f"Cannot store the {kind} at {place}: {error!r}", path=place) from error
         finally:
-            self._depth -= 1
+            self._open.pop()
 
     def _mark_ties(self) -> None:
         versions = Counter(id(obj) for _, obj in self.context.ties.values())
@@ -494,5 +521,5 @@ class TreeEncoder:
                 seen.node["tie"] = number
 
 
-def _blank(value: object, codec: Codec) -> Any:
+def _blank(codec: Codec) -> Any:
     return [] if codec.tag == "list" else {"$": codec.tag}

@@ -29,6 +29,10 @@ class SharedExclusions:
         if id(live) in self._homes and (homes := [each for each in self._homes[id(live)] if each != path]):
             self._other_places[path] = homes
 
+    @property
+    def are_in_use(self) -> bool:
+        return bool(self._other_places)
+
     def covers(self, path: TreePath) -> bool:
         """Whether what is at the path is excluded under another one."""
         return bool(self._other_places) and any(

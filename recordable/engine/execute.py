@@ -22,6 +22,7 @@ from recordable.engine.plan import (
     Keep,
     LoadState,
     Pending,
+    Refill,
     Replace,
     RestorePlan,
     TakeOver,
@@ -80,6 +81,7 @@ def check(matcher: TreeMatcher, *, checks_the_rest: bool) -> CheckedPlan:
         views={view: each for each in built.arrays if (view := view_of(each))},
         replaced={each.path: follow(each.node) for each in values if isinstance(each, Replace)},
         handed={id(each.live) for each in updates if isinstance(each, LoadState)},
+        refilled={(id(each.node), id(each.live)) for each in updates if isinstance(each, Refill)},
     )
     replacements = [
         Replacement(each.path, each.old, _resolve(each, matcher, assembled))

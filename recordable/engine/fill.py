@@ -2,43 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from recordable.engine.codec import Upload
 from recordable.engine.match import TreeMatcher
-from recordable.engine.memory import uncollected
 from recordable.engine.plan import CopyInto
 from recordable.engine.registry import codec_for, codec_named
-from recordable.engine.unpack import Uploads, Wanted, unpack
+from recordable.engine.unpack import MOST_REQUESTS, Uploads, Wanted, unpack
 
 
-def fill(copies: Iterable[CopyInto], matcher: TreeMatcher) -> None:
+def fill(copies: Sequence[CopyInto], matcher: TreeMatcher) -> None:
     """Fill tensors and arrays: straight into their memory where that is possible, else through a bounded buffer."""
+    for start in range(0, len(copies), MOST_REQUESTS):
+        _fill(copies[start : start + MOST_REQUESTS], matcher)
+
+
+def _fill(copies: Sequence[CopyInto], matcher: TreeMatcher) -> None:
     checkpoint, staged, built = matcher.context.checkpoint, [], []
     opened: list[tuple[int, memoryview, Wanted]] = []
     uploads = Uploads()
-    with uncollected():
-        for copy in copies:
-            codec: Any = codec_for(type(copy.live))
-            if (stored := copy.node.array) is None:
-                built.append((copy, codec))
-                continue
-            wanted = Wanted((copy, codec), stored, codec_named(copy.node.tag), box=copy.box)  # type: ignore[arg-type]
-            if memory := codec.open_memory(copy.live, stored):
-                opened.append((memory[0], memory[1], wanted))
-            elif (target := codec.upload_target(copy.live)) is not None:
-                uploads.add(codec, Upload(stored, target, copy.box))
-            else:
-                staged.append(wanted)
-        requests, end = [], 0
-        for address, memory, wanted in sorted(opened, key=lambda each: each[0]):
-            # Of live arrays that overlap only one is read in place, or each would spoil the other's checksum.
-            if address < end:
-                staged.append(wanted)
-            else:
-                requests.append((wanted.stored, memory, wanted.box))
-                end = address + len(memory)
+    for copy in copies:
+        codec: Any = codec_for(type(copy.live))
+        if (stored := copy.node.array) is None:
+            built.append((copy, codec))
+            continue
+        wanted = Wanted((copy, codec), stored, codec_named(copy.node.tag), box=copy.box)  # type: ignore[arg-type]
+        if memory := codec.open_memory(copy.live, stored):
+            opened.append((memory[0], memory[1], wanted))
+        elif (target := codec.upload_target(copy.live)) is not None:
+            uploads.add(codec, Upload(stored, target, copy.box))
+        else:
+            staged.append(wanted)
+    requests, end = [], 0
+    for address, memory, wanted in sorted(opened, key=lambda each: each[0]):
+        # Of live arrays that overlap only one is read in place, or each would spoil the other's checksum.
+        if address < end:
+            staged.append(wanted)
+        else:
+            requests.append((wanted.stored, memory, wanted.box))
+            end = address + len(memory)
     checkpoint.read(requests)
     uploads.run(checkpoint)
     for (copy, codec), array in unpack(staged, checkpoint, transient=True) if staged else ():

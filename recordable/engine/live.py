@@ -11,10 +11,10 @@ from typing import Any
 
 from recordable.engine.codec import ArrayCodec, has_state_dict
 from recordable.engine.registry import codec_for
+from recordable.format.records import PLAIN as PLAIN
+from recordable.format.records import are_plain
 from recordable.format.tags import Kind
 from recordable.paths import Selector, split
-
-PLAIN = frozenset((str, int, float, bool, type(None)))
 
 
 def children_of(value: Any) -> dict[Any, Any]:
@@ -60,25 +60,31 @@ def descend(value: Any, selector: Selector, depth: int = 0) -> Any:
     return value
 
 
-def reachable(value: object, *, enters_state: bool = False) -> Iterator[Any]:
-    """Yield the value and all that it holds, but for numbers and strings.
+def reachable(
+    value: object, *, enters_state: bool = False, seen: dict[int, object] | None = None
+) -> Iterator[Any]:
+    """Yield the value and all that it holds, but for numbers, strings, and what an earlier call has `seen`."""
+    stack, seen = [value], {} if seen is None else seen
+    while stack:
+        if type(value := stack.pop()) not in PLAIN and id(value) not in seen:
+            yield seen.setdefault(id(value), value)
+            stack += held_by(value, enters_state=enters_state)
+
+
+def held_by(value: Any, *, enters_state: bool = False) -> list[Any]:
+    """Return the keys, items and attributes of a value that are no numbers or strings.
 
     It looks into containers and plain objects. With `enters_state`, also into modules and what saves itself.
     """
-    stack = [value]
-    seen: dict[int, object] = {}
-    while stack:
-        if type(value := stack.pop()) in PLAIN or id(value) in seen:
-            continue
-        yield seen.setdefault(id(value), value)
-        codec = codec_for(type(value))
-        if has_state_dict(value) or codec.declared.kind is Kind.CUSTOM_SAVE:
-            is_open = enters_state or (not has_state_dict(value) and isinstance(value, dict | list | tuple))
-        else:
-            is_open = isinstance(value, dict | list | tuple) or codec.tag in ("object", "collection")
-        if is_open or codec.entries(value) is not None:
-            below = children_of(value)
-            stack += [*below, *below.values()]
+    if type(value) in (list, tuple, deque, dict):
+        parts = [*value, *value.values()] if type(value) is dict else value
+        return [] if are_plain(parts) else [each for each in parts if type(each) not in PLAIN]
+    codec = codec_for(type(value))
+    if has_state_dict(value) or codec.declared.kind is Kind.CUSTOM_SAVE:
+        is_open = enters_state or (not has_state_dict(value) and isinstance(value, dict | list | tuple))
+    else:
+        is_open = isinstance(value, dict | list | tuple) or codec.tag in ("object", "collection")
+    return held_by(children_of(value)) if is_open or codec.entries(value) is not None else []
 
 
 def is_state(value: Any, *, counts_arrays: bool = True) -> bool:
@@ -97,18 +103,8 @@ def is_array(value: object) -> bool:
     return hasattr(type(value), "ndim") and hasattr(type(value), "dtype")
 
 
-def holds_state(value: object, *, counts_arrays: bool = True) -> bool:
-    """Whether dropping a live value would drop weights."""
-    return any(is_state(each, counts_arrays=counts_arrays) for each in reachable(value))
-
-
 def is_trained(value: Any) -> bool:
     return hasattr(type(value), "is_leaf") and value.is_leaf is True and value.requires_grad
-
-
-def holds_weights(value: object) -> bool:
-    """Whether it holds a module, an optimizer or a parameter, as opposed to tensors that are mere data."""
-    return any(is_state(each, counts_arrays=False) or is_trained(each) for each in reachable(value))
 
 
 def is_immutable(value: object) -> bool:

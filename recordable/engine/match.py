@@ -10,12 +10,13 @@ from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 from recordable.engine.attempts import Attempt, Operations, flattened
+from recordable.engine.chains import DEEP
 from recordable.engine.codec import Codec, Scope, has_state_dict
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
 from recordable.engine.exclusions import SharedExclusions
-from recordable.engine.live import PLAIN, holds_state, is_module, is_trained, reachable
-from recordable.engine.memory import uncollected
+from recordable.engine.holdings import Holdings
+from recordable.engine.live import PLAIN, is_module, is_trained, reachable
 from recordable.engine.placement import Placement
 from recordable.engine.plan import (
     AsStored,
@@ -45,7 +46,7 @@ from recordable.format.records import (
     stored_in,
     view_of,
 )
-from recordable.format.scan import Requirements, scan
+from recordable.format.scan import Requirements, leads_to_state, scan
 from recordable.format.tags import Kind
 from recordable.names import full_classname, importable_name
 from recordable.paths import TreePath
@@ -84,9 +85,14 @@ class TreeMatcher:
         """For each live part of an object that saved itself, the loaded part whose state it takes on."""
         self.resizable: set[int] = set()
         """The ids of live arrays and tensors that give way to stored ones of another shape."""
+        self.holds = Holdings()
+        """What the live objects hold."""
+        self._leads_to_state, self._built_by_then = leads_to_state(self.bound.built), 0
+        self._supplied_deeply: dict[bool, dict[int, object]] = {False: {}, True: {}}
         self._targets: list[object] = []
         self._supplied: set[type] = set()
-        self._first_nodes: dict[Hashable, Node] = {}
+        self._first_nodes: dict[int, Node] = {}
+        self._first_sources: dict[Hashable, Tagged] = {}
         self._first_targets: dict[Hashable, object] = {}
         self._paired: set[int] = set()
         self._left_out: list[object] = []
@@ -103,17 +109,17 @@ class TreeMatcher:
         self.placement = self.context.placement = Placement(
             targets[0][0], self.context, self.plan.operations, self.bound.built
         )
-        with uncollected():
-            # A survey may have replaced the selection since this matcher was made.
-            self._exclusions = SharedExclusions(self.scope.selection, targets[0][0])
-            for index, (live, node) in enumerate(targets):  # Selectors are for the first alone.
-                self._targets.append(live)
-                value = self.match(live, node, (), in_place=True, always=index > 0)
-                self.plan.roots.append(Match((), live, node, value))
-            while queue := next(filter(None, self._deferred.values()), None):
-                self._run(queue.popleft())
-            for attempt in reversed(self._attempts):
-                self._settle(attempt)
+        self._leads_to_state.doubt()  # What is another rank's has been cut from the nodes since.
+        # A survey may have replaced the selection since this matcher was made.
+        self._exclusions = SharedExclusions(self.scope.selection, targets[0][0])
+        for index, (live, node) in enumerate(targets):  # Selectors are for the first alone.
+            self._targets.append(live)
+            value = self.match(live, node, (), in_place=True, always=index > 0)
+            self.plan.roots.append(Match((), live, node, value))
+        while queue := next(filter(None, self._deferred.values()), None):
+            self._run(queue.popleft())
+        for attempt in reversed(self._attempts):
+            self._settle(attempt)
         self.plan.operations += flattened(self._operations)
         self.scope.selection.check_all_matched()
         return self.plan
@@ -158,6 +164,10 @@ class TreeMatcher:
             return Keep(live)
         if type(live) in PLAIN and type(node) in PLAIN and not in_place:  # Lists of numbers can be long.
             return Replace(node, path)
+        if len(path) > DEEP and has_tag(node, "ref") and not in_place:
+            pending = Pending(Keep(live))
+            self.defer(self._match_later, pending, live, follow(node), path, always, stage=Stage.CHAINS)
+            return pending
         node = follow(node)
         if has_kind(node, Kind.GAP):
             self.stand_in(live, node)
@@ -178,24 +188,28 @@ class TreeMatcher:
         finally:
             self.in_place = outer
 
+    def _match_later(self, pending: Pending, live: Any, node: Node, path: TreePath, always: bool) -> None:
+        pending.value = self.match(live, node, path, always=always)
+
     def _match_once(self, live: Any, node: Node, path: TreePath, codec: Codec) -> Value:
-        if (match := self.plan.matches.get((id(node), id(live)))) and match.value:  # Shared, or a cycle.
+        key = id(node), id(live)
+        if (match := self.plan.matches.get(key)) and match.value:  # Shared, or a cycle.
             return match.value
-        is_taken = self._first_nodes.setdefault(id(live), node) is not node
-        if is_taken and not (codec.checks_ties or isinstance(live, tuple)):
-            if holds_state(live, counts_arrays=False):
+        is_exempt = codec.checks_ties or isinstance(live, tuple)
+        if not is_exempt and self._first_nodes.setdefault(key[1], node) is not node:
+            if self.holds.stateful(live):
                 return self.mismatch(live, path, "one object in the target, but stored as two")
             return self.replace(live, node, path)
         if id(live) in self.resizable and has_field(node, "shape") and node["shape"] != list(live.shape):
             return self.replace(live, node, path)
         pending = Pending(Keep(live))
-        self._paired.add(id(live))
-        match = self._note(Match(path, live, node, pending))
+        self._paired.add(key[1])
+        match = self._note(key, Match(path, live, node, pending))
         pending.value = match.value = codec.match(live, node, path, self)
         return match.value
 
-    def _note(self, match: Match) -> Match:
-        self.plan.matches[key := (id(match.node), id(match.live))] = match
+    def _note(self, key: tuple[int, int], match: Match) -> Match:
+        self.plan.matches[key] = match
         if self._attempt:
             self._attempt.matches.append(key)
         return match
@@ -290,13 +304,14 @@ class TreeMatcher:
 
     def pair(self, live: object, node: Node, path: TreePath) -> None:
         """Note that the live object stays, and is what the node stands for from now on."""
-        if self._attempt and id(node) not in self.bound.built:
+        key = id(node), id(live)
+        if self._attempt and key[0] not in self.bound.built:
             self._attempt.paired.append(node)
-        self.bound.built.setdefault(id(node), live)
-        self._paired.update((id(live), id(node)))
+        self.bound.built.setdefault(key[0], live)
+        self._paired.update(key)
         self.placement.note(live, node, path)
-        if (id(node), id(live)) not in self.plan.matches:
-            self._note(Match(path, live, node))
+        if key not in self.plan.matches:
+            self._note(key, Match(path, live, node))
 
     def refer(self, live: object, node: Node, path: TreePath) -> None:
         """The same for an object that is someone else's to restore, unless the node is stored right here."""
@@ -338,8 +353,7 @@ class TreeMatcher:
 
     def first_source(self, key: Hashable, node: Tagged) -> Tagged:
         """Return the first node that was meant for the live memory that `key` names."""
-        first = self._first_nodes.setdefault((key,), node)
-        return first if isinstance(first, Tagged) else node
+        return self._first_sources.setdefault(key, node)
 
     def first_target(self, node: Tagged, live: object) -> Any:
         """Return the first live weight that the stored elements were meant for."""
@@ -349,7 +363,14 @@ class TreeMatcher:
         """Whether building the node would make a module, an optimizer or the like that the target lacks."""
         if is_plain(node) or has_tag(node, "ref"):  # What is stored elsewhere can be referred to again.
             return False
-        return self.needs(node).holds_state
+        if self._built_by_then != len(self.bound.built):
+            self._built_by_then = len(self.bound.built)
+            self._leads_to_state.doubt()
+        return self._leads_to_state(node)
+
+    def selects_all_below(self, path: TreePath) -> bool:
+        """Whether no selector needs to be asked about the parts of a value."""
+        return self.scope.selection.is_settled_at(path) and not self._exclusions.are_in_use
 
     def needs(self, node: Node) -> Requirements:
         """Return what building the node would take, besides what the target has."""
@@ -373,7 +394,8 @@ class TreeMatcher:
         """Let the classes and functions that the target holds be loaded without trust."""
         importer = self.context.importer
         enters_state = deeply and codec_for(type(live)).declared.kind is Kind.CUSTOM_SAVE
-        for each in reachable(live, enters_state=enters_state) if deeply else (live,):
+        seen = self._supplied_deeply[enters_state]
+        for each in reachable(live, enters_state=enters_state, seen=seen) if deeply else (live,):
             if type(each) not in self._supplied:
                 self._supplied.add(type(each))
                 importer.supply(full_classname(type(each)), type(each))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,14 +28,38 @@ def _bytes_type(size: int) -> Any:
     )
 
 
+class _Pause(threading.local):
+    is_ours = False
+
+
+_pause = _Pause()
+
+
 @contextmanager
-def uncollected(applies: bool = True) -> Iterator[None]:
+def uncollected() -> Iterator[None]:
     """Around making many small objects that all stay alive, where the cycle collector would double the time."""
-    pauses = applies and gc.isenabled()
+    pauses = gc.isenabled()
     try:
         if pauses:
+            _pause.is_ours = True
             gc.disable()
         yield
     finally:
         if pauses:
+            _pause.is_ours = False
             gc.enable()
+
+
+@contextmanager
+def collected() -> Iterator[None]:
+    """Inside `uncollected`, around a user's `save` or `load`, which may take long and leave much garbage."""
+    resumes = _pause.is_ours
+    try:
+        if resumes:
+            _pause.is_ours = False
+            gc.enable()
+        yield
+    finally:
+        if resumes:
+            _pause.is_ours = True
+            gc.disable()

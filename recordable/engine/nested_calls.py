@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from recordable.checkpoint.files import Files
 from recordable.engine.context import LoadContext, SaveContext
 from recordable.engine.global_rng import draws_undone, generators_preserved
+from recordable.engine.memory import collected
 from recordable.errors import mark_as_users
 
 T = TypeVar("T")
@@ -79,7 +80,7 @@ def written_method(cls: type, name: str) -> Method | None:
 
 
 def inherits_recordable(cls: type) -> bool:
-    return written_method(cls, "save") is not None
+    return hasattr(cls, "save") and written_method(cls, "save") is not None
 
 
 def call(receiver: Any, name: str, folder: Path) -> Any:
@@ -87,7 +88,7 @@ def call(receiver: Any, name: str, folder: Path) -> Any:
     given = arguments.get()
     given = given if given and given.are_for(receiver) else Arguments(receiver)
     method = written_method(receiver if isinstance(receiver, type) else type(receiver), name)
-    with holding(arguments, None), draws_undone() if name == "load" else generators_preserved():
+    with collected(), holding(arguments, None), draws_undone() if name == "load" else generators_preserved():
         try:
             if method is None:
                 return getattr(receiver, name)(folder)

@@ -13,7 +13,7 @@ from operator import attrgetter, itemgetter
 from recordable.checkpoint.plan import File, Part, PlacedTensor, Span, WritePlan
 from recordable.engine.builder import Array, RecordBuilder
 from recordable.engine.encoder import TreeEncoder
-from recordable.engine.memory import memory_at, uncollected
+from recordable.engine.memory import memory_at
 from recordable.format.arrays import is_modest, place
 from recordable.format.dtypes import BY_NAME
 from recordable.format.safetensors import from_stored, header_for
@@ -75,10 +75,9 @@ class _Tensors:
 
 def pack(encoded: TreeEncoder, tensor_files: Iterable[File] | None = None) -> WritePlan:
     """Return the plan for all that was encoded. `tensor_files` are for a caller that has laid out the arrays."""
-    with uncollected():
-        files = lay_out(encoded.arrays.values()) if tensor_files is None else list(tensor_files)
-        for builder in encoded.builders:
-            files += [*builder.files, *builder.description()]
+    files = lay_out(encoded.arrays.values()) if tensor_files is None else list(tensor_files)
+    for builder in encoded.builders:
+        files += [*builder.files, *builder.description(encoded.folders)]
     context = encoded.context
     used = {*context.packages, *map(package_of, context.classes)}
     packages = {name: installed(name) for name in sorted(used)}
@@ -130,10 +129,16 @@ def overlapping(arrays: list[Array]) -> Iterator[list[Array]]:
             runs[-1].append(index)
             last_end = max(last_end, end)
     for run in runs:
-        if len(run) > 1 or 0 in (arrays[run[0]].strides or ()):
+        if len(run) > 1 or (arrays[run[0]].strides and _repeats_elements(arrays[run[0]])):
             group = [arrays[index] for index in sorted(run)]
             if not _merely_interleaved(group):
                 yield group
+
+
+def _repeats_elements(array: Array) -> bool:
+    """As an expanded tensor does, or the windows of an `unfold`."""
+    start, end = array.bounds()
+    return 0 in (array.strides or ()) or end - start < array.data.nbytes
 
 
 def _span(group: Sequence[Array]) -> tuple[int, int]:

@@ -109,6 +109,8 @@ class Turn(enum.IntEnum):
 class Stage(enum.IntEnum):
     """When deferred matching goes on. Each stage needs what the earlier ones have paired."""
 
+    CHAINS = enum.auto()
+    """Further mentions that lie so deep that following them at once could exhaust the stack."""
     KEYS = enum.auto()
     """Dicts whose keys may be anything in the target."""
     HELD = enum.auto()
@@ -138,6 +140,13 @@ class Update:
 @dataclass(slots=True, eq=False)
 class LoadState(Update):
     """An update by the live object's own loading code, which alone knows where the values end up."""
+
+
+@dataclass(slots=True, eq=False)
+class Refill(Update):
+    """An update that gives a container all the items of a node, and leaves it no others."""
+
+    node: Node = None
 
 
 Operation: TypeAlias = CopyInto | Update

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from recordable.checkpoint.handle import Checkpoint, ReadRequest
 from recordable.engine.codec import ArrayCodec, SharedMemory, Upload
-from recordable.engine.memory import uncollected
 from recordable.format.arrays import Box, Span, StoredArray, check_claims
 
 _STAGED_BYTES = 128 << 20
 """How much is read before it is passed on, where it cannot be read straight into place."""
+MOST_REQUESTS = 20_000
+"""In one read. Each takes some hundred bytes while it is under way."""
 
 
-class Wanted(NamedTuple):
+@dataclass(slots=True)
+class Wanted:
     key: Any
     """Comes back with the array."""
     stored: StoredArray
@@ -33,9 +36,8 @@ class Uploads:
         self._by_codec.setdefault(codec, []).append(upload)
 
     def run(self, checkpoint: Checkpoint) -> None:
-        with uncollected():
-            for codec, uploads in self._by_codec.items():
-                codec.upload(uploads, checkpoint)
+        for codec, uploads in self._by_codec.items():
+            codec.upload(uploads, checkpoint)
 
 
 def unpack(
@@ -49,14 +51,15 @@ def unpack(
     uploads, uploaded = Uploads(), list[tuple[Any, Any]]()
     staged = 0
     for group in _sharing_memory(wanted):
-        _, stored, codec, device, box = group[0]
+        first = group[0]
+        stored, codec, device, box = first.stored, first.codec, first.device, first.box
         if device != "cpu" and not mapped and (arrays := _on_their_device(group, uploads)):
             uploaded += arrays
             continue
         stored = stored.storage() if stored.view and not box else stored
         if mapped and stored.nbytes and (run := stored.run) and (whole := files.map(run.file)):
             held: Any = SharedMemory(whole[run.offset : run.offset + stored.nbytes])
-        elif stored is not group[0].stored:
+        elif stored is not first.stored:
             codec = next((each.codec for each in group if each.codec.allocates_shared), codec)
             held = codec.allocate_shared(stored.nbytes)
             requests.append((stored, held.memory, None))
@@ -66,7 +69,7 @@ def unpack(
         filling.append((group, held))
         if transient or device != "cpu" or stored.strides:
             staged += stored.nbytes
-        if staged >= _STAGED_BYTES:
+        if staged >= _STAGED_BYTES or len(requests) >= MOST_REQUESTS:
             checkpoint.read(requests)
             yield from _finished(filling)
             requests, filling, staged = [], [], 0
@@ -88,21 +91,23 @@ def _sharing_memory(wanted: Iterable[Wanted]) -> Iterator[Sequence[Wanted]]:
 
 def _on_their_device(group: Sequence[Wanted], uploads: Uploads) -> list[tuple[Any, Any]]:
     """Make the arrays there, for `uploads` to fill. Return none if they have to be made on the CPU first."""
-    key, stored, codec, device, box = group[0]
-    if box or any(each.device != device for each in group):
+    first = group[0]
+    stored, codec, device = first.stored, first.codec, first.device
+    if first.box or any(each.device != device for each in group):
         return []
     whole = stored.storage() if stored.view else stored
     if (new := codec.allocate_on(device, whole)) is None:
         return []
     uploads.add(codec, Upload(whole, new))
     if not stored.view:
-        return [(key, new)]
+        return [(first.key, new)]
     return list(_finished([(group, SharedMemory(memoryview(b""), {device: new}))]))
 
 
 def _finished(filled: Iterable[tuple[Sequence[Wanted], Any]]) -> Iterator[tuple[Any, Any]]:
     for group, held in filled:
-        for key, stored, codec, device, box in group:
+        for each in group:
+            key, stored, codec, device, box = each.key, each.stored, each.codec, each.device, each.box
             strides = None if box else stored.strides
             if stored.view and not box:
                 offset = stored.chunks[0].offset - stored.view.offset

@@ -6,7 +6,8 @@ looked into. What fails here is damage. What passes and fails later is not, whoe
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+import sys
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeGuard
 
@@ -14,12 +15,15 @@ from recordable.errors import CorruptError, UnsupportedError, damaged
 from recordable.format import layout, strict_json
 from recordable.format.arrays import Readable, StoredArray, has_elements
 from recordable.format.manifest import check_format
+from recordable.format.packing import MANY_ITEMS, PACKED, Unpacker
 from recordable.format.strict_json import Form, conforms
 from recordable.format.tags import TAGS, UNKNOWN, Kind, Role, Tag, declaration
 
 Node: TypeAlias = "bool | int | float | str | list[Node] | dict[str, Node] | Tagged | None"
 
-_WITH_ELEMENTS = (Kind.TENSOR, Kind.ARRAY)
+PLAIN = frozenset((str, int, float, bool, type(None)))
+"""The types that are their own nodes."""
+
 _RECORD: Form = {"codecs": {str: int}, "value": object}
 _OPTIONAL: dict[str, Form] = {"script": str, "tensor_files": [str], "fields": {str: str}}
 
@@ -52,7 +56,7 @@ class Tagged:
         return self._fields
 
     def __getitem__(self, name: str) -> Any:
-        return self.fields[name]
+        return (self._fields if self._is_checked else self.fields)[name]
 
     def __contains__(self, name: str) -> bool:
         return name in self._fields
@@ -77,7 +81,7 @@ class Tagged:
     @property
     def array(self) -> StoredArray | None:
         """Its elements, if they lie in tensor files."""
-        if self._array is None and has_elements(self._fields) and self.declared.kind in _WITH_ELEMENTS:
+        if self._array is None and self.declared.may_have_elements and has_elements(self._fields):
             record = self.record
             try:
                 self._array = StoredArray.parse(self.fields, record.tensor_files, record.records.files)
@@ -110,9 +114,9 @@ class Tagged:
             declared = self.declared = UNKNOWN
         if not fields.keys() >= declared.required:
             raise self.record.malformed(f"a {self.tag!r} has no {min(declared.required - fields.keys())!r}")
-        forms = declared.forms
+        forms, types = declared.forms, declared.types
         for name, value in fields.items():
-            if name in forms and type(value) is not forms[name] and not conforms(value, forms[name]):
+            if name in forms and type(value) not in types[name] and not conforms(value, forms[name]):
                 if declared is UNKNOWN:
                     raise self.record.too_new(self.tag)
                 raise self.record.malformed(f"the {name!r} of a {self.tag!r} has another form")
@@ -142,7 +146,10 @@ class Link(Tagged):
         return self.record.resolve(self["record"]) if "record" in self else self.record.path
 
 
-@dataclass(eq=False)
+_COMPOUND_TYPES = frozenset((*COMPOUND, Link))
+
+
+@dataclass(eq=False, slots=True)
 class Record:
     records: Records = field(repr=False)
     path: str
@@ -154,6 +161,9 @@ class Record:
     shared: dict[int, Node] = field(default_factory=dict)
     is_newer: bool = False
     """Whether it has a tag in a version that a later release wrote."""
+    is_just_data: bool = False
+    """Whether, as it was parsed, it has no module, optimizer or the like, and leads to no other record."""
+    unpacker: Unpacker | None = None
 
     def __str__(self) -> str:
         return self.records.files.describe(self.path)
@@ -172,11 +182,19 @@ class Record:
         if "$" in fields:
             if type(tag := fields.pop("$")) is not str:
                 raise ValueError("a tag is not a string")
-            node = (Link if tag == "ref" or tag == "record" else Tagged)(tag, fields, self)
+            if tag != PACKED or (node := self._unpacked(fields)) is None:
+                node = (Link if tag == "ref" or tag == "record" else Tagged)(sys.intern(tag), fields, self)
+                if "record" in fields or "state_dict" in fields or node.declared.holds_state:
+                    self.is_just_data = False
         if "$id" in fields:
             if type(number := fields.pop("$id")) is not int:
                 raise ValueError("an id is not a number")
             self.shared[number] = node
+        return node
+
+    def _unpacked(self, fields: dict[str, Any]) -> Node:
+        self.unpacker = self.unpacker or Unpacker(self.read)
+        node: Node = self.unpacker.unpack(fields)
         return node
 
     def malformed(self, fault: str) -> CorruptError:
@@ -208,7 +226,13 @@ class Records:
     def fetch(self, paths: Iterable[str]) -> None:
         """Read several records at once."""
         for path, data in self._read({path for path in paths if path not in self._parsed}).items():
-            self._parsed[path] = self._parse(Record(self, path), data)
+            self._parsed[path] = self._parse(Record(self, path, is_just_data=True), data)
+
+    def release(self) -> None:
+        """Let the nodes be freed now. They and their records form cycles, which take the collector long to find."""
+        while self._parsed:
+            _, record = self._parsed.popitem()
+            del record.root, record.shared
 
     def _read(self, paths: Iterable[str]) -> dict[str, bytearray]:
         for path in (paths := sorted(paths)):
@@ -244,6 +268,8 @@ def _nodes_of(data: bytearray, record: Record) -> Any:
         return strict_json.loads(data, record.adopt)
     except ValueError as error:
         raise record.malformed(str(error)) from None
+    finally:
+        record.unpacker = None
 
 
 def follow(node: Node) -> Node:
@@ -264,6 +290,20 @@ def follow(node: Node) -> Node:
 def gap_in(record: Record, reason: str) -> Tagged:
     """Return a new node for which a restore keeps the live value."""
     return Tagged("gap", {"path": [], "reason": reason}, record)
+
+
+def are_plain(values: Iterable[object]) -> bool:
+    """Whether all of these nodes, or live values, are numbers, strings or None. It is quick for a great many."""
+    return PLAIN.issuperset(map(type, values))
+
+
+def compound_among(nodes: Collection[Node]) -> list[Any]:
+    found = []
+    if len(nodes) < MANY_ITEMS or not are_plain(nodes):
+        for node in nodes:  # For a few, a comprehension would take twice as long.
+            if type(node) in _COMPOUND_TYPES:
+                found.append(node)
+    return found
 
 
 def is_plain(node: Node) -> bool:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from recordable.format.records import COMPOUND, Link, Node, Record, Tagged, follow
-from recordable.format.tags import Kind, Role
+from recordable.format.leads import Leads
+from recordable.format.records import COMPOUND, Link, Node, Record, Tagged, compound_among, follow
 
 
 @dataclass
@@ -22,8 +23,6 @@ class Requirements:
     gaps: list[Tagged] = field(default_factory=list)
     pickles: list[Tagged] = field(default_factory=list)
     arrays: list[Tagged] = field(default_factory=list)
-    holds_state: bool = False
-    """Whether a module, an optimizer or the like is among the nodes."""
 
     @property
     def packages(self) -> set[str]:
@@ -38,50 +37,68 @@ def scan(
     `instead` has, by their ids, the nodes that are built from other nodes than they hold.
     """
     found = Requirements()
-    stack, visited = list(nodes), found.nodes
+    stack, visited = compound_among(list(nodes)), found.nodes
     links: list[Link] = []
     while stack or links:
         if not stack:  # The records behind the links are fetched together, to save round trips.
             links[0].record.records.fetch(link.path for link in links if "record" in link)
-            stack, links = [follow(link) for link in links], []
-        node = stack.pop()
-        if not isinstance(node, COMPOUND) or (key := id(node)) in visited or key in known:
+            stack, links = compound_among([follow(link) for link in links]), []
+            continue
+        if (key := id(node := stack.pop())) in visited or key in known:
             continue
         visited.add(key)
         if type(node) is Link:
             links.append(node)
         elif instead and key in instead:
-            stack += reversed(instead[key])
-        elif isinstance(node, Tagged):
-            stack += _note(node, found)
+            stack += reversed(compound_among(instead[key]))
         else:
-            stack += reversed(node.values() if isinstance(node, dict) else node)
+            if type(node) is Tagged:
+                _note(node, found)
+            if inside := _inside(node):
+                stack += inside[::-1]
     return found
 
 
-def _note(node: Tagged, found: Requirements) -> list[Node]:
-    """Add what one node needs, and return the nodes inside it."""
-    fields, declared, kind = node.fields, node.declared, node.declared.kind
+def leads_to_state(known: Container[int]) -> Leads:
+    """Return a test of whether a node leads to a module, an optimizer or the like that is not `known`."""
+
+    def inside(node: Any) -> list[Node] | None:
+        if id(node) in known:
+            return []
+        if type(node) is Link:
+            return compound_among([follow(node)])
+        is_state = type(node) is Tagged and (node.declared.holds_state or "state_dict" in node)
+        return None if is_state else _inside(node)
+
+    return Leads(inside)
+
+
+def _note(node: Tagged, found: Requirements) -> None:
+    """Add what one node needs."""
+    fields, declared = node.fields, node.declared
     if node.array:
         found.arrays.append(node)
-    elif kind is Kind.GAP:
+    elif node.tag == "gap":
         found.gaps.append(node)
-        return []
-    elif kind is Kind.PICKLE:
+        return
+    elif node.tag == "pickle":
         found.pickles.append(node)
-    found.tags.setdefault(node.tag, node)
+    if node.tag not in found.tags:
+        found.tags[node.tag] = node
     found.records.add(node.record)
-    found.holds_state |= declared.holds_state or "state_dict" in fields
-    if declared.facts.issuperset(fields):  # As for most tensors.
-        return []
-    inside = []
-    for name, value in reversed(fields.items()):
-        if name not in declared.fields:
-            if kind is Kind.OPAQUE:  # An integration's codec may have fields of its own.
-                inside.append(value)
-        elif (role := node.role(name)) is Role.IMPORT:
-            found.names.add(value)
+    for name in declared.imports:
+        if name in fields:
+            found.names.add(fields[name])
             found.named.append(node)
-        elif role not in (Role.FACT, Role.RESTATED):
+
+
+def _inside(node: Any) -> list[Node]:
+    """Return the compound nodes that one is built from."""
+    if type(node) is not Tagged:
+        return compound_among(node if type(node) is list else node.values())
+    declared, inside = node.declared, []
+    for name, value in node.fields.items():
+        is_part = name in declared.ingredients or (declared.is_open and name not in declared.fields)
+        if is_part and isinstance(value, COMPOUND):
             inside.append(value)
     return inside

@@ -31,14 +31,19 @@ _LARGEST_INDENTED = 100_000  # Indenting is several times slower, and nobody rea
 
 def dumps(value: object, name: str) -> bytes:
     text = json.dumps(value, allow_nan=False, ensure_ascii=False, check_circular=False, separators=(",", ":"))
+    check_size(len(text), name)
     if len(text) <= _LARGEST_INDENTED:
         text = _indent(value, "\n")
     data = text.encode(errors="backslashreplace") + b"\n"  # For a lone surrogate, that is JSON's own escape.
-    if len(data) > MAX_BYTES:
+    check_size(len(data), name)
+    return data
+
+
+def check_size(at_least: int, name: str) -> None:
+    if at_least > MAX_BYTES:
         raise UnsupportedError(
             f"{name} would pass 1 GiB of JSON.", file=name, remedy="Keep bulk data in tensors or arrays."
         )
-    return data
 
 
 _one_line = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode

@@ -73,6 +73,15 @@ class Tag:
     """Raised when its nodes change. Its codec goes on reading the earlier ones."""
 
     @functools.cached_property
+    def may_have_elements(self) -> bool:
+        return self.kind in (Kind.TENSOR, Kind.ARRAY)
+
+    @functools.cached_property
+    def is_open(self) -> bool:
+        """Whether fields that it does not declare hold nodes, as an integration's codec may add some."""
+        return self.kind is Kind.OPAQUE
+
+    @functools.cached_property
     def required(self) -> set[str]:
         return {name for name, each in self.fields.items() if each.is_required}
 
@@ -81,8 +90,23 @@ class Tag:
         return {name: each.form for name, each in self.fields.items() if each.form is not object}
 
     @functools.cached_property
+    def types(self) -> dict[str, list[type]]:
+        """For each of those fields, the types that fit whatever they hold."""
+        choices = {name: form if type(form) is tuple else (form,) for name, form in self.forms.items()}
+        return {name: [each for each in forms if type(each) is type] for name, forms in choices.items()}
+
+    @functools.cached_property
     def facts(self) -> set[str]:
         return {name for name, each in self.fields.items() if each.role is Role.FACT}
+
+    @functools.cached_property
+    def imports(self) -> list[str]:
+        return [name for name, each in self.fields.items() if each.role is Role.IMPORT]
+
+    @functools.cached_property
+    def ingredients(self) -> set[str]:
+        """The fields that loading builds the object from."""
+        return {name for name, role in self.content.items() if role is not Role.RESTATED}
 
     @functools.cached_property
     def content(self) -> dict[str, Role]:
@@ -143,6 +167,9 @@ _declare("record", Kind.LINK, record=_TEXT)
 _declare("ref", Kind.LINK, _optional(record=_TEXT, id=_NUMBER))
 _declare("gap", Kind.GAP, path=_fact([str]), reason=_TEXT)
 _declare("pickle", Kind.PICKLE, path=_fact([str]), data=_PART, outside=_LIST)
+
+TAGS["packed"] = Tag(Kind.OPAQUE, {}, version=2)
+"""It has no version 1, so that release 1.0 asks for an upgrade rather than take such a record for damaged."""
 
 # Python.
 _declare(

@@ -67,15 +67,28 @@ class Checkpoint:
                 return list(map(value, node)) if isinstance(node, list) else node
             if node.get("$") in ("record", "ref"):
                 return self.read(beside(node["record"]) if "record" in node else path, node.get("id"))
+            if node.get("$") == "packed":
+                return value(unpacked(node, lambda name: self.files[beside(name)]))
             if "$" in node and ("at" in node or "chunks" in node):
                 return array(node, [self.files[beside(name)] for name in record["tensor_files"]])
             return {name: value(each) for name, each in node.items()}
 
         record = parse(path)
-        assert record["recordable"] == 1 and set(record["codecs"].values()) <= {1}
+        assert record["recordable"] == 1
+        assert all(version == (2 if tag == "packed" else 1) for tag, version in record["codecs"].items())
         for field, file in record.get("fields", {}).items():
             record["value"][field] = parse(beside(file))
         return value(record["value"] if id is None else shared[id])
+
+
+def unpacked(node, read):
+    if "pairs" in node:
+        return {key if isinstance(key, str) else unpacked(key, read): each for key, each in node["pairs"]}
+    data = read(node["file"])[node["bytes"][0] :][: node["bytes"][1]]
+    if node["as"] == "utf-8":
+        return data.decode()
+    others = dict(node.get("others", ()))
+    return [others.get(index, each) for index, each in enumerate(np.frombuffer(data, node["as"]).tolist())]
 
 
 def array(node, files):

@@ -39,6 +39,7 @@ DIGESTS = {
     "numpy": "b8ee824cc88a04f09873d2b01a32f138",
     "omegaconf": "d2386f29f2e74dedd70812aedcd8428a",
     "omegaconf_objects": "d1eeb15ca50d1dbaefea571ccf312b38",
+    "packed": "693b8c57d497c96e98effd46c96d52d0",
     "pandas": "00eec5d055ab45989846aff62c6a750b",
     "pickled": "7107a30a8d0c9fed1db8bacb571d5b95",
     "polars": "607062e7c4c88f823bec24da855be614",

@@ -77,10 +77,12 @@ class NdarrayCodec(ArrayCodec):
                     {name: obj[name].copy() for name in obj.dtype.names}
                 )
             return
-        strides = None if obj.flags.c_contiguous and not _is_channels_last(obj) else obj.strides
-        data = _memory(obj) if obj.flags.c_contiguous else _Strided(obj)
+        address, is_row_major = _address(obj), obj.flags.c_contiguous
+        data = memory_at(address, obj.nbytes, obj) if is_row_major else _Strided(obj)
         array = encoder.add_array(node, node["shape"], obj.itemsize, data)
-        array.address, array.strides = _address(obj), strides
+        array.address = address
+        if not is_row_major or _is_channels_last(obj):
+            array.strides = obj.strides
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         return decoder.array(node)
@@ -124,7 +126,7 @@ class NdarrayCodec(ArrayCodec):
         return bool(((live == loaded) | ((live != live) & (loaded != loaded))).all())
 
     def elements_of(self, live: Any) -> Elements | None:
-        return Elements("cpu", _address(live), live.dtype, live.shape, live.strides) if live.size else None
+        return Elements.at(_address(live), "cpu", live.dtype, live.shape, live.strides) if live.size else None
 
     def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:
         is_direct = live.flags.c_contiguous and dtype_from(stored.dtype) == live.dtype
@@ -135,7 +137,7 @@ class NdarrayCodec(ArrayCodec):
 
     def allocate(self, dtype: Any, shape: Sequence[int]) -> tuple[Any, memoryview]:
         array = np.empty(shape, raw_dtype(dtype))
-        return array, _memory(array)
+        return array, array.reshape(-1).view(np.uint8).data
 
     def allocate_shared(self, nbytes: int) -> SharedMemory:
         return SharedMemory(np.empty(nbytes, np.uint8).data)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from recordable.format.records import Tagged
 
 def describe(dtype: np.dtype[Any]) -> Any:
     """A dtype as JSON: a string, or for a structured one the dict or pair that `np.dtype` takes."""
+    if dtype.isbuiltin == 1 and dtype.kind in "biufc":
+        return sys.intern(dtype.str)
     if dtype.names is not None and dtype.fields is not None:
         fields = [dtype.fields[name] for name in dtype.names]
         described = {"names": list(dtype.names), "formats": [describe(field[0]) for field in fields]}

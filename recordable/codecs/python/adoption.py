@@ -16,16 +16,16 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from recordable.codecs.python.containers import base_of, new_immutable, refill
+from recordable.codecs.python.container_match import base_of, new_immutable, refill
 from recordable.codecs.python.entries import match_unsaved
 from recordable.codecs.python.generators import GeneratorCodec
 from recordable.codecs.python.identity import is_of_the_process, says_who
 from recordable.codecs.python.state import attributes_of, native_base, set_attributes
 from recordable.engine.codec import ArrayCodec, Codec, Elements, Matcher
+from recordable.engine.holdings import Holdings
 from recordable.engine.live import (
     PLAIN,
     are_equal,
-    holds_state,
     is_array,
     is_state,
     is_trained,
@@ -94,7 +94,8 @@ def _only_live(pair: _Pair) -> list[str]:
     return [
         name
         for name in sorted(live.keys() - attributes_of(pair.twin).keys())
-        if not codec.is_bookkeeping(pair.live, name) and (codec.tag == "object" or holds_state(live[name]))
+        if not codec.is_bookkeeping(pair.live, name)
+        and (codec.tag == "object" or Holdings().state(live[name]))
     ]
 
 

@@ -6,157 +6,33 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
-from recordable.codecs.python.entries import check_positions, is_keyed_by_ids, match_entries, match_state
+from recordable.codecs.python.container_match import BASES, base_of, match_container, new_immutable, refill
 from recordable.codecs.python.state import decode_state, encode_state, get_state
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
 from recordable.engine.builder import Fields
 from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Folder, Matcher
-from recordable.engine.live import PLAIN, entries_of, holds_state, holds_weights, positions
-from recordable.engine.plan import Assemble, Keep, Stage, Turn, Update, Value
+from recordable.engine.live import entries_of
+from recordable.engine.plan import Value
 from recordable.engine.registry import codec
+from recordable.format.packing import MANY_ITEMS
 from recordable.format.records import (
     Node,
     Tagged,
-    container_base,
-    entries,
-    follow,
-    has_tag,
-    is_plain,
-    is_tensor,
-    items_of,
-    walk,
+    are_plain,
 )
 from recordable.paths import TreePath
 
-_BASES = (OrderedDict, dict, list, deque, set, frozenset, tuple)
-_MANY_ITEMS = 1000
-
-
-def base_of(cls: type) -> Any:
-    """The built-in class that holds the items. Its methods are used, since a subclass's may need state."""
-    return next(base for base in _BASES if issubclass(cls, base))
-
-
-def match_container(live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-    """A container of the stored kind is filled. Any other is replaced, unless it holds weights."""
-    base, kind = base_of(type(live)), container_base(node)
-    is_same_kind = kind == ("dict" if base is OrderedDict else base.__name__)
-    if is_same_kind and base is tuple:
-        is_same_kind = matcher.means(_field(node, "class") or "tuple", type(live))
-    if node is None and not holds_weights(live):  # Such as a hidden state that had just been reset.
-        return matcher.replace(live, node, path)
-    if not is_same_kind and (holds_state(live) or matcher.in_place):
-        if kind not in ("list", "tuple", "deque") or base not in (list, tuple, deque):
-            return matcher.wrong_kind(live, node, path)
-    elif not is_same_kind or base is frozenset:
-        return matcher.replace(live, node, path)
-
-    if base is tuple:
-        value = _match_tuple(live, node, path, matcher)
-    else:
-        matcher.pair(live, node, path)
-        value = Keep(live)
-        if not issubclass(base, dict):
-            _match_sequence(live, node, path, matcher)
-        elif all(is_plain(key) for key, _ in entries(node)):
-            _match_dict(live, node, path, matcher)
-        else:  # Its keys may be parameters, or anything else in the target.
-            matcher.supply(list(base.keys(live)), deeply=True)
-            stage = (
-                Stage.TENSOR_KEYS if all(is_tensor(follow(key)) for key, _ in entries(node)) else Stage.KEYS
-            )
-            matcher.defer(_match_dict, live, node, path, matcher, stage=stage)
-    is_subclass = type(live) not in _BASES  # A built-in container takes just the items.
-    if is_subclass and isinstance(node, Tagged) and ("attributes" in node or "state" in node):
-        match_state(live, get_state(live), node, path, matcher, into=value)
-    return value
-
-
-def _field(node: Node, name: str) -> Any:
-    return node.get(name) if isinstance(node, Tagged) else None
-
-
-def _match_dict(live: Any, node: Node, path: TreePath, matcher: Matcher) -> None:
-    current = dict(base_of(type(live)).items(live))
-    saved = matcher.entries(node)
-    if is_keyed_by_ids(node) and saved.keys() != current.keys():
-        matcher.different(path)
-    values = match_entries(current, saved, path, matcher, by_name=not path and bool(current))
-    for turn in _turns([key for key, _ in entries(node)]):
-        matcher.add(Update(path, live, _refill_dict, (values,), turn))
-
-
-def _turns(keys: list[Node]) -> list[Turn]:
-    """A frozen dataclass among the keys may be filled later, which changes its hash. So insert them again."""
-    may_change = any(has_tag(follow(each), "object") for each in walk(keys))
-    return [Turn.FILL, Turn.COMPLETE] if may_change else [Turn.FILL]
-
-
-def _match_sequence(live: Any, node: Node, path: TreePath, matcher: Matcher) -> None:
-    base = base_of(type(live))
-    if base is set:
-        matcher.supply(live, deeply=True)
-    current = {} if base is set else dict(enumerate(base.__iter__(live)))
-    by_name = not path and holds_state(list(current.values()))
-    saved = {index: item for index, (_, item) in enumerate(entries(node))}
-    values = match_entries(current, saved, path, matcher, by_name=by_name)
-    matcher.defer(check_positions, values, path, matcher)
-    for turn in _turns(list(saved.values()) if base is set else []):
-        matcher.add(Update(path, live, _refill_sequence, (values, _field(node, "maxlen")), turn))
-
-
-def _match_tuple(live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-    """What it holds is filled, and the tuple itself is replaced only if one of its items is."""
-    current, items = dict(zip(positions(live), live, strict=True)), items_of(node)
-    is_named, in_place = hasattr(type(live), "_fields"), matcher.in_place
-    names = (is_named and _field(node, "fields")) or [*current, *range(len(live), len(items))]
-    saved = dict(zip(names, items, strict=False))
-    values = match_entries(current, saved, path, matcher, by_name=in_place or is_named, in_place=in_place)
-    if not is_named:
-        matcher.defer(check_positions, values, path, matcher)
-    return Assemble(_tuple_of, (live, values))
-
-
-def _tuple_of(live: Any, values: dict[Any, Any]) -> Any:
-    items = [values[key] for key in getattr(type(live), "_fields", values)]
-    if len(items) == len(live) and all(new is old for new, old in zip(items, live, strict=True)):
-        return live
-    new = new_immutable(type(live), items)
-    if type(live).__dictoffset__:
-        vars(new).update(vars(live))
-    return new
-
-
-def _refill_dict(container: Any, values: dict[Any, Any]) -> None:
-    refill(container, list(values.items()))
-
-
-def _refill_sequence(container: Any, values: dict[int, Any], maxlen: int | None) -> None:
-    if isinstance(container, deque):  # A shorter limit would drop items.
-        deque.__init__(container, (), maxlen)
-    refill(container, list(values.values()))
-
-
-def refill(container: Any, items: list[Any]) -> None:
-    base = base_of(type(container))
-    base.clear(container)
-    if issubclass(base, dict):
-        for key, value in items:
-            base.__setitem__(container, key, value)
-    else:
-        (set.update if base is set else base.extend)(container, items)
-
-
-def new_immutable(cls: Any, items: list[Any]) -> Any:
-    try:
-        return base_of(cls).__new__(cls, items)
-    except TypeError:  # A subclass written in C, such as the result of `torch.max`.
-        return cls(items)
+_LONGEST_CONSTANT = 100
 
 
 def _folder_by_size(container: Any) -> Folder:
-    is_large = type(container) in (dict, OrderedDict, list) and len(container) >= _MANY_ITEMS
+    is_large = type(container) in (dict, OrderedDict, list, deque) and len(container) >= MANY_ITEMS
     return Folder.AS_TOP_ENTRY if is_large else Folder.NEVER
+
+
+def _settings_in(container: Any) -> Mapping[Any, Any]:
+    is_data = base_of(type(container)).__len__(container) >= MANY_ITEMS
+    return {} if is_data else entries_of(container) or {}
 
 
 class _Builtin(Codec):
@@ -167,7 +43,7 @@ class _Builtin(Codec):
         return match_container(live, node, path, matcher)
 
     def settings(self, live: Any) -> Mapping[Any, Any]:
-        return entries_of(live) or {}
+        return _settings_in(live)
 
 
 @codec
@@ -182,7 +58,7 @@ class ListCodec(_Builtin):
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         items = decoder.remember(node, [])
-        items += [decoder.decode(item) for item in node["items"]]
+        items += decoder.decode_items(node["items"])
         return items
 
 
@@ -209,12 +85,12 @@ class TupleCodec(_Builtin):
     types = (tuple,)
 
     def encode(self, obj: tuple[Any, ...], node: Fields, encoder: Encoder) -> None:
-        if all(type(item) in PLAIN for item in obj):  # Constants are shared by chance, not by design.
+        if len(obj) <= _LONGEST_CONSTANT and are_plain(obj):  # Constants are shared by chance, not by design.
             encoder.forget(obj)
         node["items"] = encoder.encode_items(obj)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        return tuple([decoder.decode(item) for item in node["items"]])
+        return tuple(decoder.decode_items(node["items"]))
 
 
 @codec
@@ -222,11 +98,11 @@ class CollectionCodec(StatefulCodec):
     """Sets, deques, and the subclasses of all the containers. No constructor is called."""
 
     tag = "collection"
-    types: tuple[type, ...] = _BASES
+    types: tuple[type, ...] = BASES
     takes_subclasses = True
 
     def folder(self, obj: Any) -> Folder:
-        return _folder_by_size(obj) if type(obj) is OrderedDict else super().folder(obj)
+        return _folder_by_size(obj) if type(obj) in (OrderedDict, deque) else super().folder(obj)
 
     def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         base = base_of(type(obj))
@@ -256,7 +132,7 @@ class CollectionCodec(StatefulCodec):
         cls = decoder.importer.resolve_class(node["class"])
         base = base_of(cls)
         if base in (tuple, frozenset):
-            items = [decoder.decode(item) for item in node["items"]]
+            items = decoder.decode_items(node["items"])
             if "fields" in node and list(cls._fields) != node["fields"]:  # The class has changed since.
                 return cls(**dict(zip(node["fields"], items, strict=True)))
             if (obj := decoder.remember(node, new := new_immutable(cls, items))) is not new:
@@ -277,13 +153,13 @@ class CollectionCodec(StatefulCodec):
         if issubclass(base, dict):
             refill(obj, decoder.decode_pairs(node["items"]))
         else:
-            refill(obj, [decoder.decode(item) for item in node["items"]])
+            refill(obj, decoder.decode_items(node["items"]))
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         return (match_state_dict if can_load_state(live) else match_container)(live, node, path, matcher)
 
     def settings(self, live: Any) -> Mapping[Any, Any]:
-        return {} if isinstance(live, set | frozenset) else entries_of(live) or {}
+        return {} if isinstance(live, set | frozenset) else _settings_in(live)
 
     def live_part(self, live: Any, name: str) -> Any:
         if name in ("attributes", "state"):

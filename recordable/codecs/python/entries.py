@@ -7,7 +7,8 @@ from typing import Any
 
 from recordable.codecs.python.state import attributes_of, can_hold, is_attributes, set_attributes, set_state
 from recordable.engine.codec import Matcher
-from recordable.engine.live import entries_of, holds_state, holds_weights, is_array, is_trained, reachable
+from recordable.engine.holdings import Holdings
+from recordable.engine.live import entries_of, is_array, is_trained
 from recordable.engine.plan import Entries, Keep, Replace, Update, Value
 from recordable.engine.report import Findings, Replacement
 from recordable.format.records import Node, Tagged, container_base, entries, has_tag
@@ -30,6 +31,7 @@ def match_entries(
     anything that is matched `by_name`: those are reported.
     """
     values: dict[Any, Value] = {}
+    added = []
     for key, node in saved.items():
         place = (*path, key)
         if key in live:
@@ -40,15 +42,17 @@ def match_entries(
             matcher.unexpected(place)
         else:
             values[key] = Replace(node, place)
-            if matcher.holds_state(node):
-                matcher.defer(_drop_unless_paired, values, node, place, matcher)
+            added.append(key)
+    if added:
+        matcher.defer(_drop_unless_paired, values, {key: saved[key] for key in added}, path, matcher)
     for key, value in live.items():
         place = (*path, key)
         if key in saved:
             continue
         if matcher.selects(place):
-            if not by_name and not holds_state(value, counts_arrays=isinstance(key, str)):
-                if any(map(is_trained, reachable(value))):
+            holds_state = matcher.holds.state if isinstance(key, str) else matcher.holds.stateful
+            if not by_name and not holds_state(value):
+                if matcher.holds.trained(value):
                     matcher.different(place)
                 continue
             matcher.missing(place)
@@ -56,11 +60,14 @@ def match_entries(
     return Entries(values)
 
 
-def _drop_unless_paired(values: dict[Any, Value], node: Node, path: TreePath, matcher: Matcher) -> None:
+def _drop_unless_paired(
+    values: dict[Any, Value], added: Mapping[Any, Node], path: TreePath, matcher: Matcher
+) -> None:
     """A module is added to a container only if the target has that module elsewhere."""
-    if matcher.holds_state(node):
-        del values[path[-1]]
-        matcher.unexpected(path)
+    for key, node in added.items():
+        if matcher.holds_state(node):
+            del values[key]
+            matcher.unexpected((*path, key))
 
 
 def match_other_kind(array: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
@@ -76,7 +83,9 @@ def is_keyed_by_ids(node: Node) -> bool:
 
     They are known by their look, which is that of an address on Linux.
     """
-    keys = [key for key, _ in entries(node)] if container_base(node) == "dict" else []
+    keys = (
+        [key for key, _ in entries(node)] if container_base(node) == "dict" and type(node) is not dict else []
+    )
     are_ids = all(type(key) is int and 1 << 46 <= key < 1 << 48 and not key % 16 for key in keys)
     return bool(keys and are_ids and scan([node]).arrays)
 
@@ -160,7 +169,7 @@ def _set_attributes(
     for name in before.keys() - attributes.keys():
         if (new := attributes_of(obj).get(name)) is (old := before[name]):
             continue
-        if new is not None and holds_weights(old):
+        if new is not None and Holdings().weights(old):
             found.replaced.append(Replacement((*path, name), old, new))
         elif new is None and _is_collaborator(name, old):
             set_attributes(obj, {name: old})
@@ -171,4 +180,4 @@ def _set_attributes(
 def _is_collaborator(name: str, value: object) -> bool:
     """Such as the environment inside a wrapper. A private attribute or an array is more likely a cache."""
     is_data = is_array(value) or entries_of(value) is not None
-    return not (name.startswith("_") or is_data) and holds_state(value)
+    return not (name.startswith("_") or is_data) and Holdings().state(value)

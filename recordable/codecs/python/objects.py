@@ -12,11 +12,17 @@ from recordable.codecs.python.entries import match_state
 from recordable.codecs.python.external import note_external_files
 from recordable.codecs.python.hidden import look_for_hidden_generators
 from recordable.codecs.python.identity import says_who, spare_identity, warn_if_anothers
-from recordable.codecs.python.state import blank, decode_state, encode_state, merged_slots, native_base
+from recordable.codecs.python.state import (
+    attributes_of,
+    blank,
+    decode_state,
+    encode_state,
+    merged_slots,
+    native_base,
+)
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Decoder, Encoder, Matcher, Unstorable, has_state_dict
-from recordable.engine.live import holds_state
+from recordable.engine.codec import Decoder, Encoder, Matcher, Unstorable
 from recordable.engine.plan import Keep, Value
 from recordable.engine.registry import codec, codec_by_type, codec_for
 from recordable.errors import UntrustedError, raise_if_out_of_memory
@@ -26,11 +32,17 @@ from recordable.names import full_classname, importable_name, module_name, packa
 from recordable.paths import TreePath
 from recordable.trust.origins import is_own_code
 
-_NEW = vars(copyreg)["__newobj__"]
+_NEW, _NEW_WITH_KEYWORDS = vars(copyreg)["__newobj__"], vars(copyreg)["__newobj_ex__"]
 
 
 def _has_own_recipe(cls: Any) -> bool:
     return cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__
+
+
+def _keeps_gaps(cls: type) -> bool:
+    """A hole in the middle of another library's object is of no use: there the whole object is the gap."""
+    has_state = callable(getattr(cls, "state_dict", None))
+    return bool(has_state or stored_package_of(cls) or is_own_code(package_of(module_name(cls))))
 
 
 def _recipe(obj: Any) -> Any:
@@ -43,14 +55,13 @@ def _recipe(obj: Any) -> Any:
         raise Unstorable(f"it is a {full_classname(cls)}, which has no state that can be read") from error
     if isinstance(recipe, str):
         return recipe
-    is_all_in_state = native_base(cls) is object and cls.__getstate__ is object.__getstate__
-    if recipe[0] is getattr(copyreg, "__newobj_ex__", None) and is_all_in_state:
-        return (
-            _NEW,
-            (cls,),
-            *recipe[2:],
-            None,
-        )  # Whatever `__new__` made of its keywords is among the attributes.
+    if (
+        recipe[0] is _NEW_WITH_KEYWORDS
+        and native_base(cls) is object
+        and cls.__getstate__ is object.__getstate__
+    ):
+        # Whatever `__new__` made of its keywords is among the attributes.
+        return (_NEW, (cls,), *recipe[2:], None)
     return (*recipe, None)
 
 
@@ -78,16 +89,11 @@ class ObjectCodec(StatefulCodec):
         if not (is_new or make is cls) or any(each is not None for each in items):
             raise Unstorable(f"it is a {full_classname(cls)}, which only pickle knows how to rebuild")
         self.encode_class(cls, node, encoder)
-        # A hole in the middle of another library's object is of no use: there the whole object is the gap.
-        keeps_gaps = (
-            has_state_dict(obj) or stored_package_of(cls) or is_own_code(package_of(module_name(cls)))
-        )
+        keeps_gaps = encoder.per_class(_keeps_gaps, cls)
         with encoder.scope(allows_gaps=None if keeps_gaps else False, allows_code_gaps=True):
-            with encoder.ingredients_of(obj):
-                if not is_new:
-                    node["call"] = encoder.encode_items(arguments)
-                elif arguments[1:]:
-                    node["new"] = encoder.encode_items(arguments[1:])
+            if arguments[1:] or not is_new:
+                with encoder.ingredients_of(obj):
+                    node["new" if is_new else "call"] = encoder.encode_items(arguments[is_new:])
             encode_state(stored := self.stored_state(obj, state), node, encoder)
         if chooses_state := _has_own_recipe(cls) or cls.__getstate__ is not object.__getstate__:
             look_for_hidden_generators(obj, stored, node, encoder)
@@ -101,15 +107,17 @@ class ObjectCodec(StatefulCodec):
         return merged_slots(obj, state)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        cls = decoder.importer.resolve_class(node["class"])
-        refuses_call = "call" in node and not _has_own_recipe(cls)
-        if refuses_call or ("new" in node and not hasattr(cls, "__getnewargs__")):
+        fields = node.fields
+        cls = decoder.importer.resolve_class(fields["class"])
+        refuses_call = "call" in fields and not _has_own_recipe(cls)
+        if refuses_call or ("new" in fields and not hasattr(cls, "__getnewargs__")):
             raise UntrustedError(
                 f"{node.record.path} passes arguments to {node['class']}, which takes none here.",
                 file=node.record,
             )
-        arguments = [decoder.decode(each) for each in node.get("call") or node.get("new") or []]
-        obj = decoder.remember(node, cls(*arguments) if "call" in node else blank(cls, arguments))
+        stored = fields.get("call") or fields.get("new")
+        arguments = decoder.decode_items(stored) if stored else ()
+        obj = decoder.remember(node, cls(*arguments) if "call" in fields else blank(cls, arguments))
         _filler(cls, self).fill(obj, node, decoder)
         warn_if_anothers(obj, node, decoder)
         return obj
@@ -125,11 +133,11 @@ class ObjectCodec(StatefulCodec):
             return Keep(live)
         if can_load_state(live):
             return match_state_dict(live, node, path, matcher)
-        if not (has_tag(node, self.tag, *self.also_matches) and self._can_fill(live, node)):
-            is_precious = holds_state(live, counts_arrays=False)
+        if not (has_tag(node, self.tag, *self.also_matches) and self._can_fill(live, node, matcher)):
+            is_precious = matcher.holds.stateful(live)
             return (matcher.wrong_kind if is_precious else matcher.replace)(live, node, path)
         if not matcher.means(node.class_name or "", type(live)):
-            if not holds_state(live) and not matcher.in_place:
+            if not matcher.holds.state(live) and not matcher.in_place:
                 return matcher.replace(live, node, path)
             matcher.different(path)
         matcher.pair(live, node, path)
@@ -151,13 +159,13 @@ class ObjectCodec(StatefulCodec):
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
         return says_who(live, name)
 
-    def _can_fill(self, live: Any, node: Tagged) -> bool:
+    def _can_fill(self, live: Any, node: Tagged, matcher: Matcher) -> bool:
         """Not what is built from arguments, nor what is hashed by its value, unless it is a dataclass."""
         if live is None or node.get("call") or "new" in node:
             return False
         hashing: object = type(live).__hash__
         if hashing not in (None, object.__hash__) and not dataclasses.is_dataclass(live):
-            return holds_state(live, counts_arrays=False)
+            return matcher.holds.stateful(live)
         try:
             recipe = _recipe(live)
         except Unstorable:
@@ -175,7 +183,8 @@ def _filler(cls: type, reader: ObjectCodec) -> ObjectCodec:
 
 def _add_new_fields(obj: Any) -> None:
     """A dataclass that has gained a field since gets its default."""
-    if dataclasses.is_dataclass(obj):
+    names = getattr(type(obj), "__dataclass_fields__", None)
+    if names and not attributes_of(obj).keys() >= names.keys():
         for field in dataclasses.fields(obj):
             if _has_attribute(obj, field.name):
                 continue

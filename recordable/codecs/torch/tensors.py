@@ -117,7 +117,7 @@ class TensorCodec(TensorAdapter):
     def elements_of(self, live: Any) -> Elements | None:
         if not (is_ordinary(live) and (own := plain(live)).numel() and has_addresses(own)):
             return None
-        return Elements(own.device, own.data_ptr(), own.dtype, own.shape, own.stride())
+        return Elements.at(own.data_ptr(), own.device, own.dtype, own.shape, own.stride())
 
     def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:
         if not is_ordinary(live) or stored.dtype != NAMES[live.dtype]:
