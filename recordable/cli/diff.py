@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 import typer
@@ -11,7 +13,9 @@ from recordable.cli import screen
 from recordable.cli.arguments import AsJson, StorageOptions, located
 from recordable.cli.failures import FOUND
 from recordable.cli.screen import Piece
-from recordable.outline.diff import Difference, compare
+from recordable.engine.memory import uncollected
+from recordable.outline.brief import BriefList, Omitted
+from recordable.outline.diff import Difference, differences
 from recordable.outline.draw import counted
 from recordable.outline.literals import number
 from recordable.paths import show
@@ -36,21 +40,41 @@ def diff(
 ) -> None:
     """List the values, entries and tensors in which two checkpoints differ."""
     ours, theirs = located(storage_options, first, second)
-    found = read(ours, lambda a: read(theirs, lambda b: compare(a, b, measure=largest)))
-    if as_json:
-        screen.write_json({"differences": list(map(difference_as_json, found))})
-    else:
-        # There are often thousands of tensors, and what else has changed must not drown among them.
-        screen.write(map(difference_line, sorted(found, key=lambda each: each.change != "tensor")))
-        tensors = sum(each.change == "tensor" for each in found)
-        others = counted(len(found) - tensors, "other difference")
-        screen.say(f"{counted(tensors, 'changed tensor')}, {others}" if found else "No differences")
-    if found:
+    with uncollected():
+        found = read(ours, lambda a: read(theirs, lambda b: differences(a, b, measure=largest)))
+        count = _write_json(found) if as_json else _write_lines(found)
+    if count:
         raise typer.Exit(FOUND)
 
 
+def _write_json(found: Iterable[Difference]) -> int:
+    listed = list(map(difference_as_json, found))
+    screen.write_json({"differences": listed})
+    return len(listed)
+
+
+def _write_lines(found: Iterable[Difference]) -> int:
+    # There are often thousands of tensors, and what else has changed must not drown among them.
+    tensors, others = BriefList(), BriefList()
+    for each in found:
+        (tensors if each.change == "tensor" else others).add(each)
+    screen.write(_lines(tensors, "tensor", "changed tensor"))
+    screen.write(_lines(others, "changed", "difference"))
+    counts = f"{counted(tensors.count, 'changed tensor')}, {counted(others.count, 'other difference')}"
+    screen.say(counts if tensors.count or others.count else "No differences")
+    return tensors.count + others.count
+
+
+def _lines(listed: BriefList, change: str, noun: str) -> Iterator[list[Piece]]:
+    for line in listed.lines:
+        if isinstance(line, Omitted):
+            yield [_SIGNS[change], (show(line.path), "bold"), f"  and {counted(line.count, f'more {noun}')}"]
+        else:
+            yield difference_line(line)
+
+
 def difference_as_json(difference: Difference) -> dict[str, object]:
-    return vars(difference) | {"path": list(map(str, difference.path))}
+    return difference._asdict() | {"path": list(map(str, difference.path))}
 
 
 def difference_line(difference: Difference) -> list[Piece]:
@@ -60,10 +84,8 @@ def difference_line(difference: Difference) -> list[Piece]:
     elif before is None or after is None:
         detail = _from(before or after or "", 0)
     else:
-        start = next(
-            (at for at, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]), None
-        )
-        start = min(len(before), len(after)) if start is None else start
+        shared = range(min(len(before), len(after)))
+        start = bisect_left(shared, True, key=lambda at: before[: at + 1] != after[: at + 1])
         detail = f"{_from(before, start)} -> {_from(after, start)}" if before != after else before
     aspect = f" ({difference.aspect})" if difference.aspect else ""
     return [_SIGNS[difference.change], (show(difference.path), "bold"), aspect, detail and f"  {detail}"]

@@ -12,6 +12,7 @@ from recordable.api.open import read
 from recordable.cli import screen
 from recordable.cli.arguments import AsJson, CheckpointPath, StorageOptions, located
 from recordable.cli.screen import Piece
+from recordable.engine.memory import uncollected
 from recordable.logs import human_size
 from recordable.outline import draw as drawing
 from recordable.outline.items import Item, dtype_name, tensors_in
@@ -27,7 +28,8 @@ def show(
 ) -> None:
     """Print what a checkpoint holds, without loading it."""
     (location,) = located(storage_options, path)
-    found = read(location, overview)
+    with uncollected():
+        found = read(location, overview)
     listed = list(tensors_in(found.root)) if tensors else []
     if as_json:
         report = {name: value for name, value in vars(found.description).items() if name[0] != "_"}

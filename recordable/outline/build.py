@@ -19,6 +19,7 @@ from recordable.format.records import (
     Record,
     Records,
     Tagged,
+    bare_container,
     container_base,
     entries,
     follow,
@@ -27,8 +28,8 @@ from recordable.format.records import (
     is_plain,
 )
 from recordable.format.tags import SHARDED, UNKNOWN, Kind, Role
-from recordable.outline.items import Item, Label, Sort
-from recordable.outline.literals import literal
+from recordable.outline.items import TEXT_ROOM, Item, Label, Sort
+from recordable.outline.literals import PLAIN, is_literal, literal
 from recordable.paths import TreePath, show
 
 _CONTENT = ("data", "state", "state_dict")
@@ -59,12 +60,12 @@ def facts(item: Item) -> dict[str, str]:
         return _config_facts(node)
     if _is_dataset(node):
         return {}
-    slots = {child.slot for child in item.children.values()}
+    slots = {child.slot for child in item.branches()}
     slots.update(PLACEMENT_FIELDS if _is_array(node) else ())
     found = {} if _is_array(node) else {"$": repr(node.tag)}
     for name, value in node.fields.items():
         if name not in slots and node.role(name) not in (Role.ENTRIES, Role.NAMED):
-            found[name] = literal(value) or repr(value)
+            found[name] = _text(value)
     if node.array and node.array.view:
         found["shares memory"] = "True"
     if node.version != 1:
@@ -85,9 +86,13 @@ def _config_facts(node: Tagged) -> dict[str, str]:
     """Each flag and type of an OmegaConf config."""
     found = {}
     for keys, name, value in (*node["state"]["flags"], *node["state"]["types"]):
-        place = "/".join(key if isinstance(key, str) else str(literal(key)) for key in keys)
-        found[f"{name} of {place}" if keys else name] = literal(value) or repr(value)
+        place = "/".join(key if isinstance(key, str) else _text(key) for key in keys)
+        found[f"{name} of {place}" if keys else name] = _text(value)
     return found
+
+
+def _text(node: Node) -> str:
+    return literal(node) if is_literal(node) else repr(node)
 
 
 def _is_array(node: Node) -> TypeGuard[Tagged]:
@@ -143,9 +148,9 @@ class _Builder:
 
     def _add(self, parent: Item, key: Hashable, node: Node, slot: str = "") -> Item:
         wanted, count = key, 1
-        while key in parent.children:
+        while key in parent.entries:
             key = Label(f"{wanted}~{(count := count + 1)}")
-        child = parent.children[key] = Item((*parent.path, key), slot, node=node)
+        child = parent.entries[key] = Item((*parent.path, key), slot, node=node)
         if isinstance(node, Link) and node.tag == "record":
             return self._record(node.path, child)
         if isinstance(node, Link):
@@ -159,13 +164,11 @@ class _Builder:
             item.target = first
         elif _is_array(node):
             self._fill_tensor(item, node)
-        elif (
-            text := literal(node["items"] if has_tag(node, "list") and "items" in node else node)
-        ) is not None:
-            item.sort, item.text = Sort.VALUE, text
+        elif is_literal(value := item.value):
+            item.sort, item.text = Sort.VALUE, literal(value, TEXT_ROOM)
         elif not isinstance(node, Tagged):
             item.sort, item.text = Sort.GROUP, type(node).__name__
-            self._add_entries(item, entries(node), "")
+            self._add_entries(item, node)
         elif node.tag == "attachment":
             item.sort, item.text = Sort.GROUP, node.tag
             self._used.add(path := node.record.resolve(node["file"]))
@@ -196,12 +199,12 @@ class _Builder:
         """Its keys come right below it. The YAML file only says them again."""
         item.sort, item.text = Sort.GROUP, node.class_name or node.tag
         if container_base(node["values"]):
-            self._add_entries(item, entries(node["values"]), "")
+            self._add_entries(item, node["values"])
         else:
             self._add(item, Label("(value)"), node["values"], "values")
         for parent in node.get("parents", ()):
             self._add(item, Label("(parent)"), parent, "parents")
-        self._add_entries(item, entries(node.get("attributes", {})), "attributes")
+        self._add_entries(item, node.get("attributes", {}), "attributes")
         if "yaml" in node:
             self._used.add(node.record.resolve(node["yaml"]))
 
@@ -217,13 +220,18 @@ class _Builder:
     def _add_fields(self, item: Item, node: Tagged, names: Iterable[str]) -> None:
         for name in names:
             if (role := node.role(name)) is Role.ENTRIES:
-                self._add_entries(item, entries(node), "")
+                self._add_entries(item, node)
             elif role is Role.NAMED:
-                self._add_entries(item, entries(node[name]), name)
-            elif name in _CONTENT or literal(node[name]) is None:
+                self._add_entries(item, node[name], name)
+            elif name in _CONTENT or not is_literal(node[name]):
                 self._add(item, name, node[name], name)
 
-    def _add_entries(self, item: Item, pairs: list[tuple[Node, Node]], slot: str) -> None:
+    def _add_entries(self, item: Item, container: Node, slot: str = "") -> None:
+        bare = None if slot or item.entries else bare_container(container)
+        if type(bare) is dict and PLAIN.issuperset(map(type, bare.values())):  # Such as a vocabulary.
+            item.entries.update(bare.items())
+            return
+        pairs = entries(container)
         self._records.fetch(each.path for _, each in pairs if isinstance(each, Link) and each.tag == "record")
         if any(has_tag(key, "ref") for key, _ in pairs):
             self._keyed_by_links.append((item, pairs))
@@ -234,14 +242,20 @@ class _Builder:
         """An optimizer's state is keyed by parameters, which read best by their own paths."""
         for index, (key, value) in enumerate(pairs):
             if type(key) is str or type(key) is int:
-                self._add(item, key, value, slot)
-            elif (text := literal(key)) is not None:
-                self._add(item, Label(text), value)
+                self._add_entry(item, key, value, slot)
+            elif is_literal(key):
+                self._add_entry(item, Label(literal(key)), value, "")
             elif has_tag(key, "ref") and (known := self._items.get(id(follow(key)))):
                 self._add(item, Label(".".join(map(str, known.path))), value)
             else:
                 self._add(item, Label(f"key {index}"), key)
                 self._add(item, Label(f"value {index}"), value)
+
+    def _add_entry(self, parent: Item, key: Hashable, node: Node, slot: str) -> None:
+        if type(node) in PLAIN and not slot and key not in parent.entries:
+            parent.entries[key] = node
+        else:
+            self._add(parent, key, node, slot)
 
     # Files that no node describes: what a class's own `save` wrote, and attachments.
 
@@ -274,7 +288,7 @@ class _Builder:
     def _add_file(self, owner: Item, name: str, path: str) -> None:
         is_folder = path not in self._files.listing
         key = Label(name + "/" * is_folder)
-        item = owner.children[key] = Item((*owner.path, key), "files", Sort.FILE, "file", file=path)
+        item = owner.entries[key] = Item((*owner.path, key), "files", Sort.FILE, "file", file=path)
         item.size = 0 if is_folder else self._files.size(path)
         if not is_folder and path.endswith(".safetensors"):
             self._add_tensors(item, path)
@@ -312,4 +326,4 @@ class _Builder:
             return
         if container_base(document) == "dict":
             self._used.add(path)
-            self._add_entries(item, entries(document), "")
+            self._add_entries(item, document)

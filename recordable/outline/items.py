@@ -5,18 +5,22 @@ from __future__ import annotations
 import enum
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from recordable.format.arrays import StoredArray
 from recordable.format.dtypes import display_name
-from recordable.format.records import Node, Tagged, has_field, has_kind
+from recordable.format.records import Node, Tagged, has_field, has_kind, has_tag
 from recordable.format.tags import Kind
+from recordable.outline.literals import literal
 from recordable.paths import TreePath, show
 
 RESTATING = ("state_dict", "params", "versions", "members")
 """The fields that mostly say again, for `restore`, what a node's other fields say."""
+
+TEXT_ROOM = 10_000
+"""The text of a value is complete unless it is longer than this."""
 
 
 class Sort(enum.StrEnum):
@@ -46,12 +50,35 @@ class Item:
     text: str = ""
     """A value as Python would write it; for the other sorts, the class or the tag."""
     node: Node = None
-    children: dict[Hashable, Item] = field(default_factory=dict)
+    entries: dict[Hashable, Item | Node] = field(default_factory=dict)
+    """Its children. The plain values of a container, which may be millions, stand here without an item."""
     target: Item | None = None
     file: str | None = None
     """The description of a record, or the path of a file."""
     size: int = 0
     """The bytes that it takes besides its children and its JSON."""
+
+    @property
+    def children(self) -> Mapping[Hashable, Item]:
+        return _Children(self)
+
+    def child(self, key: Hashable) -> Item:
+        entry = self.entries[key]
+        return (
+            entry
+            if isinstance(entry, Item)
+            else Item((*self.path, key), "", Sort.VALUE, literal(entry), entry)
+        )
+
+    def branches(self) -> list[Item]:
+        """Its children, less the plain values that have no item."""
+        return [entry for entry in self.entries.values() if isinstance(entry, Item)]
+
+    @property
+    def value(self) -> Node:
+        """The node that its text is made from, if it is a value. A list has a tag once it is shared."""
+        node = self.node
+        return node.get("items", node) if has_tag(node, "list") else node
 
     @property
     def resolved(self) -> Item:
@@ -78,13 +105,29 @@ class Item:
     def is_restating(self) -> bool:
         return self.slot in RESTATING
 
-    def walk(self) -> Iterator[Item]:
+    def walk(self, *, with_values: bool = True) -> Iterator[Item]:
         """Itself and all below it, in order. Links are not followed."""
         stack = [self]
         while stack:
             yield (item := stack.pop())
-            if item.children:
-                stack += reversed(item.children.values())
+            if item.entries:
+                stack += reversed([*item.children.values()] if with_values else item.branches())
+
+
+@dataclass(frozen=True, slots=True)
+class _Children(Mapping[Hashable, Item]):
+    """Makes the item of a plain value when it is asked for."""
+
+    parent: Item
+
+    def __getitem__(self, key: Hashable) -> Item:
+        return self.parent.child(key)
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self.parent.entries)
+
+    def __len__(self) -> int:
+        return len(self.parent.entries)
 
 
 def tensors_in(item: Item) -> Iterator[Item]:
@@ -95,7 +138,7 @@ def tensors_in(item: Item) -> Iterator[Item]:
         if item.sort is Sort.TENSOR or (item.resolved.sort is Sort.TENSOR and not restated):
             yield item
         else:
-            stack += [(each, restated or each.is_restating) for each in reversed(item.children.values())]
+            stack += [(each, restated or each.is_restating) for each in reversed(item.branches())]
 
 
 def parameter_dtypes(module: Item) -> Counter[str]:
@@ -111,7 +154,7 @@ def parameters_of(module: Item) -> Iterator[Item]:
     seen, stack = {module}, [module]
     while stack:
         item = stack.pop()
-        for child in item.children.values():
+        for child in item.branches():
             if (found := child.resolved) in seen:
                 continue
             if child.slot in ("modules", "members") or (

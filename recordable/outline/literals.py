@@ -2,28 +2,45 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterator
+
 from recordable.format.records import Node, Tagged
 
-_PLAIN = {str, int, float, bool, type(None)}
+PLAIN = {str, int, float, bool, type(None)}
 _SCALAR_FIELDS = {"value", "class", "name", "dtype", "bytes", "base64", "typecode"}
 
 
-def literal(node: Node) -> str | None:
-    """Roughly as Python would write it. None for a node that has, or may have, a tree below it."""
-    if type(node) in _PLAIN:
-        return repr(node)
-    if isinstance(node, list):
-        items = _joined(node)
-        return None if items is None else f"[{items}]"
+def is_literal(node: Node) -> bool:
+    """False for a node that has, or may have, a tree below it."""
+    if type(node) in PLAIN:
+        return True
+    if (items := sequence_of(node)) is not None:
+        return PLAIN.issuperset(map(type, items)) or all(map(is_literal, items))
     if not isinstance(node, Tagged):
-        return None if node else "{}"
-    tag, fields = node.tag, node.fields
-    if tag == "tuple" and fields.keys() == {"items"} and isinstance(node["items"], list):
-        items = _joined(node["items"])
-        return None if items is None else f"({items}{',' * (len(node['items']) == 1)})"
-    if not fields.keys() <= _SCALAR_FIELDS or (tag != "global" and fields.keys() <= {"class"}):
-        return None
-    match tag, fields:
+        return not node
+    names = node.fields.keys()
+    is_scalar = names <= _SCALAR_FIELDS and (node.tag == "global" or not names <= {"class"})
+    return is_scalar and all(map(is_literal, node.fields.values()))
+
+
+def sequence_of(node: Node) -> list[Node] | None:
+    """Return the items of a list or a tuple."""
+    if isinstance(node, Tagged) and node.tag == "tuple" and node.fields.keys() == {"items"}:
+        node = node["items"]
+    return node if isinstance(node, list) else None
+
+
+def literal(node: Node, room: int = sys.maxsize) -> str:
+    """Return a literal roughly as Python would write it. A text that is longer than `room` may lack its end."""
+    if type(node) in PLAIN:
+        return repr(node)
+    if (items := sequence_of(node)) is not None:
+        text = ", ".join(_texts(items, room))
+        return f"[{text}]" if isinstance(node, list) else f"({text}{',' * (len(items) == 1)})"
+    if not isinstance(node, Tagged):
+        return "{}"
+    match node.tag, node.fields:
         case "global", {"class": str(name), **rest} if not rest:
             return name
         case "enum", {"class": str(owner), "name": str(name), **rest} if not rest:
@@ -32,22 +49,26 @@ def literal(node: Node) -> str | None:
             return str(int(digits, 16))
         case "float", {"value": "nan" | "inf" | "-inf" as name, **rest} if not rest:
             return str(name)
-    texts = {name: literal(value) for name, value in fields.items()}
-    if None in texts.values():
-        return None
-    arguments = (f"{text}" if name == "value" else f"{name}={text}" for name, text in texts.items())
-    return f"{tag}({', '.join(arguments)})"
+    texts = {name: literal(value, room) for name, value in node.fields.items()}
+    arguments = (text if name == "value" else f"{name}={text}" for name, text in texts.items())
+    return f"{node.tag}({', '.join(arguments)})"
 
 
-def _joined(nodes: list[Node]) -> str | None:
-    if set(map(type, nodes)) <= _PLAIN:
-        return repr(nodes)[1:-1]
-    texts = []
+def _texts(nodes: list[Node], room: int) -> Iterator[str]:
     for node in nodes:
-        if (text := literal(node)) is None:
-            return None
-        texts.append(text)
-    return ", ".join(texts)
+        yield (text := literal(node, room))
+        if (room := room - len(text)) < 0:
+            return
+
+
+def is_same(a: Node, b: Node) -> bool:
+    """Whether two literals have the same text, without making it. `==` takes 1 for 1.0, and 0.0 for -0.0."""
+    if type(a) is type(b):
+        if type(a) in PLAIN:
+            return a == b and (bool(a) or repr(a) == repr(b))
+        if (ours := sequence_of(a)) is not None and (theirs := sequence_of(b)) is not None:
+            return len(ours) == len(theirs) and all(map(is_same, ours, theirs))
+    return literal(a) == literal(b)
 
 
 def printable(text: str) -> str:

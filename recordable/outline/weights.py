@@ -61,7 +61,7 @@ def _plain_weights(item: Item, root: Item) -> dict[str, Item] | None:
     if entries and all(type(key) is str and each.sort is Sort.TENSOR for key, each in entries.items()):
         return None if any(map(_is_member, entries.values())) else {str(k): v for k, v in entries.items()}
     problem = f"There is no module, and no mapping of names to tensors, at {show(item.path)}."
-    if modules := [show(each.path) for each in root.walk() if each.is_module and each.file]:
+    if modules := [show(each.path) for each in root.walk(with_values=False) if each.is_module and each.file]:
         raise MismatchError(
             problem, path=show(item.path), remedy=f"Choose a module with `at`: {', '.join(modules[:10])}."
         )

@@ -1,6 +1,8 @@
 import fractions
 import threading
+import tracemalloc
 import warnings
+from collections import Counter, deque
 from importlib.metadata import version
 
 import numpy as np
@@ -137,3 +139,53 @@ def test_show_reads_no_tensor_but_checks_the_records(place):
     result = cli("show", place, code=1)
     assert str(record) in result.err
     assert not result.out
+
+
+@pytest.mark.parametrize(
+    ("make", "most_bytes_each"),
+    [
+        (lambda count: {f"word{at}": at for at in range(count)}, 220),
+        (lambda count: Counter({f"word{at}": at for at in range(count)}), 220),
+        (lambda count: {at: f"word{at}" for at in range(count)}, 350),
+        (lambda count: [f"word{at}" for at in range(count)], 110),
+        (lambda count: [at / 7 for at in range(count)], 80),
+        (lambda count: deque(at / 7 for at in range(count)), 220),
+    ],
+    ids=["vocabulary", "counter", "by number", "words", "floats", "deque"],
+)
+def test_many_plain_values_take_few_lines_and_little_more_memory_than_their_json(
+    tmp_path, make, most_bytes_each
+):
+    recordable.save({"values": make(50_000)}, tmp_path)
+    cli("show", tmp_path)
+    tracemalloc.start()
+    try:
+        shown = cli("show", tmp_path).out
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(shown.splitlines()) < 30 and len(shown) < 1500
+    assert peak < 50_000 * most_bytes_each
+
+
+def test_json_has_every_entry_and_the_whole_of_a_long_value(tmp_path):
+    words, pairs = {f"word{at}": at for at in range(100)}, [(at, -at) for at in range(5000)]
+    recordable.save({"words": words, "pairs": pairs}, tmp_path)
+    shown_words, shown_pairs = cli("show", tmp_path, "--json").json["tree"]["children"]
+    assert {child["path"][-1]: child["value"] for child in shown_words["children"]} == words
+    assert shown_pairs["text"] == repr(pairs)
+
+
+def test_records_are_shown_after_the_twentieth_entry_but_not_without_end(tmp_path):
+    recordable.save([*range(30), *(nn.ReLU() for _ in range(210))], tmp_path)
+    shown = cli("show", tmp_path)
+    assert shown.out.count("ReLU") == 200
+    assert shown.line("more").endswith("and 20 more")
+
+
+def test_views_count_their_storage_once(tmp_path):
+    base = torch.zeros(100_000)
+    recordable.save([base, base.unfold(0, 50_000, 1), base.expand(100_000, -1)], tmp_path)
+    shown = cli("show", tmp_path, "--tensors")
+    assert shown.out.startswith("list  3 entries, 400.0 kB")
+    assert "float32 [100000, 100000]" in shown.out
