@@ -34,7 +34,9 @@ from recordable.paths import TreePath, show
 
 _CONTENT = ("data", "state", "state_dict")
 """Fields that are worth an item even when they hold a plain value."""
+_ARRAY_KINDS = (Kind.TENSOR, Kind.ARRAY, Kind.MEMBER)
 _TENSOR_FIELDS = {"dtype", "shape", "parameter", "requires_grad", *ARRAY_FIELDS}
+_NO_FACTS = PLACEMENT_FIELDS | {"dtype", "shape"}
 _LARGEST_JSON = 1 << 20
 _RECORD_START = re.compile(rb'\{\s*"recordable"\s*:')
 
@@ -52,7 +54,7 @@ def outline_of_plain(files: Files, value: object, path: TreePath) -> Item:
 
 
 def facts(item: Item) -> dict[str, str]:
-    """The fields of an item's node that have no item of their own, less those that say where bytes lie."""
+    """The fields of an item's node that have no item of their own, less an array's dtype, shape and place."""
     node = item.node
     if item.sort is Sort.VALUE or not isinstance(node, Tagged) or node.tag in ("dict", "list"):
         return {}
@@ -60,13 +62,16 @@ def facts(item: Item) -> dict[str, str]:
         return _config_facts(node)
     if _is_dataset(node):
         return {}
-    slots = {child.slot for child in item.branches()}
-    slots.update(PLACEMENT_FIELDS if _is_array(node) else ())
-    found = {} if _is_array(node) else {"$": repr(node.tag)}
+    if item.sort is Sort.TENSOR:
+        found, unwanted = {}, _NO_FACTS
+    else:
+        found, unwanted = {"$": repr(node.tag)}, frozenset()
+    if item.entries:
+        unwanted |= {child.slot for child in item.branches()}
     for name, value in node.fields.items():
-        if name not in slots and node.role(name) not in (Role.ENTRIES, Role.NAMED):
+        if name not in unwanted and node.role(name) not in (Role.ENTRIES, Role.NAMED):
             found[name] = _text(value)
-    if node.array and node.array.view:
+    if (stored := node.array) and stored.view:
         found["shares memory"] = "True"
     if node.version != 1:
         found["codec version"] = str(node.version)
@@ -97,8 +102,7 @@ def _text(node: Node) -> str:
 
 def _is_array(node: Node) -> TypeGuard[Tagged]:
     """A nested tensor is none: its shape lists those of its items."""
-    has_shape = has_kind(node, Kind.TENSOR, Kind.ARRAY, Kind.MEMBER) and node.get("shape") is not None
-    return has_shape and not has_tag(node, "torch.nested")
+    return has_kind(node, *_ARRAY_KINDS) and node.get("shape") is not None and node.tag != "torch.nested"
 
 
 class _Builder:

@@ -89,8 +89,10 @@ def _is_alike(a: Item, b: Item) -> bool:
     if a.sort is not b.sort:
         return False
     if a.sort is Sort.TENSOR:
-        is_same_form = all(a.tensor.get(name) == b.tensor.get(name) for name in ("dtype", "shape"))
-        return a.text == b.text and is_same_form
+        ours, theirs = a.tensor.fields, b.tensor.fields
+        return (
+            a.text == b.text and ours.get("dtype") == theirs.get("dtype") and ours["shape"] == theirs["shape"]
+        )
     if a.sort is Sort.LINK:
         return a.resolved.path == b.resolved.path
     if a.sort is not Sort.VALUE:
@@ -100,7 +102,7 @@ def _is_alike(a: Item, b: Item) -> bool:
 
 def _tensor_pairs(a: Item, b: Item) -> Iterator[tuple[Item, Item]]:
     if _is_alike(a, b):
-        if a.stored and b.stored:
+        if a.sort is Sort.TENSOR:
             yield a, b
         for key, child in a.entries.items():
             if isinstance(child, Item) and isinstance(other := b.entries.get(key), Item):
@@ -133,7 +135,7 @@ class _Comparison:
             if ours.get(name) != theirs.get(name) and not is_in_text:
                 yield Difference("changed", a.path, ours.get(name, "unset"), theirs.get(name, "unset"), name)
         if a in self.unequal:
-            yield Difference("tensor", a.path, summary(a), summary(b), largest=self.unequal[a])
+            yield Difference("tensor", a.path, both := summary(a), both, largest=self.unequal[a])
         if not (a.entries or b.entries or a.sort is Sort.FILE):
             return
         inside = self.children(a, b)
