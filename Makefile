@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 LAYER := $(VENV)/bigframes
 SITE_PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test test-quick test-oldest test-gpu check bench
+.PHONY: demo test test-quick test-oldest test-gpu check bench bench-quick
 
 demo: $(VENV)/core-installed
 	$(BIN)/python examples/demo/demo.py
@@ -35,8 +35,11 @@ check: $(VENV)/all-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/all-installed
+bench: $(VENV)/peers-installed
 	$(BIN)/python -m benchmarks --write
+
+bench-quick: $(VENV)/all-installed
+	$(BIN)/python -m benchmarks --quick
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -52,6 +55,11 @@ $(VENV)/gpu-installed: $(VENV)/core-installed
 # One call, so that s3fs and moto agree on a botocore.
 $(VENV)/all-installed: setup.cfg $(CONSTRAINTS) requirements-dev.txt | $(BIN)/python
 	$(INSTALL) --editable '.[all]' --requirement requirements-dev.txt
+	touch $@
+
+# Not in requirements-dev.txt, since it needs a newer torch than `make test-oldest` has.
+$(VENV)/peers-installed: $(VENV)/all-installed
+	$(INSTALL) torch-checkpointing
 	touch $@
 
 # bigframes wants an older rich than import-linter does, and an older polars than the newest. So it gets an environment

@@ -4,56 +4,89 @@ from __future__ import annotations
 
 import argparse
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks import growth, loader, races, ranks, report, runs, simulation
+from benchmarks import chart, growth, loader, races, ranks, report, runs, simulation
 
 RACES = {each.__name__: each for each in races.RACES}
-TABLES = {
-    each.__name__.rpartition(".")[2]: each.measure for each in (growth, runs, ranks, simulation, loader)
-}
+CASES = {each.__name__: each for each in growth.CASES}
+TABLES = {each.__name__.rpartition(".")[2]: each.measure for each in (runs, ranks, simulation, loader)}
+
+
+@contextmanager
+def scratch(disk: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=disk) as folder:
+        yield Path(folder).resolve()
 
 
 def run_races(
-    chosen: Iterable[Callable[[Path], Iterator[report.Row]]], disk: Path
-) -> tuple[str, list[report.Row]]:
-    found: list[report.Row] = []
+    chosen: Iterable[Callable[[races.Track], Iterator[report.Row]]], disk: Path, is_quick: bool
+) -> list[report.Row]:
+    rows = []
+    for race in chosen:
+        with scratch(disk) as folder:
+            for row in race(races.Track(folder, is_quick)):
+                print(row.in_full(), flush=True)
+                rows.append(row)
+    return rows
 
-    def rows() -> Iterator[report.Row]:
-        for race in chosen:
-            with tempfile.TemporaryDirectory(dir=disk) as folder:
-                for row in race(Path(folder)):
-                    found.append(row)
-                    yield row
 
-    return report.race_table(rows()), found
+def run_cases(
+    chosen: Iterable[Callable[[Path], Iterator[growth.Figure]]], disk: Path
+) -> Iterator[growth.Figure]:
+    for case in chosen:
+        with scratch(disk) as folder:
+            yield from case(folder)
+
+
+def run(part: str, disk: Path, is_quick: bool, writes: bool) -> None:
+    sections = {}
+    if part in RACES:
+        run_races([RACES[part]], disk, is_quick)
+    elif part in CASES:
+        growth.figure_table(run_cases([CASES[part]], disk))
+    elif part == "races":
+        rows = run_races(races.QUICK if is_quick else races.RACES, disk, is_quick)
+        print()
+        sections = report.race_sections(rows) | {"hardware": report.hardware(disk)}
+        if writes:
+            chart.draw(report.ours(rows), report.PAGE.with_suffix(".svg"))
+    elif part == "growth":
+        sections[part] = growth.figure_table(run_cases(growth.QUICK if is_quick else growth.CASES, disk))
+    else:
+        with scratch(disk) as folder:
+            sections[part] = TABLES[part](folder)
+    for name, text in sections.items() if writes else ():
+        report.publish(name, text)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"all by default; or races, {', '.join([*RACES, *TABLES])}")
+    names = (
+        f"races (or one of {', '.join(RACES)}), growth (or one of {', '.join(CASES)}), {', '.join(TABLES)}"
+    )
+    parser.add_argument("parts", nargs="*", help=f"all by default; or {names}")
     parser.add_argument("--disk", type=Path, default=Path("runs"), help="a folder on the disk to measure")
-    parser.add_argument("--write", action="store_true", help="put whole tables in docs/performance.md")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--write", action="store_true", help="put whole tables in docs/performance.md")
+    mode.add_argument(
+        "--quick", action="store_true", help="three local rounds against the peers that targets name"
+    )
     arguments = parser.parse_args()
-    parts = arguments.parts or ["races", *TABLES]
-    if unknown := set(parts) - {"races", *RACES, *TABLES}:
+    parts = arguments.parts or ["races", "growth", *(() if arguments.quick else TABLES)]
+    if unknown := set(parts) - {"races", "growth", *RACES, *CASES, *TABLES}:
         parser.error(f"there is no part called {', '.join(unknown)}")
     arguments.disk.mkdir(parents=True, exist_ok=True)
 
-    print(hardware := report.hardware(arguments.disk))
+    print(report.hardware(arguments.disk))
     for part in parts:
         print()
-        if part in TABLES:
-            with tempfile.TemporaryDirectory(dir=arguments.disk) as folder:
-                text = TABLES[part](Path(folder).resolve())
-        else:
-            text, found = run_races([RACES[part]] if part in RACES else RACES.values(), arguments.disk)
-        if arguments.write and part not in RACES:
-            report.publish(part, text)
-            if part == "races":
-                report.publish("hardware", hardware)
-                report.draw(found)
+        started = time.monotonic()
+        run(part, arguments.disk, arguments.quick, arguments.write)
+        print(f"({part} took {time.monotonic() - started:.0f} s)", flush=True)
 
 
 if __name__ == "__main__":

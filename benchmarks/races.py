@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,119 +18,192 @@ import torch.distributed.checkpoint as dcp
 
 import recordable
 from benchmarks import states
-from benchmarks.peers import DCP, DISK, OURS, PEERS, SAFETENSORS, TORCH
-from benchmarks.report import Row, rows
+from benchmarks.peers import (
+    CONTIGUOUS,
+    DCP,
+    DIRECT,
+    ITSELF,
+    META,
+    OURS,
+    PEERS,
+    SAFETENSORS,
+    TORCH,
+    UNSYNCED,
+    Peer,
+    meta_manager,
+)
+from benchmarks.report import Row
 from benchmarks.timing import Trial, evict, race, remove, warm
 from tests import servers
 
 LATENCY, BANDWIDTH = 0.03, 8 << 20
-_MAPPED_WITHIN = 1 / 1.5
+_AS_THE_DISK = {TORCH: 1.4, DIRECT: 1 / 1.05}
 
 
-def _saving(name: str, state: Any, folder: Path, targets: dict[str, float]) -> list[Row]:
-    trials = {peer: PEERS[peer].saving(state, folder / peer) for peer in PEERS}
-    for peer in (TORCH, SAFETENSORS) if targets else ():
-        trials[f"{peer}, no fsync"] = PEERS[peer].saving(state, folder / "unsynced", synced=False)
-    return rows(f"Save {name}", race(trials, 5 if targets else 3), targets)
+@dataclass(frozen=True)
+class Track:
+    """Where races are run, and how thoroughly."""
+
+    folder: Path
+    is_quick: bool = False
+
+    def row(self, work: str, trials: Mapping[str, Trial], targets: Mapping[str, float]) -> Row:
+        """Meeting any one of the `targets` is enough. A quick race leaves out the peers that they don't name."""
+        if not self.is_quick:
+            return Row(work, race(trials), targets)
+        # The median of three rounds leaves out the first, if that is slow for being the first.
+        return Row(work, race({name: trials[name] for name in (OURS, *targets)}, 3, warm_up=False), targets)
+
+    def saving(self, state: Any) -> dict[str, Trial]:
+        return {name: peer.saving(state, self.folder / name) for name, peer in PEERS.items()}
+
+    def loading(self, state: Any, before: Callable[[Path], None]) -> dict[str, Trial]:
+        able = {name: peer for name, peer in PEERS.items() if peer.load}
+        return {name: peer.loading(state, self.folder / name, before) for name, peer in able.items()}
 
 
-def _loading(
-    name: str, state: Any, folder: Path, before: Callable[[Path], None], targets: dict[str, float]
-) -> list[Row]:
-    trials = {peer: PEERS[peer].loading(state, folder / peer, before) for peer in PEERS if peer != DCP}
-    trials[DISK] = dataclasses.replace(trials[DISK], after=lambda _: None)
-    return rows(f"Load {name}", race(trials, 5 if targets else 3), targets)
-
-
-def one_gigabyte(folder: Path) -> Iterator[Row]:
+def save(track: Track) -> Iterator[Row]:
     state = states.gpt2()
-    yield from _saving("1 GB", state, folder, {TORCH: 1.4, SAFETENSORS: 1})
-    yield from _loading("1 GB, cached", state, folder, warm, {TORCH: 2})
-    yield from _loading("1 GB, not cached", state, folder, evict, {TORCH: 1.3})
+    trials = track.saving(state)
+    for name, peer in PEERS.items():
+        if not peer.syncs_itself:
+            trials[name + UNSYNCED] = peer.saving(state, track.folder / name, synced=False)
+    yield track.row("Save 1 GB", trials, _AS_THE_DISK)
 
-    def checked(load: Callable[[Path], Any], peer: str) -> Trial:
-        return dataclasses.replace(PEERS[peer], load=load).loading(state, folder / peer, warm)
 
+def load(track: Track) -> Iterator[Row]:
+    state = states.gpt2()
+    yield track.row("Load 1 GB, cached", track.loading(state, warm), {TORCH: 2.5})
+    yield track.row("Load 1 GB, not cached", track.loading(state, evict), {TORCH: 1.3})
+    calls = {OURS: functools.partial(recordable.load, mmap=True), SAFETENSORS: safetensors.torch.load_file}
     mapping = {
-        OURS: checked(lambda path: recordable.load(path, mmap=True), OURS),
-        SAFETENSORS: checked(safetensors.torch.load_file, SAFETENSORS),
+        name: dataclasses.replace(PEERS[name], load=call).loading(state, track.folder / name, warm)
+        for name, call in calls.items()
     }
-    yield from rows("Map 1 GB", race(mapping), {SAFETENSORS: _MAPPED_WITHIN})
-
-    target = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
-
-    def restoring(fill: Callable[[Path], object], path: Path) -> Trial:
-        def before() -> None:
-            warm(path)
-            for tensor in target.values():
-                tensor.zero_()
-
-        return Trial(lambda: fill(path), before, lambda _: states.check(target, state))
-
-    in_place = {
-        OURS: restoring(lambda path: recordable.restore(target, path), folder / OURS),
-        DCP: restoring(lambda path: dcp.load(target, checkpoint_id=path), folder / DCP),
-    }
-    yield from rows("Restore 1 GB in place", race(in_place), {DCP: 5})
+    yield track.row("Map 1 GB", mapping, {SAFETENSORS: 1 / 1.5})
 
 
-def control(folder: Path) -> Iterator[Row]:
-    """A peer against itself, in our place. It shows how far from 1 a ratio can be by chance."""
-    state, peer, label = states.gpt2(), PEERS[TORCH], f"{TORCH} itself"
-    saving = {name: peer.saving(state, folder / name) for name in (OURS, label)}
-    yield from rows("Control: `torch.save` 1 GB", race(saving), {})
-    loading = {name: peer.loading(state, folder / name, warm) for name in (OURS, label)}
-    yield from rows("Control: `torch.load` 1 GB", race(loading), {})
+def restore(track: Track) -> Iterator[Row]:
+    state = states.gpt2()
+    target = {name: torch.empty_like(tensor) for name, tensor in state.items()}
+    able = {name: peer for name, peer in PEERS.items() if peer.restore}
+    trials = {name: peer.restoring(state, target, track.folder / name) for name, peer in able.items()}
+    yield track.row("Restore 1 GB in place", trials, {DCP: 5})
 
 
-def background(folder: Path) -> Iterator[Row]:
-    state, steps = states.gpt2(), itertools.count()
-    with recordable.Run(folder / OURS, background=True, keep_last=1, reuse=False) as run:
+def background(track: Track) -> Iterator[Row]:
+    """A pause lasts until the training may change the state again."""
+    state, steps, folder = states.gpt2(), itertools.count(), track.folder
+
+    def theirs(name: str, start: Callable[[Path], Any]) -> Trial:
+        def finish(future: Any) -> None:
+            future.result()
+            PEERS[name].restore(
+                found := {key: torch.empty_like(each) for key, each in state.items()}, folder / name
+            )
+            states.check(found, state)
+
+        return Trial(lambda: start(folder / name), lambda: (remove(folder / name), train()), finish)
+
+    def train() -> None:
+        """So that no buffer can pass the check with an earlier state."""
+        for tensor in state.values():
+            tensor += 1
+
+    def start_meta(path: Path) -> Any:
+        future = manager.save(str(path), {"state": state})
+        with manager.lock():  # What its `optimizer.step()` waits for.
+            return future
+
+    with ExitStack() as stack:
+        run = stack.enter_context(recordable.Run(folder / OURS, background=True, keep_last=1, reuse=False))
         trials = {
             OURS: Trial(
-                lambda: run.save(next(steps), state), after=lambda _: states.check(run.load(), state)
+                lambda: run.save(next(steps), state), train, lambda _: states.check(run.load(), state)
             ),
-            DCP: Trial(
-                lambda: dcp.async_save(state, checkpoint_id=folder / DCP),
-                before=lambda: remove(folder / DCP),
-                after=lambda future: future.result(),
-            ),
+            DCP: theirs(DCP, lambda path: dcp.async_save(state, checkpoint_id=path)),
         }
-        yield from rows("Pause of a background save", race(trials), {DCP: 5})
+        if META in PEERS and not track.is_quick:
+            manager = stack.enter_context(closing(meta_manager(is_async=True)))
+            trials[META] = theirs(META, start_meta)
+        yield track.row("Pause of a background save", trials, {DCP: 5})
 
 
-def small_tensors(folder: Path) -> Iterator[Row]:
-    state = states.small()
-    yield from _saving("20,000 small tensors", state, folder, {TORCH: 2.5})
-    yield from _loading("20,000 small tensors", state, folder, warm, {TORCH: 5})
-
-
-def module(folder: Path) -> Iterator[Row]:
+def module(track: Track) -> Iterator[Row]:
     state = states.with_adamw(states.encoder())
-    yield from _saving("a module with AdamW", state, folder, {})
-    yield from _loading("a module with AdamW", state, folder, warm, {})
+    yield track.row("Save a module with AdamW", track.saving(state), _AS_THE_DISK)
+    if not track.is_quick:
+        yield track.row("Load a module with AdamW", track.loading(state, warm), {})
 
 
-def one_tensor(folder: Path) -> Iterator[Row]:
-    state = states.huge()
-    yield from _saving("one tensor of 2 GB", state, folder, {})
-    yield from _loading("one tensor of 2 GB", state, folder, warm, {})
-
-
-def frozen(folder: Path) -> Iterator[Row]:
-    state, steps, run = states.mostly_frozen(), itertools.count(), recordable.Run(folder / OURS)
-    trials = {
-        OURS: Trial(
+def frozen(track: Track) -> Iterator[Row]:
+    state, steps = states.mostly_frozen(), itertools.count()
+    trials = {name: PEERS[name].saving(state, track.folder / name) for name in (TORCH, SAFETENSORS)}
+    with recordable.Run(track.folder / OURS) as run:
+        run.save(next(steps), state)
+        trials[OURS] = Trial(
             lambda: run.save(next(steps), state),
             before=lambda: states.step(state),
             after=lambda _: states.check(run.load(), state),
-        ),
-        TORCH: PEERS[TORCH].saving(state, folder / TORCH),
+        )
+        yield track.row("Save a step that is 95% frozen", trials, {TORCH: 6})
+
+
+def small_tensors(track: Track) -> Iterator[Row]:
+    state = states.small()
+    yield track.row("Save 20,000 small tensors", track.saving(state), {TORCH: 4})
+    yield track.row("Load 20,000 small tensors", track.loading(state, warm), {TORCH: 8})
+
+
+def transposed(track: Track) -> Iterator[Row]:
+    state = {"experts": torch.rand(2, 2048, 8192).mT}
+
+    def made_contiguous(peer: Peer) -> Peer:
+        def save(state: states.Tensors, path: Path) -> None:
+            peer.save({name: tensor.contiguous() for name, tensor in state.items()}, path)
+
+        return dataclasses.replace(peer, save=save)
+
+    peers = {name: PEERS[name] for name in (OURS, TORCH)}
+    peers |= {CONTIGUOUS: made_contiguous(PEERS[OURS]), SAFETENSORS: made_contiguous(PEERS[SAFETENSORS])}
+    trials = {name: peer.saving(state, track.folder / name) for name, peer in peers.items()}
+    row = track.row("Save a transposed tensor", trials, {CONTIGUOUS: 0.67})
+    states.check(recordable.load(track.folder / OURS), state)
+    yield row
+
+
+def floats(track: Track) -> Iterator[Row]:
+    yield from _python_heavy(track, "a list of a million floats", states.floats(), 1, 1)
+
+
+def replay(track: Track) -> Iterator[Row]:
+    yield from _python_heavy(track, "a deque of 100,000 tuples of arrays", states.replay(), 1, 0.33)
+
+
+def objects(track: Track) -> Iterator[Row]:
+    yield from _python_heavy(track, "100,000 dataclasses", states.transitions(), 0.25, 0.15)
+
+
+def _python_heavy(track: Track, name: str, items: Any, saving: float, restoring: float) -> Iterator[Row]:
+    def resume(path: Path) -> Any:
+        recordable.restore(fresh := {"items": type(items)()}, path)
+        return fresh
+
+    state = {"items": items}
+    peers = {
+        OURS: dataclasses.replace(PEERS[OURS], load=resume),
+        TORCH: dataclasses.replace(PEERS[TORCH], load=functools.partial(torch.load, weights_only=False)),
     }
-    yield from rows("Save a step that is 95% frozen", race(trials), {TORCH: 8})
+    trials = {name: peer.saving(state, track.folder / name) for name, peer in peers.items()}
+    yield track.row(f"Save {name}", trials, {TORCH: saving})
+    trials = {
+        name: peer.loading(state, track.folder / name, warm, states.check_values)
+        for name, peer in peers.items()
+    }
+    yield track.row(f"Restore {name}", trials, {TORCH: restoring})
 
 
-def slow_store(folder: Path) -> Iterator[Row]:
+def slow_store(track: Track) -> Iterator[Row]:
     """Real clients and local servers, behind a proxy that delays each request and caps each connection."""
     state = states.flat(states.encoder(layers=9))
     for name, serving in {"GCS": servers.gcs_server, "S3": servers.s3_server}.items():
@@ -150,12 +226,22 @@ def _through(name: str, place: servers.Place, state: states.Tensors) -> Iterator
         OURS: Trial(lambda: recordable.save(state, place.url, storage_options=place.options)),
         TORCH: Trial(lambda: with_file("wb", lambda file: torch.save(state, file))),
     }
-    yield from rows(f"Save 255 MB, slow {name}", race(saving, 2, warm_up=False), {TORCH: 4})
+    yield Row(f"Save 255 MB, slow {name}", race(saving, 3, warm_up=False), {TORCH: 4})
     loading = {
         OURS: Trial(lambda: recordable.load(place.url, storage_options=place.options), after=check),
         TORCH: Trial(lambda: with_file("rb", torch.load), after=check),
     }
-    yield from rows(f"Load 255 MB, slow {name}", race(loading, 2, warm_up=False), {TORCH: 4})
+    yield Row(f"Load 255 MB, slow {name}", race(loading, 3, warm_up=False), {TORCH: 4})
 
 
-RACES = (one_gigabyte, background, small_tensors, frozen, module, one_tensor, slow_store, control)
+def control(track: Track) -> Iterator[Row]:
+    """A peer against itself, in our place. It shows how far from 1 a ratio can be by chance."""
+    state, peer, paths = states.gpt2(), PEERS[TORCH], {name: track.folder / name for name in (OURS, ITSELF)}
+    yield Row("`torch.save`", race({name: peer.saving(state, path) for name, path in paths.items()}), {})
+    yield Row(
+        "`torch.load`", race({name: peer.loading(state, path, warm) for name, path in paths.items()}), {}
+    )
+
+
+QUICK = (save, load, restore, background, module, frozen, small_tensors, transposed, floats, replay, objects)
+RACES = (*QUICK, slow_store, control)

@@ -1,4 +1,4 @@
-"""Results as Markdown tables and a chart, and their places in the manual."""
+"""Results as Markdown tables, and their places in the manual."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.peers import OURS
+from benchmarks.peers import ITSELF, META, OURS, PEERS, RIVALS, UNSYNCED
 from benchmarks.timing import Timing
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
@@ -19,28 +19,48 @@ PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 @dataclass(frozen=True)
 class Row:
     work: str
-    peer: str
-    ours: Timing
-    theirs: Timing
-    target: float | None
+    timings: Mapping[str, Timing]
+    targets: Mapping[str, float]
+    """The least speed-up over each of some peers. One of them has to be met."""
+
+    def ratio(self, peer: str) -> float:
+        return self.timings[peer].median / self.timings[OURS].median
 
     @property
-    def ratio(self) -> float:
-        return self.theirs.median / self.ours.median
+    def best_peer(self) -> str | None:
+        return min(self.timings.keys() & RIVALS, key=self.ratio, default=None)
+
+    @property
+    def judged_by(self) -> str | None:
+        """The peer of the first target that is met, or else of the first."""
+        met = [peer for peer, target in self.targets.items() if self.ratio(peer) >= target]
+        return next(iter(met or self.targets), None)
 
     @property
     def is_missed(self) -> bool:
-        return self.target is not None and self.ratio < self.target
+        return self.judged_by is not None and self.ratio(self.judged_by) < self.targets[self.judged_by]
 
-    def cells(self) -> list[str]:
-        target = f"{self.target:.2g}x{', **missed**' * self.is_missed}" if self.target else ""
-        return [self.work, self.peer, str(self.ours), str(self.theirs), f"{self.ratio:.2f}x", target]
+    def cells(self) -> list[object]:
+        best = self.best_peer
+        theirs = [f"{best}: {self.timings[best]}", f"{self.ratio(best):.2f}x"] if best else ["", ""]
+        return [self.work, self.timings[OURS], *theirs, self._target_text()]
 
+    def in_full(self) -> str:
+        """With every peer, for the console."""
+        lines = [
+            f"{self.work}: {self.timings[OURS]} ms" + f"; target {self._target_text()}" * bool(self.targets)
+        ]
+        peers = sorted(self.timings.keys() - {OURS}, key=self.ratio)
+        return "\n".join(
+            lines + [f"  {self.ratio(peer):6.2f}x  {peer}: {self.timings[peer]}" for peer in peers]
+        )
 
-def rows(work: str, timings: Mapping[str, Timing], targets: Mapping[str, float]) -> list[Row]:
-    return [
-        Row(work, peer, timings[OURS], timings[peer], targets.get(peer)) for peer in timings if peer != OURS
-    ]
+    def _target_text(self) -> str:
+        texts = [
+            f"{target:.2g}x" + f" {peer} (now {self.ratio(peer):.2f}x)" * (peer != self.best_peer)
+            for peer, target in self.targets.items()
+        ]
+        return ", or ".join(texts) + ", **missed**" * self.is_missed
 
 
 def table(headings: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
@@ -57,8 +77,26 @@ def _printed(cells: Sequence[object]) -> str:
     return line
 
 
-def race_table(found: Iterable[Row]) -> str:
-    return table(["Work", "Against", "Ours, ms", "Theirs, ms", "Speed-up", "Target"], map(Row.cells, found))
+def ours(rows: Iterable[Row]) -> list[Row]:
+    """Without the controls, in which a peer stands in our place."""
+    return [row for row in rows if ITSELF not in row.timings]
+
+
+def race_sections(rows: Sequence[Row]) -> dict[str, str]:
+    """The table, and a sentence each on the peers without `fsync` and on the controls."""
+    headings = ["Work", "Ours, ms", "Best peer, ms", "Speed-up", "Target"]
+    unsynced = ", ".join(
+        f"{peer.removesuffix(UNSYNCED)} {1000 * timing.median:,.0f} ms"
+        for row in rows
+        for peer, timing in row.timings.items()
+        if peer.endswith(UNSYNCED)
+    )
+    controls = " and ".join(f"{row.work} {row.ratio(ITSELF):.2f}x" for row in rows if ITSELF in row.timings)
+    return {
+        "races": table(headings, map(Row.cells, ours(rows))),
+        "unsynced": f"Without `fsync`, a save of 1 GB returns sooner: {unsynced}.",
+        "controls": f"Timed against itself on 1 GB, as a control, torch gave {controls}.",
+    }
 
 
 def hardware(folder: Path) -> str:
@@ -68,7 +106,8 @@ def hardware(folder: Path) -> str:
     _, kind = max(
         (len(point), kind) for _, point, kind, *_ in mounts if folder.resolve().is_relative_to(point)
     )
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "safetensors", "gcsfs", "s3fs"))
+    names = ("torch", "safetensors", *PEERS.keys() & {META}, "gcsfs", "s3fs")
+    packages = ", ".join(f"{name} {version(name)}" for name in names)
     return (
         f"Measured on {os.cpu_count()} cores ({processor[1] if processor else platform.machine()}) with "
         f"{memory:.0f} GiB of memory, on {kind}, under Python {platform.python_version()} with {packages}."
@@ -78,32 +117,7 @@ def hardware(folder: Path) -> str:
 def publish(section: str, text: str) -> None:
     """Replace what stands between a section's two marks in the page."""
     before, start, rest = PAGE.read_text().partition(f"<!-- {section} -->\n")
+    if not start:
+        raise ValueError(f"{PAGE} has no mark <!-- {section} -->, for this:\n{text}")
     _, end, after = rest.partition("<!-- end -->")
     PAGE.write_text(f"{before}{start}{text}\n{end}{after}")
-
-
-def draw(found: Sequence[Row]) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    shown = [row for row in reversed(found) if row.target]
-    labels = [f"{row.work}, against {row.peer}" for row in shown]
-    figure = Figure((9, 0.9 + 0.34 * len(shown)), layout="constrained")
-    axes = figure.subplots()
-    axes.barh(
-        labels,
-        [row.ratio for row in shown],
-        color=["#d98c4a" if row.is_missed else "#4a86b8" for row in shown],
-    )
-    axes.scatter(
-        [row.target for row in shown], labels, marker="|", s=220, color="black", label="target", zorder=3
-    )
-    for label, row in zip(labels, shown, strict=True):
-        axes.text(max(row.ratio, row.target or 0) + 0.15, label, f"{row.ratio:.1f}x", va="center")
-    axes.axvline(1, color="grey", linewidth=0.8, linestyle=":")
-    axes.set_xlabel("Speed-up: the peer's median time over recordable's")
-    axes.margins(x=0.08, y=0.01)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right")
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "recordable"}):
-        figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})

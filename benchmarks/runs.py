@@ -23,7 +23,7 @@ from recordable.checkpoint.nans import NanSearch
 from tests import servers
 from tests.checkpoint.injection import logged
 
-_SAVES, _JOBS, _PRODUCTS = 6, 4, 120
+_SAVES, _JOBS, _PRODUCTS = 6, 2, 120
 
 
 def _job(disk: Path, mirror: servers.Place | None, background: bool) -> tuple[list[float], float]:
@@ -93,7 +93,7 @@ def _search_line(name: str, state: states.Tensors, folder: Path) -> list[object]
         with mock.patch.object(NanSearch, "look_at", lambda *_: None):
             run.save(next(steps), state)
 
-    timings = race({"without": Trial(blindly), "with": Trial(lambda: run.save(next(steps), state))}, 11)
+    timings = race({"without": Trial(blindly), "with": Trial(lambda: run.save(next(steps), state))}, 7)
     shutil.rmtree(folder)
     return _line(f"NaN search: save {name}", *timings.values())
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 _TOUCHED_BYTES = 2 << 30
+_LONGEST_SECONDS = 25
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Timing:
 
     def __str__(self) -> str:
         low, middle, high = (f"{1000 * each:,.{int(self.median < 0.02)}f}" for each in self.spread)
-        return f"{middle} ({low}-{high})"
+        return f"{middle} ({low}-{high})" if len(self.seconds) > 1 else middle
 
     @property
     def spread(self) -> tuple[float, float, float]:
@@ -44,10 +45,15 @@ class Timing:
 
 
 def race(trials: Mapping[str, Trial], rounds: int = 5, *, warm_up: bool = True) -> dict[str, Timing]:
-    """Run each trial once a round, in an order that turns around each time."""
+    """Run each trial once a round, in an order that turns around each time.
+
+    A trial that has been timed for 25 s in all takes no further round.
+    """
     timings = {name: Timing([]) for name in trials}
     for number in range(-warm_up, rounds):
         for name in reversed(list(trials)) if number % 2 else trials:
+            if sum(timings[name].seconds) >= _LONGEST_SECONDS:
+                continue
             seconds = _timed(trials[name])
             if number >= 0:
                 timings[name].seconds.append(seconds)
@@ -107,10 +113,15 @@ def memory(field: str) -> int:
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
 
 
-def extra_memory(work: Callable[[], object]) -> int:
-    """How far a call raises this process's resident memory, at its peak."""
-    gc.collect()
+def reset_peak() -> Callable[[], int]:
+    """Return a function that tells how far this process's resident memory has risen since, at its peak."""
     Path("/proc/self/clear_refs").write_text("5")
     before = memory("VmRSS")
+    return lambda: memory("VmHWM") - before
+
+
+def extra_memory(work: Callable[[], object]) -> int:
+    gc.collect()
+    growth = reset_peak()
     work()
-    return memory("VmHWM") - before
+    return growth()
