@@ -49,10 +49,10 @@ class Track:
 
     def row(self, work: str, trials: Mapping[str, Trial], targets: Mapping[str, float]) -> Row:
         """Meeting any one of the `targets` is enough. A quick race leaves out the peers that they don't name."""
-        if not self.is_quick:
-            return Row(work, race(trials), targets)
-        # The median of three rounds leaves out the first, if that is slow for being the first.
-        return Row(work, race({name: trials[name] for name in (OURS, *targets)}, 3, warm_up=False), targets)
+        if self.is_quick and targets:
+            trials = {name: trials[name] for name in (OURS, *targets)}
+        # The median leaves out the first round, if that is slow for being the first.
+        return Row(work, race(trials, 3 if self.is_quick else 5, warm_up=False), targets)
 
     def saving(self, state: Any) -> dict[str, Trial]:
         return {name: peer.saving(state, self.folder / name) for name, peer in PEERS.items()}
@@ -237,10 +237,10 @@ def _through(name: str, place: servers.Place, state: states.Tensors) -> Iterator
 def control(track: Track) -> Iterator[Row]:
     """A peer against itself, in our place. It shows how far from 1 a ratio can be by chance."""
     state, peer, paths = states.gpt2(), PEERS[TORCH], {name: track.folder / name for name in (OURS, ITSELF)}
-    yield Row("`torch.save`", race({name: peer.saving(state, path) for name, path in paths.items()}), {})
-    yield Row(
-        "`torch.load`", race({name: peer.loading(state, path, warm) for name, path in paths.items()}), {}
-    )
+    saving = {name: peer.saving(state, path) for name, path in paths.items()}
+    yield track.row("`torch.save`", saving, {})
+    loading = {name: peer.loading(state, path, warm) for name, path in paths.items()}
+    yield track.row("`torch.load`", loading, {})
 
 
 QUICK = (save, load, restore, background, module, frozen, small_tensors, transposed, floats, replay, objects)

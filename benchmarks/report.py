@@ -94,8 +94,8 @@ def race_sections(rows: Sequence[Row]) -> dict[str, str]:
     controls = " and ".join(f"{row.work} {row.ratio(ITSELF):.2f}x" for row in rows if ITSELF in row.timings)
     return {
         "races": table(headings, map(Row.cells, ours(rows))),
-        "unsynced": f"Without `fsync`, a save of 1 GB returns sooner: {unsynced}.",
-        "controls": f"Timed against itself on 1 GB, as a control, torch gave {controls}.",
+        "unsynced": f"Without `fsync`, saving 1 GB takes {unsynced}.",
+        "controls": f"As a control, the speed-up of a call over itself, on 1 GB: {controls}.",
     }
 
 
