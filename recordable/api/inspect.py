@@ -9,6 +9,7 @@ from typing import Any
 
 from recordable.api.open import read
 from recordable.checkpoint.handle import Checkpoint
+from recordable.engine.memory import uncollected
 from recordable.format import layout
 from recordable.format.manifest import Provenance
 from recordable.logs import human_size
@@ -152,4 +153,6 @@ def inspect(where: Where, *, storage_options: Mapping[str, Any] | None = None) -
         >>> description.metadata, description.classes
         ({'commit': '4f2a'}, ['torch.nn.modules.linear.Linear'])
     """
-    return read(locate(where, resolve(storage_options=storage_options).storage_options), overview).description
+    location = locate(where, resolve(storage_options=storage_options).storage_options)
+    with uncollected():
+        return read(location, overview).description
