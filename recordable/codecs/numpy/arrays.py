@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from recordable.checkpoint.strided import Strided
 from recordable.codecs.numpy.dtypes import describe, dtype_from, raw_dtype
 from recordable.codecs.python.entries import match_other_kind
 from recordable.engine.builder import Fields
@@ -45,22 +45,6 @@ def _is_channels_last(array: np.ndarray) -> bool:
     return array.ndim in (4, 5) and array.strides[1] == array.itemsize < array.strides[2]
 
 
-@dataclass(frozen=True)
-class _Strided:
-    """An array in row-major order, copied a few rows at a time."""
-
-    array: np.ndarray
-
-    @property
-    def nbytes(self) -> int:
-        return self.array.nbytes
-
-    def copy_to(self, target: memoryview, start: int) -> None:
-        row = self.nbytes // len(self.array)
-        rows = np.ascontiguousarray(self.array[start // row : -(-(start + len(target)) // row)])
-        target[:] = _memory(rows)[start % row :][: len(target)]
-
-
 @codec
 class NdarrayCodec(ArrayCodec):
     tag = "numpy.array"
@@ -78,7 +62,7 @@ class NdarrayCodec(ArrayCodec):
                 )
             return
         strides = None if obj.flags.c_contiguous and not _is_channels_last(obj) else obj.strides
-        data = _memory(obj) if obj.flags.c_contiguous else _Strided(obj)
+        data = _memory(obj) if obj.flags.c_contiguous else Strided(obj)
         array = encoder.add_array(node, node["shape"], obj.itemsize, data)
         array.address, array.strides = _address(obj), strides
 

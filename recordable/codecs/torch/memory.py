@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import nn
 
 from recordable.checkpoint.plan import Part
+from recordable.checkpoint.strided import Strided, boxes
 from recordable.codecs.torch import private
 from recordable.engine.memory import memory_at
 from recordable.format.arrays import reach
@@ -117,7 +119,12 @@ def have_same_elements(first: torch.Tensor, second: torch.Tensor) -> bool:
 def row_major_bytes(tensor: torch.Tensor) -> Part:
     if tensor.is_cpu and tensor.is_contiguous():
         return memory_of(tensor)
-    return _Copied(copyable(tensor.detach()), tensor.nbytes)
+    if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+        return _Copied(copyable(tensor.detach()), tensor.nbytes)
+    tensor, size = tensor.squeeze(), tensor.itemsize
+    strides = [stride * size for stride in tensor.stride()]
+    memory = memory_at(tensor.data_ptr(), reach(tensor.shape, strides, size)[1], tensor.untyped_storage())
+    return Strided(np.ndarray(tensor.shape, f"V{size}", memory, 0, strides))
 
 
 def copyable(tensor: torch.Tensor) -> torch.Tensor:
@@ -135,18 +142,19 @@ def storage_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 def byte_range(tensor: torch.Tensor, start: int, count: int) -> torch.Tensor:
-    """Some of its bytes in row-major order, on its device. Of a strided one, just those rows are copied."""
+    """Some of its bytes in row-major order, on its device. Of a strided one, just those elements are copied."""
     if not tensor.is_contiguous():
-        rows = tensor.squeeze()
-        row = tensor.nbytes // len(rows)
-        tensor, start = rows[start // row : -(-(start + count) // row)].contiguous(), start % row
+        source, (first, start) = tensor.squeeze(), divmod(start, tensor.itemsize)
+        tensor = source.new_empty(-(-(start + count) // source.itemsize))
+        for box, place in boxes(source.shape, first, len(tensor)):
+            tensor[place].view(box.sizes).copy_(source[box.slices])
     whole = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     return whole if count == tensor.nbytes else whole[start : start + count]
 
 
 @dataclass(frozen=True)
 class _Copied:
-    """A tensor that does not lie in CPU memory as it is stored, copied a few rows at a time."""
+    """A tensor whose elements only torch can read, copied a few at a time."""
 
     tensor: torch.Tensor
     nbytes: int

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import recordable
+from recordable.codecs.torch import downloads
 from tests.devices.gpu import nearly_full, same, step
 
 LARGE = 8 << 20
@@ -55,12 +56,14 @@ def test_while_encoding(where, tmp_path):
 
 
 @pytest.mark.parametrize("background", [False, True])
-def test_while_copying_to_the_host(background, tmp_path):
+def test_while_copying_to_the_host(background, tmp_path, monkeypatch):
     state = {"long rows": torch.ones(LARGE, 2, device="cuda").T}
     with recordable.Run(tmp_path, background=background) as run:
-        with nearly_full(), raises_torchs_error():
+        with monkeypatch.context() as patch, nearly_full(), raises_torchs_error():
+            patch.setattr(downloads, "byte_range", lambda *_: large())  # The real one needs too little.
             run.save(1, state)
-        run.save(1, state)
+        with nearly_full():
+            run.save(1, state)
         assert same(run.load()["long rows"], state["long rows"])
 
 
