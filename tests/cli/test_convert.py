@@ -160,6 +160,21 @@ def test_a_streamed_file_gives_the_very_bytes_that_saving_its_loaded_value_does(
     assert stored(tmp_path / "new") == stored(tmp_path / "saved")
 
 
+def test_a_transposed_tensor_is_not_mapped_again_for_each_piece_that_is_written(tmp_path, monkeypatch):
+    torch.save(tensor := torch.rand(5000, 1024).T, tmp_path / "in")
+    copy, extents = file_tensor.copy_in_tiles, []
+
+    def counted(source, target):
+        extents.append(len(source.base))
+        copy(source, target)
+
+    monkeypatch.setattr(file_tensor, "copy_in_tiles", counted)
+    monkeypatch.setattr(file_tensor, "_BAND_BYTES", 12 << 20)
+    convert(tmp_path / "in", tmp_path / "new")
+    assert torch.equal(recordable.load(tmp_path / "new"), tensor)
+    assert sum(extents) < 4 * tensor.nbytes  # Two bands, and the row that they share.
+
+
 def test_tensors_that_cannot_be_streamed_are_left_to_torch(tmp_path):
     value = {"sparse": torch.eye(2).to_sparse(), "conjugate": torch.tensor([1j]).conj()}
     for name, tensor in value.items():

@@ -5,17 +5,21 @@ from __future__ import annotations
 import math
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from recordable.checkpoint.plan import copy_part
+from recordable.checkpoint.strided import boxes, copy_in_tiles
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Codec, Encoder
 from recordable.engine.registry import route
 from recordable.format.arrays import Box, reach
 from recordable.format.dtypes import itemsize
+from stores.pages import aligned_buffer
 
+_BAND_BYTES = 32 << 20
 _LARGEST_MAPPED = 16 << 20
 _STORAGE_START = 4096
 """Addresses are counted within each storage, from any aligned number but 0."""
@@ -80,7 +84,9 @@ class FileTensorCodec(Codec):
             **{name: True for name in flags if flags[name]},
             "shape": list(obj.shape),
         }
-        array = encoder.add_array(node, obj.shape, size := itemsize(obj.dtype), _Elements(obj))
+        size, elements = itemsize(obj.dtype), _Elements(obj)
+        is_in_order = all(_is_row_major(piece.box.sizes, piece.strides, size) for piece in obj.pieces)
+        array = encoder.add_array(node, obj.shape, size, elements if is_in_order else _InBands(elements))
         array.is_frozen = not obj.requires_grad if obj.is_parameter else None
         if len(obj.pieces) == 1 and array.data.nbytes:  # It keeps its layout, and its ties to other views.
             file, storage, offset, strides, _ = obj.pieces[0]
@@ -107,28 +113,28 @@ class _Elements:
         import numpy as np
 
         size = itemsize(self.tensor.dtype)
-        rest = np.frombuffer(target, f"V{size}")
-        for box in _boxes(self.tensor.shape, start // size, start // size + len(rest)):
-            elements, rest = np.split(rest, [math.prod(box.sizes)])
+        flat = np.frombuffer(target, f"V{size}")
+        for box, place in boxes(self.tensor.shape, start // size, len(flat)):
             for piece in self.tensor.pieces:
-                _read_overlap(piece, box, elements.reshape(box.sizes))
+                _read_overlap(piece, box, flat[place].reshape(box.sizes))
 
 
-def _boxes(shape: Sequence[int], first: int, end: int) -> Iterator[Box]:
-    """The few boxes that make up the elements from `first` to `end`, in row-major order."""
-    if not shape:
-        yield Box([], [])
-        return
-    row = math.prod(shape[1:])
-    while first < end:
-        index, within = divmod(first, row)
-        if not within and (rows := (end - first) // row):
-            yield Box([index] + [0] * len(shape[1:]), [rows, *shape[1:]])
-            first += rows * row
-        else:
-            for starts, sizes in _boxes(shape[1:], within, min(row, end - index * row)):
-                yield Box([index, *starts], [1, *sizes])
-            first = (index + 1) * row
+class _InBands:
+    """Even a few rows of a transposed tensor lie in all of its pages. So many are read at a time, and kept."""
+
+    def __init__(self, elements: _Elements) -> None:
+        self._elements, self.nbytes = elements, elements.nbytes
+        self._band = 0, memoryview(b"")
+
+    def copy_to(self, target: memoryview, start: int) -> None:
+        (first, band), end = self._band, start + len(target)
+        if not first <= start <= end <= first + len(band):
+            size = min(max(_BAND_BYTES, len(target)), self.nbytes - start)
+            first, band = start, band[:size] if len(band) >= size else aligned_buffer(size)
+            self._band = 0, memoryview(b"")  # In case the read fails.
+            self._elements.copy_to(band, first)
+        copy_part(band, start - first, target)
+        self._band = (first, band) if end < self.nbytes else (0, memoryview(b""))
 
 
 def _read_overlap(piece: Piece, box: Box, elements: Any) -> None:
@@ -159,7 +165,7 @@ def _read(file: SourceFile, offset: int, strides: Sequence[int], elements: Any) 
     before = offset % mmap.ALLOCATIONGRANULARITY
     with file.path.open("rb") as opened:
         memory = mmap.mmap(opened.fileno(), before + extent, offset=offset - before, access=mmap.ACCESS_READ)
-    elements[...] = np.ndarray(elements.shape, elements.dtype, memory, before, strides)
+    copy_in_tiles(np.ndarray(elements.shape, elements.dtype, memory, before, strides), elements)
 
 
 def _is_row_major(shape: Sequence[int], strides: Sequence[int], size: int) -> bool:
