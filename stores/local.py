@@ -16,6 +16,7 @@ from pathlib import Path
 
 from stores import system
 from stores.chunks import MIB, byte_views, exactly
+from stores.pages import read_ahead_in_huge_pages
 from stores.protocol import Entry, Stat
 from stores.system import native
 
@@ -26,7 +27,7 @@ _NO_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV}
 @dataclass(unsafe_hash=True)
 class LocalStore:
     threads: int = 4
-    read_size: int = 8 * MIB  # enough for the kernel to read ahead, yet hashed from the processor's cache
+    read_size: int = 2 * MIB  # one huge page, which is then hashed from the processor's cache
 
     def describe(self, path: str) -> str:
         return str(Path(path))
@@ -52,6 +53,7 @@ class LocalStore:
         try:
             size = _regular(os.fstat(fd), path).st_size
             end = offset + sum(map(len, views))
+            read_ahead_in_huge_pages(fd, offset, end - offset)
             if views and (end > size or not system.read_into(fd, offset, views)):
                 raise EOFError(f"{path} ends before byte {end}")
         finally:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ from recordable.errors import CorruptError, damaged
 from recordable.format.arrays import Target
 from recordable.format.manifest import BLOCK, FileInfo, block_count
 from stores import Stat
-from stores.pages import aligned_buffer
+from stores.pages import aligned_buffer, map_copy_on_write
 from stores.system import native
 
 T = TypeVar("T")
@@ -126,12 +125,15 @@ class Files:
         """Check whichever blocks of these files have not been read yet."""
         paths = list(paths)
         self.find_all(paths)
-        tasks: list[_BlockRun] = []
-        for path in paths:
-            size, checked = self.size(path), self._checked.get(path, ())
-            unread = (index for index in range(block_count(size)) if index not in checked)
-            tasks += self._tasks(path, {index: [min(BLOCK, size - index * BLOCK)] for index in unread})
-        self._run(tasks, "Checking")
+        self._run([task for path in paths for task in self._unread(path)], "Checking")
+
+    def check_on_this_thread(self, path: str, buffer: memoryview) -> None:
+        """Like `check`, for a caller that is one of several threads itself, and has a buffer to lend."""
+        self.find(path)
+        spare = _Spare()
+        spare.memory = buffer
+        for task in self._unread(path):
+            self._read_task(task, spare)
 
     def check_unread(self) -> None:
         self.check(path for path in self.listing if path not in self._maps)
@@ -204,6 +206,11 @@ class Files:
             pieces.append(end - position)
         return blocks
 
+    def _unread(self, path: str) -> list[_BlockRun]:
+        size, checked = self.size(path), self._checked.get(path, ())
+        unread = (index for index in range(block_count(size)) if index not in checked)
+        return self._tasks(path, {index: [min(BLOCK, size - index * BLOCK)] for index in unread})
+
     def _tasks(self, path: str, blocks: Mapping[int, list[memoryview | int]]) -> list[_BlockRun]:
         most = max(_BLOCKS_PER_TASK, self.store.read_size // BLOCK)
         tasks: list[_BlockRun] = []
@@ -261,7 +268,7 @@ def _map(path: str, size: int) -> memoryview:
     with open(native(path), "rb") as file:
         if os.fstat(file.fileno()).st_size < size:
             raise EOFError
-        return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY))
+        return map_copy_on_write(file.fileno(), size)
 
 
 def _with_memory(blocks: Iterable[list[memoryview | int]], spare: memoryview) -> Iterator[list[memoryview]]:

@@ -18,6 +18,9 @@ from stores import Location
 from stores.pages import aligned_buffer
 
 _SMALLEST_REUSED = 16 << 10  # Below this, a link saves less than the shared fate costs.
+_LARGEST_CHECKED_BY_ONE = (
+    64 << 20
+)  # On a local disk, more threads and their buffers would cost more than this.
 
 
 @dataclass
@@ -49,7 +52,10 @@ class Reuse:
                 return None
             copy = Files(target.store, [target.path.removesuffix(f"/{file.path}")], {file.path: info})
             if found.version is None or (info, found.version) not in self.sound:
-                copy.check([file.path])
+                if target.local_path and file.size <= _LARGEST_CHECKED_BY_ONE:
+                    copy.check_on_this_thread(file.path, buffer)
+                else:
+                    copy.check([file.path])
             if version := copy.find(file.path).version:
                 self.sound.add((info, version))
         except (CorruptError, FileNotFoundError):

@@ -7,12 +7,13 @@ import random
 import stat
 import sys
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import recordable
-from stores import Entry, local, locate, system
+from stores import Entry, local, locate, pages, system
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -82,6 +83,20 @@ def test_aligned_chunks_bypass_the_page_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "write", watched)
     store.write(f"{tmp_path}/file", len(DATA), aligned_chunks())
     assert direct == [True] * 9 + [False]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux's advice")
+@pytest.mark.parametrize("offset", [0, 1, MIB + 3, 3 * MIB])
+def test_a_partly_cached_file_is_read_ahead_and_left_unmapped(tmp_path, monkeypatch, offset):
+    monkeypatch.setattr(pages, "_is_on_a_disk", lambda fd: True)
+    store.write(path := f"{tmp_path}/file", len(DATA), aligned_chunks())
+    store.read(path, MIB, [memoryview(bytearray(10))])
+    store.read(path, offset, [back := memoryview(bytearray(len(DATA) - offset))])
+    assert back.obj == DATA[offset:]
+    for past_the_end in (8 * MIB, 16 * MIB):  # Touching a map there would end the process.
+        with pytest.raises(EOFError):
+            store.read(path, past_the_end, [back])
+    assert path not in Path("/proc/self/maps").read_text()
 
 
 def test_a_full_disk_is_reported_and_the_partial_file_removed(tmp_path, monkeypatch):
