@@ -9,7 +9,7 @@ import errno
 import os
 import secrets
 import stat
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +40,12 @@ class LocalStore:
                 return sorted(Entry(entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries)
         except FileNotFoundError:
             return []
+
+    def list_trees(self, folder: str, names: Sequence[str]) -> Mapping[str, Sequence[str]]:
+        return {}
+
+    def peek(self, path: str) -> bytes:
+        return b""
 
     def stat(self, path: str) -> Stat:
         with _missing_as_not_found(path):
@@ -94,7 +100,10 @@ class LocalStore:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                     raise
 
-    def delete_tree(self, folder: str) -> None:
+    def delete_file(self, path: str) -> None:
+        self.delete(path)
+
+    def delete_tree(self, folder: str, files: Sequence[str] | None = None) -> None:
         if os.path.islink(native(folder)):
             self.delete(folder)
         elif os.path.isdir(native(folder)):
