@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -43,11 +43,24 @@ class Store(Protocol):
     def list(self, folder: str) -> Sequence[Entry]:
         """What the folder holds right now: nothing if it is missing or a file. A link is no folder."""
 
+    def list_trees(self, folder: str, names: Sequence[str]) -> Mapping[str, Sequence[str]]:
+        """The files at any depth in some of these subfolders, each subfolder whole, and named relative to it.
+
+        This is a shortcut: it gives what one request can, from the lowest name on, and may give nothing.
+        A name that ends in a slash, or is empty, is the placeholder of a folder.
+        """
+
     def stat(self, path: str) -> Stat:
         """Describe a regular file. Anything else is a `FileNotFoundError`."""
 
     def read(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
         """Fill the buffers in turn with the bytes from `offset` on; `EOFError` if there are too few."""
+
+    def peek(self, path: str) -> bytes:
+        """The start of a file, without asking for its size first.
+
+        This is a shortcut too: it may give any number of bytes, so only the content can show that it is whole.
+        """
 
     def write(self, path: str, size: int, chunks: Iterable[memoryview]) -> None:
         """Create a file of `size` bytes, and its parents. Its content is durable on return.
@@ -68,8 +81,14 @@ class Store(Protocol):
     def delete(self, path: str) -> None:
         """Remove a file or an empty folder. A missing path or a folder with content is left as it is."""
 
-    def delete_tree(self, folder: str) -> None:
-        """Remove a folder, if it exists, with all that it holds. Links are removed, not followed."""
+    def delete_file(self, path: str) -> None:
+        """The same for a path that is known to be no folder, which spares a bucket a request."""
+
+    def delete_tree(self, folder: str, files: Sequence[str] | None = None) -> None:
+        """Remove a folder, if it exists, with all that it holds. Links are removed, not followed.
+
+        Given the `files` that `list_trees` found in it, it need not look for others.
+        """
 
     def cancel_uploads(self, folder: str, is_dead: Callable[[str], bool]) -> None:
         """Cancel the unfinished uploads at any depth whose path, relative to the folder, `is_dead` accepts.

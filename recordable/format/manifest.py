@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from types import NoneType
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from recordable.errors import UnsupportedError, damaged
+from recordable.errors import CorruptError, UnsupportedError, damaged
 from recordable.format import layout, strict_json
 from recordable.format.strict_json import Form
 from stores import Location
@@ -226,6 +227,10 @@ class Manifest:
 
     @classmethod
     def read(cls, file: Location) -> Manifest:
+        # The start of a long file fails the checksum too, as does an answer that the network has cut short.
+        with suppress(CorruptError):
+            if start := file.store.peek(file.path):
+                return cls.from_bytes(start, str(file))
         size = file.store.stat(file.path).size
         if size > strict_json.MAX_BYTES + 64:
             raise damaged(file, "is too large to be a manifest")

@@ -4,26 +4,37 @@ from __future__ import annotations
 
 import io
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 from fsspec.asyn import sync
 
-from stores.chunks import regroup
+from stores.chunks import MIB, regroup
 from stores.protocol import Entry
 from stores.remote.driver import PART_SIZE, Driver
-from stores.remote.faults import MissingBucketError, is_denied
+from stores.remote.faults import MissingBucketError, is_denied, is_refusal
 
 PAGE_SIZE = 1000
+
+
+class Page(NamedTuple):
+    """The answer to one request for a listing."""
+
+    keys: Sequence[str]
+    next_token: str | None
+    """None on the last page."""
 
 
 class BucketDriver(Driver):
     """Lists by itself: the clients' `ls` gives the same error for a missing bucket as for a new folder."""
 
     @abstractmethod
-    def keys(self, bucket: str, prefix: str, *, deep: bool, page_size: int) -> Iterator[str]:
-        """The keys with this prefix. Unless `deep`, each folder stands for its content, with a slash."""
+    def page(
+        self, bucket: str, prefix: str, *, deep: bool, size: int, start: str = "", token: str = ""
+    ) -> Page:
+        """Keys with this prefix, past `start`. Unless `deep`, each folder stands for its content, with a slash."""
 
     @abstractmethod
     def write_large(self, path: str, size: int, chunks: Iterable[memoryview]) -> None: ...
@@ -38,7 +49,27 @@ class BucketDriver(Driver):
         return [Entry(name.rstrip("/"), name.endswith("/")) for name in names if name.rstrip("/")]
 
     def files_below(self, folder: str) -> Iterator[str]:
-        return (f"{folder}/{name}" for name in self._names(folder, deep=True, page_size=PAGE_SIZE))
+        return self._names(folder, deep=True, page_size=PAGE_SIZE)
+
+    def list_trees(self, folder: str, names: Sequence[str]) -> Mapping[str, Sequence[str]]:
+        try:
+            page = self._page(folder, deep=True, size=PAGE_SIZE, start=min(names))
+        except Exception as error:
+            if not is_refusal(error):
+                raise
+            return {}  # not every server can begin in the middle
+        if page.keys != sorted(page.keys):  # nor does every one keep a folder's keys together
+            return {}
+        trees: dict[str, list[str]] = {}
+        for name, slash, below in (key.partition("/") for key in page.keys):
+            if slash:
+                trees.setdefault(name, []).append(below)
+        if page.next_token and trees:
+            trees.popitem()  # the rest of it may be on the next page
+        return {name: trees[name] for name in names if name in trees}
+
+    def peek(self, path: str) -> bytes:
+        return self.read_up_to(path, 0, MIB)
 
     def write(self, path: str, size: int, chunks: Iterable[memoryview]) -> None:
         if size > PART_SIZE:
@@ -78,11 +109,18 @@ class BucketDriver(Driver):
                 raise
 
     def _names(self, folder: str, *, deep: bool, page_size: int) -> Iterator[str]:
+        page = Page([], "")
+        while page.next_token is not None:
+            page = self._page(folder, deep=deep, size=page_size, token=page.next_token)
+            yield from page.keys
+
+    def _page(self, folder: str, *, deep: bool, size: int, start: str = "", token: str = "") -> Page:
+        """Its keys, like `start`, are relative to the folder."""
         bucket, key = self.split(folder)
         prefix = key + "/" if key else ""
         with suppress(FileNotFoundError):
-            yield from (
-                key[len(prefix) :] for key in self.keys(bucket, prefix, deep=deep, page_size=page_size)
+            page = self.page(
+                bucket, prefix, deep=deep, size=size, start=start and prefix + start, token=token
             )
-            return
+            return Page([key[len(prefix) :] for key in page.keys], page.next_token)
         raise MissingBucketError(f"the bucket {bucket!r} does not exist; check its name, or create it")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +16,7 @@ from fsspec.asyn import get_loop
 from stores.chunks import MIB
 from stores.protocol import Entry, Stat
 from stores.remote.credentials import find_secrets
+from stores.remote.faults import http_status
 from stores.remote.jitter import leave_global_generator_alone
 from stores.remote.parallel import Budget
 from stores.remote.patience import Patience
@@ -76,7 +77,7 @@ class Driver(ABC):
 
     @abstractmethod
     def files_below(self, folder: str) -> Iterator[str]:
-        """The paths of the files at any depth, folder placeholders included."""
+        """The files at any depth, named relative to the folder, placeholders of folders included."""
 
     @abstractmethod
     def stat(self, path: str) -> Stat: ...
@@ -96,10 +97,6 @@ class Driver(ABC):
         """Remove a file or an empty folder, if there is one."""
 
     @abstractmethod
-    def clear_folders(self, folder: str) -> None:
-        """Remove what remains of a tree once its files are gone."""
-
-    @abstractmethod
     def make_folder(self, folder: str) -> None: ...
 
     @abstractmethod
@@ -108,6 +105,24 @@ class Driver(ABC):
 
     def cancel_uploads(self, folder: str, is_dead: Callable[[str], bool]) -> None:  # noqa: B027
         """Most services cannot list their unfinished uploads, and drop them in time."""
+
+    def clear_folders(self, folder: str) -> None:  # noqa: B027
+        """Remove what remains of a tree once its files are gone, where folders exist."""
+
+    def list_trees(self, folder: str, names: Sequence[str]) -> Mapping[str, Sequence[str]]:
+        return {}
+
+    def peek(self, path: str) -> bytes:
+        """fsspec does not say what becomes of a range that ends past the file."""
+        return b""
+
+    def read_up_to(self, path: str, start: int, end: int) -> bytes:
+        try:
+            return self.read(path, start, end)
+        except Exception as error:
+            if http_status(error) != 416:  # the range starts past the end
+                raise
+            return b""
 
     def read(self, path: str, start: int, end: int) -> bytes:
         data: bytes = self.fs.cat_file(path, start=start, end=end)  # by keyword: s3fs has another order

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -13,7 +13,7 @@ from fsspec.asyn import sync
 
 from stores.chunks import MIB
 from stores.protocol import Stat
-from stores.remote.bucket import BucketDriver
+from stores.remote.bucket import BucketDriver, Page
 from stores.remote.driver import PART_SIZE, Address
 from stores.remote.parallel import run_all
 from stores.remote.traffic import observed_loop
@@ -46,17 +46,16 @@ class GcsDriver(BucketDriver):
         }
         return fsspec.filesystem(address.schemes[0], **{"loop": observed_loop(), **address.options, **fixed})
 
-    def keys(self, bucket: str, prefix: str, *, deep: bool, page_size: int) -> Iterator[str]:
-        query = {"prefix": prefix or None, "maxResults": page_size, "delimiter": None if deep else "/"}
+    def page(
+        self, bucket: str, prefix: str, *, deep: bool, size: int, start: str = "", token: str = ""
+    ) -> Page:
+        query = {"prefix": prefix, "startOffset": start, "pageToken": token, "delimiter": "" if deep else "/"}
         if not deep and self._has_real_folders(bucket):
             query["includeFoldersAsPrefixes"] = "true"
-        while True:
-            page = self.fs.call("GET", "b/{}/o", bucket, json_out=True, **query)
-            yield from (item["name"] for item in page.get("items", ()))
-            yield from page.get("prefixes", ())
-            if not (token := page.get("nextPageToken")):
-                return
-            query["pageToken"] = token
+        query = {name: value for name, value in query.items() if value}
+        found = self.fs.call("GET", "b/{}/o", bucket, json_out=True, maxResults=size, **query)
+        keys = [*(item["name"] for item in found.get("items", ())), *found.get("prefixes", ())]
+        return Page(keys, found.get("nextPageToken") or None)
 
     def stat(self, path: str) -> Stat:
         bucket, key = self.split(path)

@@ -55,7 +55,10 @@ class GenericDriver(Driver):
 
     def files_below(self, folder: str) -> Iterator[str]:
         for name, is_folder in self.list(folder):
-            yield from self.files_below(f"{folder}/{name}") if is_folder else [f"{folder}/{name}"]
+            if is_folder:
+                yield from (f"{name}/{below}" for below in self.files_below(f"{folder}/{name}"))
+            else:
+                yield name
 
     def stat(self, path: str) -> Stat:
         info = self._info(path)

@@ -11,7 +11,7 @@ import fsspec
 
 from stores.chunks import MIB
 from stores.protocol import Stat
-from stores.remote.bucket import BucketDriver
+from stores.remote.bucket import BucketDriver, Page
 from stores.remote.driver import CONNECTIONS, PART_SIZE, Address
 from stores.remote.faults import is_refusal
 from stores.remote.parallel import run_all
@@ -57,17 +57,15 @@ class S3Driver(BucketDriver):
         with suppress(FileNotFoundError):
             self._call("delete_object", path)
 
-    def keys(self, bucket: str, prefix: str, *, deep: bool, page_size: int) -> Iterator[str]:
-        query = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": page_size}
-        if not deep:
-            query["Delimiter"] = "/"
-        while True:
-            page = self.fs.call_s3("list_objects_v2", **query)
-            yield from (item["Key"] for item in page.get("Contents", ()))
-            yield from (item["Prefix"] for item in page.get("CommonPrefixes", ()))
-            if not page.get("IsTruncated"):
-                return
-            query["ContinuationToken"] = page["NextContinuationToken"]
+    def page(
+        self, bucket: str, prefix: str, *, deep: bool, size: int, start: str = "", token: str = ""
+    ) -> Page:
+        query = {"StartAfter": start, "ContinuationToken": token, "Delimiter": "" if deep else "/"}
+        query = {name: value for name, value in query.items() if value}
+        found = self.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=size, **query)
+        keys = [item["Key"] for item in found.get("Contents", ())]
+        keys += [item["Prefix"] for item in found.get("CommonPrefixes", ())]
+        return Page(keys, found["NextContinuationToken"] if found.get("IsTruncated") else None)
 
     def stat(self, path: str) -> Stat:
         found = self._call("head_object", path)
@@ -94,9 +92,6 @@ class S3Driver(BucketDriver):
             self._call("copy_object", target, CopySource=origin)
         else:
             self._assemble(target, copy_part, range(0, size, step), PART_SIZE)
-
-    def clear_folders(self, folder: str) -> None:
-        self.cancel_uploads(folder, lambda path: True)
 
     def cancel_uploads(self, folder: str, is_dead: Callable[[str], bool]) -> None:
         bucket, key = self.split(folder)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import errno
+import functools
+import operator
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -65,6 +67,9 @@ class RemoteStore:
     def list(self, folder: str) -> Sequence[Entry]:
         return sorted(set(self._run("list", folder, lambda driver: driver.list(folder))))
 
+    def list_trees(self, folder: str, names: Sequence[str]) -> Mapping[str, Sequence[str]]:
+        return self._run("list", folder, lambda driver: driver.list_trees(folder, names)) if names else {}
+
     def stat(self, path: str) -> Stat:
         return self._run("read", path, lambda driver: driver.stat(path))
 
@@ -78,6 +83,9 @@ class RemoteStore:
             self._for_each(fill, requests)
         else:
             self.stat(path)  # S3 answers an empty range with the whole object
+
+    def peek(self, path: str) -> bytes:
+        return self._run("read", path, lambda driver: driver.peek(path))
 
     def write(self, path: str, size: int, chunks: Iterable[memoryview]) -> None:
         self._create(path, lambda driver: driver.write(path, size, _from_caller(size, chunks)))
@@ -109,12 +117,16 @@ class RemoteStore:
     def delete(self, path: str) -> None:
         self._run("delete", path, lambda driver: driver.delete(path))
 
-    def delete_tree(self, folder: str) -> None:
-        # One request for each file: the clients' bulk deletes expand patterns and hide failures.
-        def remove(path: str) -> None:
-            self._run("delete", path, lambda driver: driver.remove_file(path))
+    def delete_file(self, path: str) -> None:
+        self._run("delete", path, lambda driver: driver.remove_file(path))
 
-        self._for_each(remove, self._run("list", folder, lambda driver: [*driver.files_below(folder)]))
+    def delete_tree(self, folder: str, files: Sequence[str] | None = None) -> None:
+        if files is None:
+            files = self._run("list", folder, lambda driver: [*driver.files_below(folder)])
+        # One request for each file: the clients' bulk deletes expand patterns and hide failures.
+        removals = [functools.partial(self.delete_file, f"{folder}/{name}") for name in files]
+        cancel = functools.partial(self.cancel_uploads, folder, lambda path: True)
+        self._for_each(operator.call, [cancel, *removals])
         self._run("delete", folder, lambda driver: driver.clear_folders(folder))
 
     def cancel_uploads(self, folder: str, is_dead: Callable[[str], bool]) -> None:
@@ -183,12 +195,7 @@ class RemoteStore:
 
 
 def _read_range(driver: Driver, path: str, start: int, end: int) -> bytes:
-    try:
-        data = driver.read(path, start, end)
-    except Exception as error:
-        if http_status(error) != 416:  # the range starts past the end
-            raise
-        data = b""
+    data = driver.read_up_to(path, start, end)
     if len(data) == end - start:
         return data
     if driver.stat(path).size < end:

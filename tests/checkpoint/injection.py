@@ -5,9 +5,9 @@ from contextlib import nullcontext, suppress
 
 from stores import Location
 
-READING = {"list", "stat", "read"}
+READING = {"list", "list_trees", "stat", "peek", "read"}
 NEEDING_ROOM = {"write", "publish", "duplicate", "make_folder"}
-CHANGING = NEEDING_ROOM | {"delete", "delete_tree", "move"}
+CHANGING = NEEDING_ROOM | {"delete", "delete_file", "delete_tree", "move"}
 OPERATIONS = READING | CHANGING | {"sync", "lock", "cancel_uploads"}
 
 

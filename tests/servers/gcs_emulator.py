@@ -53,7 +53,7 @@ def cancel(request, response, storage):
 
 
 def list_page(request, response, storage):
-    """Listings come in pages."""
+    """Listings come in pages, and may begin at any name."""
     query = {name: values[0] for name, values in request.query.items()}
     try:
         items, prefixes = storage.get_file_list(
@@ -63,7 +63,8 @@ def list_page(request, response, storage):
         response.status = HTTPStatus.NOT_FOUND
         return
     found = {item["name"]: item for item in items} | dict.fromkeys(prefixes)
-    names = sorted(name for name in found if name > query.get("pageToken", ""))
+    after, first = query.get("pageToken", ""), query.get("startOffset", "")
+    names = sorted(name for name in found if name > after and name >= first)
     shown = names[: min(int(query.get("maxResults", 1000)), 1000)]
     page = {
         "kind": "storage#objects",

@@ -55,6 +55,8 @@ def open_uploads(place):
 
 CALLS = {
     "list": lambda file: file.parent.list(),
+    "list_trees": lambda file: file.store.list_trees(file.parent.path, ["folder"]),
+    "peek": lambda file: file.store.peek(file.path),
     "stat": lambda file: file.store.stat(file.path),
     "read": lambda file: file.read_bytes(7),
     "write": put,
@@ -62,6 +64,7 @@ CALLS = {
     "publish": lambda file: file.store.publish(file.path, b"{}"),
     "duplicate": lambda file: file.store.duplicate(file.path, file.path + "2"),
     "delete_tree": lambda file: file.store.delete_tree(file.parent.path),
+    "delete_file": lambda file: file.store.delete_file(file.path),
     "delete": lambda file: file.store.delete(file.path),
 }
 
@@ -124,7 +127,7 @@ def test_a_refusal_is_a_permission_error_at_once_and_shows_no_credential(cloud, 
         place.options["session_kwargs"] = {"headers": {"X-Token": secret}}
     network.faults.append(Fault("", status=status, message=f"bad secret {secret}", times=100))
     for name, call in CALLS.items():
-        if name == "duplicate":  # the write that takes its place reports it
+        if name in ("duplicate", "list_trees"):  # the write or the listing that takes its place reports it
             continue
         network.requests.clear()
         with pytest.raises(PermissionError, match="permission denied") as raised:
@@ -139,6 +142,8 @@ def test_a_missing_bucket_says_so_and_is_not_created(cloud, monkeypatch):
     file = locate(f"{cloud.url[:2]}://mistyped/exp/file", cloud.options)
     file.store.make_folder(file.parent.path)
     for name, call in CALLS.items():
+        if name == "delete_file":  # it follows a listing, which reports it
+            continue
         with pytest.raises(OSError, match="bucket 'mistyped' does not exist") as raised:
             call(file)
         assert type(raised.value) is OSError, name
@@ -158,6 +163,29 @@ def test_listing_and_deleting_go_past_one_page(root, monkeypatch):
     assert len(root.list()) == 8
     root.store.delete_tree(root.path)
     assert root.list() == []
+
+
+@pytest.mark.parametrize(
+    ("page_size", "whole"), [(1, ""), (2, ""), (3, "b"), (4, "b"), (5, "bc"), (6, "bcd")]
+)
+def test_a_tree_that_may_go_on_past_the_page_is_left_out(root, monkeypatch, page_size, whole):
+    for name in "abcd":
+        put(root / name / "1"), put(root / name / "2")
+    monkeypatch.setattr(bucket, "PAGE_SIZE", page_size)
+    assert root.store.list_trees(root.path, [*"bcd"]) == {name: ["1", "2"] for name in whole}
+
+
+def test_no_tree_is_taken_from_a_server_that_refuses_to_begin_midway_or_does_not_sort(
+    root, network, monkeypatch
+):
+    """S3's directory buckets are documented to do both."""
+    put(root / "a/1"), put(root / "b/1")
+    network.faults.append(Fault("start-after|startOffset", 400))
+    assert root.store.list_trees(root.path, ["a"]) == {}
+    unsorted = bucket.Page(["a/1", "b/1", "a/2", "c/1"], "more")
+    with monkeypatch.context() as patched:
+        patched.setattr(bucket.BucketDriver, "_page", lambda *_, **__: unsorted)
+        assert root.store.list_trees(root.path, ["a"]) == {}
 
 
 def test_another_clients_changes_are_seen_at_once(cloud, root):

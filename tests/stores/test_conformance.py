@@ -176,6 +176,21 @@ def test_delete_tree_spares_files_and_names_that_start_alike(root):
     assert [entry.name for entry in root.walk()] == ["save-2", "save-2/a", "saved"]
 
 
+def test_the_shortcuts_give_the_truth_or_nothing(root):
+    for name in ["a/1", "a-b/2", "ab/c/3", "ab/4", "b", "c/5"]:
+        put(root / name)
+    trees = root.store.list_trees(root.path, ["ab", "a", "b", "missing"])
+    start, empty = (root.store.peek(file.path) for file in (root / "b", put(root / "empty", b"")))
+    if str(root).startswith(("gs:", "s3:")):
+        assert (trees, start, empty) == ({"a": ["1"], "ab": ["4", "c/3"]}, b"content", b"")
+    else:
+        assert (trees, start, empty) == ({}, b"", b"")
+    root.store.delete_tree((root / "ab").path, trees.get("ab"))
+    for _ in range(2):
+        root.store.delete_file((root / "b").path)
+    assert [entry.name for entry in root.list()] == ["a", "a-b", "c", "empty"]
+
+
 def test_cancelling_uploads_leaves_finished_files(root):
     file = put(root / "folder/file")
     for folder in [root, root / "missing"]:
