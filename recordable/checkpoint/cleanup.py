@@ -6,9 +6,10 @@ and the manifest that names them is *retired* rather than deleted until they are
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 
+from recordable.checkpoint.overlap import both
 from recordable.checkpoint.parallel import in_parallel
 from recordable.errors import CorruptError, UnsupportedError
 from recordable.format import layout
@@ -17,14 +18,20 @@ from recordable.format.manifest import Manifest
 from stores import Entry, Location
 
 
-def delete_below(folder: Location, keep: SaveId, locked: bool) -> None:
-    """Delete the saves with ids below `keep`: all their manifests first, then their files and uploads."""
+def delete_below(folder: Location, entries: Sequence[Entry], keep: SaveId, locked: bool) -> None:
+    """Delete the listed saves with ids below `keep`: all their manifests first, then their files.
+
+    Also cancel the uploads of such saves, listed or not.
+    """
 
     def is_dead(path: str) -> bool:
         return any(save_id < keep for save_id in layout.all_saves([Entry(path.partition("/")[0], True)]))
 
-    _delete_listed(folder, keep, locked)
-    folder.store.cancel_uploads(folder.path, is_dead)
+    both(
+        folder,
+        lambda: _delete_listed(folder, entries, keep, locked),
+        lambda: folder.store.cancel_uploads(folder.path, is_dead),
+    )
 
 
 def move_up(source: Location, target: Location) -> list[Location]:
@@ -47,27 +54,27 @@ def move_up(source: Location, target: Location) -> list[Location]:
     return collisions
 
 
-def _delete_listed(folder: Location, keep: SaveId, locked: bool) -> None:
-    store, entries = folder.store, folder.list()
-    names = {entry.name for entry in entries}
+def _delete_listed(folder: Location, entries: Sequence[Entry], keep: SaveId, locked: bool) -> None:
+    store, names = folder.store, {entry.name for entry in entries}
     lower = [save_id for save_id in layout.all_saves(entries) if save_id < keep]
     if not lower:
         return
     may_have_moved_up = not all(map(layout.belongs_to_a_save, names))
-    for save_id in lower:
-        if save_id.manifest in names:
+
+    def delete_manifests() -> None:
+        for save_id in (each for each in lower if each.manifest in names):
+            manifest = folder / save_id.manifest
             if may_have_moved_up:
-                _retire(
-                    folder / save_id.manifest,
-                    folder / save_id.retired,
-                    locked and save_id.retired not in names,
-                )
-            store.delete((folder / save_id.manifest).path)
-    store.sync(folder.path)
+                _retire(manifest, folder / save_id.retired, locked and save_id.retired not in names)
+            store.delete_file(manifest.path)
+        store.sync(folder.path)
+
+    stagings = [save_id.staging for save_id in lower]
+    _, staged = both(folder, delete_manifests, lambda: store.list_trees(folder.path, stagings))
     for save_id in lower:
         if save_id.retired in names or (may_have_moved_up and save_id.manifest in names):
             _delete_moved_up(folder, save_id)
-        store.delete_tree((folder / save_id.staging).path)
+        store.delete_tree((folder / save_id.staging).path, staged.get(save_id.staging))
         for name in {save_id.draft, f"{save_id.retired}.tmp"} & names:
             store.delete((folder / name).path)
     store.sync(folder.path)

@@ -27,6 +27,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from recordable.checkpoint.cleanup import delete_below, move_up
+from recordable.checkpoint.overlap import both
 from recordable.checkpoint.parallel import in_parallel
 from recordable.checkpoint.plan import Watcher, WritePlan
 from recordable.checkpoint.task import shielded
@@ -97,10 +98,12 @@ class Transaction:
         manifest = dataclasses.replace(manifest, files=files)
         data = manifest.to_bytes()
         with self.folder.store.lock(self.folder.path) as locked:
-            if self._is_superseded():
+            entries, missing = both(self.folder, self.folder.list, lambda: self._missing(files))
+            if self._is_superseded(entries):
                 self._give_way()
                 return manifest
-            self._check_still_staged(files)
+            if missing:
+                raise OSError(f"{self.staging / missing[0]} was removed or changed during the save")
             self._publish(data, locked)
             try:
                 self._clean_up(locked)
@@ -118,22 +121,22 @@ class Transaction:
             before = self.folder.list()
             clear_attempts(self.folder, lambda save_id: save_id.number < self.save_id.number)
             with self.folder.store.lock(self.folder.path) as locked:
-                if (committed := layout.committed_save(self.folder.list())) and committed < self.save_id:
-                    delete_below(self.folder, committed, locked)
+                entries = self.folder.list()
+                if (committed := layout.committed_save(entries)) and committed < self.save_id:
+                    delete_below(self.folder, entries, committed, locked)
             return self.folder.list() != before
         return False
 
-    def _check_still_staged(self, files: Mapping[str, FileInfo]) -> None:
+    def _missing(self, files: Mapping[str, FileInfo]) -> list[str]:
         """Someone who makes room by deleting `save-*` during a long save must not lose the old checkpoint."""
 
-        def check(path: str) -> None:
-            file = self.staging / path
+        def is_there(path: str) -> bool:
             with suppress(FileNotFoundError):
-                if file.store.stat(file.path).size == files[path].size:
-                    return
-            raise OSError(f"{file} was removed or changed during the save")
+                return self.folder.store.stat((self.staging / path).path).size == files[path].size
+            return False
 
-        in_parallel(check, files, self.folder.store.threads)
+        found = in_parallel(is_there, files, self.folder.store.threads)
+        return [path for path, is_found in zip(files, found, strict=True) if not is_found]
 
     def _publish(self, data: bytes, locked: bool) -> None:
         """Step 3: the commit."""
@@ -147,9 +150,9 @@ class Transaction:
 
     def _clean_up(self, locked: bool) -> None:
         """Step 4: delete the earlier saves. Step 5: move the files up, which only the lock makes safe."""
+        entries = self.folder.list()
         if not locked:
-            entries = self.folder.list()
-            if (layout.committed_save(entries) or self.save_id) > self.save_id:
+            if self._is_superseded(entries):
                 self._give_way()
                 return
             if (
@@ -157,7 +160,7 @@ class Transaction:
                 or Entry(self.save_id.staging, True) not in entries
             ):
                 self._withdraw()
-        delete_below(self.folder, self.save_id, locked)
+        delete_below(self.folder, entries, self.save_id, locked)
         if locked and (collisions := move_up(self.staging, self.folder)):
             warn(
                 f"Saved {self.folder}, but {collisions[0]} is no part of a checkpoint and has the name of a new "
@@ -177,8 +180,8 @@ class Transaction:
         self.folder.store.delete((self.folder / self.save_id.manifest).path)
         _delete_attempt(self.folder, self.save_id)
 
-    def _is_superseded(self) -> bool:
-        committed = layout.committed_save(self.folder.list())
+    def _is_superseded(self, entries: Sequence[Entry]) -> bool:
+        committed = layout.committed_save(entries)
         return committed is not None and committed > self.save_id
 
     @contextmanager
@@ -205,7 +208,7 @@ class Transaction:
             yield
         except OSError:
             with suppress(OSError):
-                if self._is_superseded():
+                if self._is_superseded(self.folder.list()):
                     self._give_way()
                     return
             raise
@@ -219,9 +222,10 @@ def remove(folder: Location, up_to: int | None = None) -> None:
     local = folder.local_path
     if local and local.is_file():
         return
-    if not (local and local.is_symlink()) and (save_ids := layout.all_saves(folder.list())):
+    if not (local and local.is_symlink()) and (save_ids := layout.all_saves(entries := folder.list())):
+        keep = SaveId((save_ids[-1].number if up_to is None else up_to) + 1, "")
         with suppress(FileNotFoundError), folder.store.lock(folder.path) as locked:
-            delete_below(folder, SaveId((save_ids[-1].number if up_to is None else up_to) + 1, ""), locked)
+            delete_below(folder, folder.list() if locked else entries, keep, locked)
     folder.store.delete(folder.path)
 
 

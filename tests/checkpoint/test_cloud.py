@@ -19,7 +19,7 @@ import recordable
 from recordable.format.layout import SaveId
 from recordable.format.manifest import BLOCK
 from tests import processes, servers
-from tests.checkpoint.injection import logged
+from tests.checkpoint.injection import logged, watched
 from tests.checkpoint.states import TwoFiles, assert_tidy, content, number_of, state, stored_number
 from tests.servers import Fault
 from tests.stores.places import azure_place
@@ -144,6 +144,26 @@ def test_a_save_and_a_load_outlast_a_bad_network(cloud, network):
     network.faults += [Fault("^GET .*safetensors(?!$)|^GET /checkpoints-.*safetensors", body="short")]
     assert stored_number(folder) == 2
     assert not any(fault.times for fault in network.faults[1:])
+    assert_tidy(cloud.location)
+
+
+def test_a_manifest_that_is_long_or_that_the_network_cuts_short_is_not_taken_for_damaged(cloud, network):
+    folder = cloud.through(network.endpoint).location
+    recordable.save(state(1), folder)
+    network.faults.append(Fault("^GET .*manifest", body="short"))
+    assert stored_number(folder) == 1 and network.faults[0].times == 0
+    recordable.save(state(3), folder, metadata=(metadata := {"notes": "x" * 2 * BLOCK}))
+    assert recordable.inspect(folder).metadata == metadata
+
+
+def test_a_save_whose_file_was_deleted_under_it_fails_and_keeps_the_old_checkpoint(cloud):
+    def lose_the_record(name, call, arguments):
+        return None if name == "write" and arguments[0].endswith("dict/record.json") else call(*arguments)
+
+    recordable.save(state(1), cloud.location)
+    with pytest.raises(recordable.StorageError, match=r"record\.json was removed or changed"):
+        recordable.save(state(3), watched(cloud.location, lose_the_record))
+    assert stored_number(cloud.location) == 1
     assert_tidy(cloud.location)
 
 

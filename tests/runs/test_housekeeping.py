@@ -69,9 +69,7 @@ def test_a_kill_at_any_moment_leaves_room_on_a_disk_that_holds_two_steps(tmp_pat
     job(tmp_path / "trial", 1)
     folder, log = logged(locate(tmp_path / "trial"))
     job(folder, 1)
-    for at in (
-        at for at, (name, *_) in enumerate(log) if name in ("publish", "move", "delete", "delete_tree")
-    ):
+    for at in (at for at, (name, *_) in enumerate(log) if name.startswith(("publish", "move", "delete"))):
         job(folder := tmp_path / str(at), 1)
         with suppress(Crash):
             job(faulty(locate(folder), crash_before, at), 1)
