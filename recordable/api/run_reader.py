@@ -27,7 +27,7 @@ _MOST_RESTARTS = 10
 def load_step(
     catalog: Catalog, known_mirror: Callable[[], History | None], which: Which, keywords: Mapping[str, Any]
 ) -> Any:
-    copies = catalog.find(which, catalog.timeline(known_mirror()))
+    copies = catalog.find_directly(which) or catalog.find(which, catalog.timeline(known_mirror()))
     for _ in range(_MOST_RESTARTS):  # A running job may prune the step while it is being read.
         try:
             return _load_any(copies, keywords)

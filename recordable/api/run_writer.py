@@ -173,7 +173,8 @@ class RunWriter:
     def _reuse(self, parent: int | None) -> Reuse | None:
         if self._reuses and parent is not None:
             with suppress(CorruptError, NotFoundError):
-                previous = find(self._folder / layout.step_name(parent)).open()
+                known = self._ledger.known_step(parent)  # Only rank 0 has looked at the run.
+                previous = (known or find(self._folder / layout.step_name(parent))).open()
                 is_clean = previous.manifest.run is not None and previous.manifest.run.nan == []
                 return Reuse(previous.files, self._sound_files, needs_watching=not is_clean)
         return None

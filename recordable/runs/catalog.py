@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, TypeAlias
 
 from recordable.errors import StorageError, problem_of, storage_errors
+from recordable.format import layout
 from recordable.logs import warn
 from recordable.runs.history import History
 from recordable.runs.pairing import check_is_same_run, merged
@@ -64,6 +65,14 @@ class Catalog:
             if which == "latest":
                 return timeline.copies(timeline.latest())
             return timeline.copies(self._best(timeline) if which == "best" else timeline.numbered(which))
+
+    def find_directly(self, which: Which) -> list[Step]:
+        """A step that is named by its number, with no look at the others. Nothing where `find` has to decide."""
+        if isinstance(which, str) or self.mirror:
+            return []
+        with storage_errors(f"read {self.folder}"):
+            save_id = layout.committed_save(self._local.location(which).list())
+        return [Step(self.folder, which, save_id)] if save_id else []
 
     def _best(self, timeline: Timeline) -> Step:
         rules = self._rules if self._rules.metric else (timeline.head or timeline.latest()).info

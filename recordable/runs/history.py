@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from recordable.checkpoint.commit import attempts
-from recordable.checkpoint.parallel import in_parallel
+from recordable.checkpoint.overlap import both
 from recordable.errors import MismatchError, StorageError, storage_errors
 from recordable.format import layout
 from recordable.format.layout import SaveId
+from recordable.runs.listings import list_steps
 from recordable.runs.losses import dangling_link, is_unfinished, lost_among
 from recordable.runs.step import Step
 from recordable.runs.timeline import Stretches, Timeline
-from stores import Location
+from stores import Entry, Location
 
 T = TypeVar("T")
 
@@ -72,12 +73,19 @@ class History:
             self.folder, rest(self.steps), rest(self.unfinished), rest(self.lost), rest(self.attempts)
         )
 
-    def refreshed(self, relisted: int | None = None) -> History:
-        """Look at the store again. With `relisted`, only so many of the newest steps can have been saved anew."""
+    def refreshed(self, relisted: int | None = None, saving: int | None = None) -> History:
+        """Look at the store again.
+
+        Args:
+            relisted: Only so many of the newest steps can have been saved anew.
+            saving: A step whose folder is expected to have appeared.
+        """
         with storage_errors(f"read {self.folder}"):
-            numbers = self._step_numbers()
-            older = _in_order(self.steps)[:-relisted] if relisted else []
-            found = self._look(numbers, trusted={step.number: step for step in older})
+            steps = _in_order(self.steps)
+            older, newest = (steps[:-relisted], steps[-relisted:]) if relisted else ([], [])
+            expected = {step.number for step in newest} | (set() if saving is None else {saving})
+            numbers, listed = both(self.folder, self._step_numbers, lambda: list_steps(self.folder, expected))
+            found = self._look(numbers, {step.number: step for step in older}, listed)
             # A listing is no snapshot: a job may have committed a step that it missed, and pruned one that it has.
             while (found.unfinished or found.lost) and (again := self._step_numbers()) != numbers:
                 found, numbers = found._look(again, trusted=found.steps), again
@@ -97,11 +105,14 @@ class History:
             _check_can_be_new(self.folder)
         return layout.step_numbers(listing)
 
-    def _look(self, numbers: Sequence[int], trusted: Mapping[int, Step]) -> History:
+    def _look(
+        self, numbers: Sequence[int], trusted: Mapping[int, Step], listed: Mapping[int, Sequence[Entry]] = {}
+    ) -> History:
         steps = {number: trusted[number] for number in numbers if number in trusted}
-        unknown = [number for number in numbers if number not in steps]
-        found = in_parallel(lambda number: self.location(number).list(), unknown, self.folder.store.threads)
-        listings = dict(zip(unknown, found, strict=True))
+        unknown = {*numbers} - steps.keys()
+        # A folder that was empty when it was listed may have come into being before the run's own listing.
+        listings = {number: listed[number] for number in unknown if listed.get(number)}
+        listings = dict(sorted((listings | list_steps(self.folder, unknown - listings.keys())).items()))
         for number, entries in listings.items():
             if save_id := layout.committed_save(entries):
                 steps[number] = self._step(number, save_id)

@@ -11,10 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from recordable.checkpoint import commit
-from recordable.checkpoint.parallel import in_parallel
 from recordable.errors import CorruptError, NotFoundError, problem_of, storage_errors
 from recordable.format import layout
-from recordable.format.layout import SaveId
 from recordable.logs import warn
 from recordable.runs.history import History
 from recordable.runs.retention import Retention
@@ -130,10 +128,9 @@ def plan_pruning(history: History, rules: Retention) -> Pruning:
         if expired:
             _check_sound(timeline.latest())
         kept = [step for step in timeline.steps if step.number not in expired]
-        litter = in_parallel(_litter, kept, history.folder.store.threads)
     # An empty folder takes no room, and may be the very start of a save.
     dead = [number for number in dead_saves(history) if history.unfinished[number]]
-    littered = [step.number for step, found in zip(kept, litter, strict=True) if found]
+    littered = [step.number for step in kept if _is_littered(step, history)]
     return Pruning(
         [step.number for step in kept], expired, dead, littered, sorted({*history.unfinished} - {*dead})
     )
@@ -157,6 +154,6 @@ def _check_sound(latest: Step) -> None:
         raise CorruptError(problem, file=faults[0].file, remedy=faults[0].remedy)
 
 
-def _litter(step: Step) -> list[SaveId]:
-    """The attempts at a step that came before its checkpoint."""
-    return [each for each in commit.attempts(step.folder.list()) if each < step.save_id]
+def _is_littered(step: Step, history: History) -> bool:
+    """Whether its folder holds attempts that came before its checkpoint."""
+    return any(each < step.save_id for each in history.attempts.get(step.number, ()))

@@ -47,6 +47,9 @@ class Proxy:
     endpoint: str = ""
     faults: list[Fault] = field(default_factory=list)
     requests: list[str] = field(default_factory=list)
+    round_trips: int = 0
+    """The longest chain of requests in which each came after the answer to the one before. It takes a `latency`
+    for those that are sent together to overlap, and a busy machine can only lengthen it."""
     closed: threading.Event = field(default_factory=threading.Event)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -58,6 +61,14 @@ class Proxy:
                     fault.times -= 1
                     return fault
         return Fault("")
+
+    def note_answer(self, round_trips_before: int) -> None:
+        with self._lock:
+            self.round_trips = max(self.round_trips, round_trips_before + 1)
+
+    def reset_counts(self) -> None:
+        self.requests.clear()
+        self.round_trips = 0
 
 
 @contextmanager
@@ -86,7 +97,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def relay(self):
         network = self.server.proxy
-        fault = network.admit(f"{self.command} {self.path}")
+        fault, round_trips_before = network.admit(f"{self.command} {self.path}"), network.round_trips
         self.stall_at("request", fault)
         sent = self.receive(int(self.headers.get("Content-Length", 0)), fault.trickle)
         self.stall_at("answer", fault)
@@ -95,6 +106,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault.status:
             status, headers, body = fault.status, {}, self.error_body(fault)
         time.sleep(network.latency + (len(sent) + len(body)) / network.bandwidth)
+        network.note_answer(round_trips_before)
         half = body[: len(body) // 2]
         if self.command != "HEAD" or fault.status:
             headers["content-length"] = str(len(half if fault.body == "short" else body))
