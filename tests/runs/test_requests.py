@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 
 import pytest
@@ -98,6 +99,9 @@ def test_a_long_run_still_shows_what_went_on_in_its_old_steps(cloud):
     assert Run(folder).steps() == [1, 2, 3, 4]
 
 
+@pytest.mark.skipif(
+    "RECORDABLE_TEST_S3_ENDPOINT" in os.environ, reason="MinIO is asked twice for its uploads"
+)
 def test_a_tiny_save_takes_few_round_trips_in_turn(cloud, network):
     folder, state, numbers = cloud.through(network.endpoint).location, tiny_state(), itertools.count()
     recordable.save(state, folder / "used")
