@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks import chart, growth, loader, races, ranks, report, runs, simulation
+from benchmarks import chart, growth, loader, races, ranks, report, requests, runs, simulation
 
 RACES = {each.__name__: each for each in races.RACES}
 CASES = {each.__name__: each for each in growth.CASES}
-TABLES = {each.__name__.rpartition(".")[2]: each.measure for each in (runs, ranks, simulation, loader)}
+TABLES = {
+    each.__name__.rpartition(".")[2]: each.measure for each in (requests, runs, ranks, simulation, loader)
+}
 
 
 @contextmanager

@@ -16,7 +16,7 @@ import torch
 import recordable
 from benchmarks import states
 from benchmarks.report import table
-from benchmarks.timing import Trial, evict, extra_memory, files_in, race, remove, reset_peak, warm
+from benchmarks.timing import Trial, evict, extra_memory, files_in, race, remove, reset_peak, touch, warm
 from recordable.cli import build_app
 
 T = TypeVar("T")
@@ -109,6 +109,10 @@ def _tensor_costs(
     return costs
 
 
+def _size_of(folder: Path) -> int:
+    return sum(file.stat().st_size for file in files_in(folder))
+
+
 def _sums(tensors: states.Tensors) -> list[int]:
     """Two copies of the largest state need not fit in memory."""
     return [int(tensor.view(torch.int32).numpy().sum()) for tensor in tensors.values()]
@@ -137,7 +141,11 @@ def _load_tensors(
         states.check_values(_sums(found["weights"]), sums)
         sizes.append(sum(tensor.nbytes for tensor in found["weights"].values()))
 
-    seconds, megabytes = _cost(lambda: recordable.load(path), rounds, lambda: prepare(path), check)
+    def before() -> None:
+        touch(2 * _size_of(path))  # For the state, and for the page cache.
+        prepare(path)
+
+    seconds, megabytes = _cost(lambda: recordable.load(path), rounds, before, check)
     entry = _cost(lambda: recordable.load(path, at="note"), rounds)
     return {"load": Cost(seconds, megabytes - sizes[0] / 1e6), "entry": entry}
 
@@ -187,7 +195,7 @@ def sizes(folder: Path) -> Iterator[Figure]:
     for name, value in cases.items():
         recordable.save({"value": value}, folder)
         states.check_values(recordable.load(folder)["value"], value)
-        size = sum(file.stat().st_size for file in files_in(folder)) / 1e6
+        size = _size_of(folder) / 1e6
         yield Figure(f"Size of {name}", f"{size:.2f} MB", size, 1, " MB")
 
 

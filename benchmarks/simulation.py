@@ -24,7 +24,7 @@ from recordable.api.save import Scratch
 from recordable.distributed.inventory import Holding, Inventory
 from recordable.distributed.partition import RankPlan
 from recordable.engine.context import SaveContext
-from recordable.engine.encoder import Content, encode
+from recordable.engine.encode import Content, encode
 from recordable.engine.memory import uncollected
 from recordable.format import layout
 from recordable.format.arrays import Box

@@ -71,10 +71,16 @@ def _timed(trial: Trial) -> float:
 
 
 def settle() -> None:
-    """Finish earlier writes. And touch memory: a virtual machine's host takes back what lies unused."""
+    """Finish earlier writes, and get memory ready."""
     gc.collect()
     os.sync()
-    np.ones(_TOUCHED_BYTES, np.uint8)
+    touch(_TOUCHED_BYTES)
+
+
+def touch(size: int) -> None:
+    """A virtual machine's host takes back memory that lies unused, and is slow to give it again."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    np.ones(min(size, total * 4 // 5), np.uint8)
 
 
 def files_in(path: Path) -> list[Path]:

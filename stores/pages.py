@@ -39,12 +39,8 @@ def read_ahead_in_huge_pages(fd: int, offset: int, size: int) -> None:
     Linux does so only for a fault in a map that asks for huge pages. Later reads carry on in the same way, so a
     fault in each stretch of the file is enough. This fault is made by a call, and so can raise no signal.
     """
-    if (
-        sys.platform != "linux"
-        or size < _HUGE_PAGE
-        or offset % _STRETCH >= _HUGE_PAGE
-        or not _is_on_a_disk(fd)
-    ):
+    begins_a_stretch = size >= _HUGE_PAGE and offset % _STRETCH < _HUGE_PAGE
+    if sys.platform != "linux" or not (begins_a_stretch and _is_on_a_disk(fd)):
         return
     start = offset - offset % _HUGE_PAGE
     if (address := _libc().mmap(None, _HUGE_PAGE, mmap.PROT_READ, mmap.MAP_SHARED, fd, start)) != _MAP_FAILED:

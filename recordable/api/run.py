@@ -22,7 +22,7 @@ from recordable.distributed import collective_for
 from recordable.distributed.collective import Collective, rank, world_size
 from recordable.engine.builder import Fields, replace_node
 from recordable.engine.codec import Codec, Encoder
-from recordable.engine.encoder import Content
+from recordable.engine.encode import Content
 from recordable.engine.registry import codec
 from recordable.engine.report import RestoreReport
 from recordable.format import layout, strict_json

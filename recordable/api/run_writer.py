@@ -23,7 +23,7 @@ from recordable.checkpoint.task import shielded
 from recordable.checkpoint.writer import Reuse
 from recordable.distributed.collective import Collective
 from recordable.engine.context import SaveContext
-from recordable.engine.encoder import Content
+from recordable.engine.encode import Content
 from recordable.errors import CorruptError, MismatchError, NotFoundError, StorageError, UnsupportedError
 from recordable.format import layout
 from recordable.format.manifest import FileInfo, Manifest, StepInfo

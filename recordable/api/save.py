@@ -31,7 +31,7 @@ from recordable.distributed.collective import Collective
 from recordable.distributed.partition import partition
 from recordable.engine import nested_calls
 from recordable.engine.context import SaveContext
-from recordable.engine.encoder import BARE_MAPPING, Content, encode
+from recordable.engine.encode import BARE_MAPPING, Content, encode
 from recordable.engine.memory import uncollected
 from recordable.engine.pack import pack
 from recordable.errors import CorruptError, StorageError, storage_errors

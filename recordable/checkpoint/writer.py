@@ -18,9 +18,7 @@ from stores import Location
 from stores.pages import aligned_buffer
 
 _SMALLEST_REUSED = 16 << 10  # Below this, a link saves less than the shared fate costs.
-_LARGEST_CHECKED_BY_ONE = (
-    64 << 20
-)  # On a local disk, more threads and their buffers would cost more than this.
+_LARGEST_CHECKED_BY_ONE = 64 << 20  # On a local disk, more threads and buffers would cost more.
 
 
 @dataclass

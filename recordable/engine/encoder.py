@@ -1,4 +1,4 @@
-"""The encode stage of a save: walk an object tree once, and turn it into records and arrays."""
+"""Walk an object tree once, and turn it into records and arrays."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,10 +28,10 @@ from recordable.engine.chains import DEEP, Chains, too_deep
 from recordable.engine.codec import Codec, Folder, Unstorable
 from recordable.engine.context import SaveContext
 from recordable.engine.live import PLAIN
-from recordable.engine.registry import codec_by_type, codec_for, codec_named
+from recordable.engine.registry import codec_for, codec_named
 from recordable.errors import UnsupportedError, is_unexpected
-from recordable.format import layout, strict_json
-from recordable.format.manifest import Manifest, StepInfo
+from recordable.format import layout
+from recordable.format.manifest import Manifest
 from recordable.format.packing import LONG_TEXT, MANY_ITEMS
 from recordable.format.strict_json import MAX_DEPTH, is_plain_key
 from recordable.format.tags import Kind, declaration
@@ -48,63 +47,6 @@ _LARGEST_REPEATED = 1024
 """In bytes. A larger value is stored once even if its identity means nothing."""
 _TIES_PER_RANK = 10**9
 """The files of several ranks' `save` methods may end up in one checkpoint, where a number has one meaning."""
-
-
-BARE_MAPPING = "mapping"
-"""The name of the record, and the class in the manifest, of entries saved with no class folder around them."""
-
-
-@dataclass(frozen=True)
-class Content:
-    """What to save."""
-
-    obj: Any
-    bare_name: str | None = None
-    """For a mapping whose entries get folders at the top, with no class folder around them: its record's name."""
-    ignores_custom_save: bool = False
-    """For `super().save()`, which asks for the built-in way."""
-    generators: object = None
-    run: StepInfo | None = None
-    settings: Mapping[TreePath, tuple[str, str]] = field(default_factory=dict)
-    """The entries of the step's note, by the paths that they are about."""
-
-    @property
-    def class_name(self) -> str:
-        obj = codec_for(type(self.obj)).unwrap(self.obj)
-        return BARE_MAPPING if self.bare_name else full_classname(codec_for(type(obj)).stored_class(obj))
-
-
-def encode(content: Content, context: SaveContext, *, nested_at: TreePath | None = None) -> TreeEncoder:
-    """Return the encoder, which then holds the records and the arrays. No array's bytes are copied."""
-    metadata = context.options.metadata or {}
-    if not isinstance(metadata, Mapping):
-        raise TypeError(f"`metadata` is a dict, not a {type(metadata).__name__}.")
-    metadata = strict_json.to_plain(strict_json.from_plain(metadata, "metadata"))
-    encoder = TreeEncoder(context, nested_at)
-    if name := content.bare_name:
-        root = encoder.add_root(dict(content.obj))
-        root.folder, root.file, root.tensor_stem = "", name + layout.RECORD_SUFFIX, name
-    else:
-        codec = codec_by_type(type(content.obj)) if content.ignores_custom_save else None
-        root = encoder.add_root(content.obj, codec=codec)
-    generators = (
-        None
-        if content.generators is None
-        else encoder.add_root(content.generators, folder=layout.GENERATORS).file
-    )
-    encoder.walk()
-    run = content.run and replace(content.run, settings=_stored_settings(content, context))
-    encoder.manifest = Manifest(root.file, content.class_name, generators, metadata=metadata, run=run)
-    return encoder
-
-
-def _stored_settings(content: Content, context: SaveContext) -> dict[str, str]:
-    """Nothing is noted of what lies in a gap."""
-    return dict(
-        entry
-        for path, entry in content.settings.items()
-        if not any(show(path[:depth]) in context.gaps for depth in range(len(path) + 1))
-    )
 
 
 class _Gaps(NamedTuple):

@@ -96,7 +96,8 @@ def _inside(node: Any) -> list[Node]:
     """Return the compound nodes that one is built from."""
     if type(node) is not Tagged:
         return compound_among(node if type(node) is list else node.values())
-    declared, inside = node.declared, []
+    declared = node.declared
+    inside: list[Node] = []
     for name, value in node.fields.items():
         is_part = name in declared.ingredients or (declared.is_open and name not in declared.fields)
         if is_part and isinstance(value, COMPOUND):

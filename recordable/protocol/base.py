@@ -16,7 +16,7 @@ from recordable.checkpoint import folders
 from recordable.checkpoint.handle import Checkpoint
 from recordable.engine import nested_calls
 from recordable.engine.context import LoadContext
-from recordable.engine.encoder import Content
+from recordable.engine.encode import Content
 from recordable.engine.nested_calls import Arguments, Method
 from recordable.errors import MismatchError, RebuildError, UntrustedError
 from recordable.format import layout

@@ -16,7 +16,7 @@ from recordable.codecs.python.custom_save import has_save_and_load
 from recordable.engine import nested_calls
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
-from recordable.engine.encoder import BARE_MAPPING, Content
+from recordable.engine.encode import BARE_MAPPING, Content
 from recordable.errors import MismatchError, NotFoundError, storage_errors
 from recordable.format import layout
 from recordable.format.records import container_base, entries, has_field, walk

@@ -2,6 +2,8 @@
 
 import cProfile
 import dataclasses
+import gc
+import itertools
 import math
 import pstats
 import tracemalloc
@@ -10,10 +12,12 @@ from collections import OrderedDict, defaultdict, deque
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from torch import nn
 
 import recordable
+from recordable.engine import fill, unpack
 from recordable.format import strict_json
 
 
@@ -277,3 +281,68 @@ def test_too_much_text_is_refused_before_it_is_copied(make, monkeypatch, tmp_pat
             recordable.save(state, tmp_path)
 
     assert peak(save) < 5_000_000
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_many_tiny_arrays_share_one_entry_of_a_header_and_stay_themselves(mmap, tmp_path):
+    def buffer(shift):
+        seen = [np.full(3, n % 99 + shift, ["u1", "<f8", "u1", "<f8", "<U3"][n % 5]) for n in range(2600)]
+        base = np.arange(4.0) + shift
+        return {"steps": deque(itertools.pairwise(seen)), "last": seen[-1], "views": [base, base[1:]]}
+
+    def assert_whole(state):
+        assert repr(state) == repr(buffer(0))
+        assert state["steps"][-1][1] is state["last"] and state["steps"][0][1] is state["steps"][1][0]
+        assert np.shares_memory(*state["views"]) and all(new.flags.aligned for _, new in state["steps"])
+
+    recordable.save(buffer(0), tmp_path)
+    assert sum(len(safetensors.numpy.load_file(each)) for each in tmp_path.rglob("*.safetensors")) < 600
+    assert_whole(recordable.load(tmp_path, mmap=mmap))
+    for live in (buffer(1), buffer(1) | {"steps": deque()}):
+        recordable.restore(live, tmp_path)
+        assert_whole(live)
+
+
+def test_arrays_are_read_in_batches_of_any_size(monkeypatch, tmp_path):
+    for module in (fill, unpack):
+        monkeypatch.setattr(module, "MOST_REQUESTS", 3)
+
+    def state(shift):
+        base = torch.arange(6.0) + shift
+        return [base, *(torch.full((2,), n + shift) for n in range(10)), base[2:], base.view(2, 3).T]
+
+    recordable.save(state(0), tmp_path)
+    recordable.restore(live := state(5), tmp_path)
+    assert repr(live) == repr(recordable.load(tmp_path)) == repr(state(0))
+
+
+class Watchful(recordable.Recordable):
+    def __init__(self):
+        self.was_collecting = gc.isenabled()
+
+    def save(self, dir):
+        self.was_collecting = gc.isenabled()
+        (dir / "empty").touch()
+
+    @classmethod
+    def load(cls, dir):
+        return cls()
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_a_users_save_and_load_have_the_collector_as_the_program_has_it(is_enabled, tmp_path):
+    try:
+        gc.enable() if is_enabled else gc.disable()
+        recordable.save([saved := Watchful()], tmp_path)
+        (loaded,) = recordable.load(tmp_path)
+        assert saved.was_collecting == loaded.was_collecting == gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
+
+
+def test_a_nan_among_many_tiny_arrays_makes_a_step_unhealthy(tmp_path):
+    state, run = {"table": [np.zeros(2) for _ in range(1000)]}, recordable.Run(tmp_path)
+    run.save(0, state)
+    state["table"][500][1] = np.nan
+    with pytest.warns(UserWarning, match=r"table/\(float64 arrays of shape \[2\]\)"):
+        run.save(1, state)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recordable.checkpoint.strided import Strided
+from recordable.checkpoint.strided import Strided, copy_in_tiles
 from recordable.codecs.numpy.dtypes import describe, dtype_from, raw_dtype
 from recordable.codecs.python.entries import match_other_kind
 from recordable.engine.builder import Fields
@@ -141,7 +141,7 @@ class NdarrayCodec(ArrayCodec):
         if strides is not None and list(result.strides) != strides:
             low, high = reach(array.shape, strides, array.itemsize)
             result = np.ndarray(array.shape, array.dtype, np.zeros(high - low, np.uint8), -low, strides)
-        result[...] = array
+        copy_in_tiles(array, result)
         return result
 
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from recordable.api.save import save_content
 from recordable.check import hooks
-from recordable.engine.encoder import Content
+from recordable.engine.encode import Content
 from recordable.errors import MismatchError, NotFoundError, storage_errors
 from recordable.format import layout
 from recordable.logs import warn

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from recordable.api.load import load
 from recordable.api.open import NoManifestError, find
-from recordable.engine.encoder import BARE_MAPPING, Content
+from recordable.engine.encode import BARE_MAPPING, Content
 from recordable.errors import MismatchError
 from recordable.format import layout
 from recordable.protocol.functions import runtime_load_recordable_mapping
