@@ -23,9 +23,9 @@ from benchmarks.report import table
 from recordable.api.save import Scratch
 from recordable.distributed.inventory import Holding, Inventory
 from recordable.distributed.partition import RankPlan
+from recordable.engine.collector import uncollected
 from recordable.engine.context import SaveContext
 from recordable.engine.encode import Content, encode
-from recordable.engine.memory import uncollected
 from recordable.format import layout
 from recordable.format.arrays import Box
 from recordable.format.manifest import FileInfo, block_count

@@ -9,7 +9,7 @@ from typing import Any
 
 from recordable.api.open import read
 from recordable.checkpoint.handle import Checkpoint
-from recordable.engine.memory import uncollected
+from recordable.engine.collector import uncollected
 from recordable.format import layout
 from recordable.format.manifest import Provenance
 from recordable.logs import human_size

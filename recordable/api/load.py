@@ -11,10 +11,10 @@ from recordable.api.open import context_for, read, reading, sole_root
 from recordable.api.select import meanings, narrow_loaded, narrowed, sole_meaning
 from recordable.checkpoint.handle import Checkpoint
 from recordable.checkpoint.stream import open_stream
+from recordable.engine.collector import uncollected
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
 from recordable.engine.live import descend
-from recordable.engine.memory import uncollected
 from recordable.errors import NotFoundError
 from recordable.format import layout
 from recordable.format.holders import Holders, Mixture

@@ -11,8 +11,8 @@ from recordable.api.prepare import Preparation, RestoreRequest
 from recordable.checkpoint.handle import Checkpoint
 from recordable.distributed import collective_for
 from recordable.distributed.collective import Collective
+from recordable.engine.collector import uncollected
 from recordable.engine.execute import execute
-from recordable.engine.memory import uncollected
 from recordable.engine.report import Outcome, RestoreReport
 from recordable.errors import StorageError
 from recordable.logs import warn

@@ -30,9 +30,9 @@ from recordable.distributed import collective_for
 from recordable.distributed.collective import Collective
 from recordable.distributed.partition import partition
 from recordable.engine import nested_calls
+from recordable.engine.collector import uncollected
 from recordable.engine.context import SaveContext
 from recordable.engine.encode import BARE_MAPPING, Content, encode
-from recordable.engine.memory import uncollected
 from recordable.engine.pack import pack
 from recordable.errors import CorruptError, StorageError, storage_errors
 from recordable.format import layout

@@ -13,7 +13,7 @@ from recordable.cli import screen
 from recordable.cli.arguments import AsJson, StorageOptions, located
 from recordable.cli.failures import FOUND
 from recordable.cli.screen import Piece
-from recordable.engine.memory import uncollected
+from recordable.engine.collector import uncollected
 from recordable.outline.brief import BriefList, Omitted
 from recordable.outline.diff import Difference, differences
 from recordable.outline.draw import counted

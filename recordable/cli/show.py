@@ -12,7 +12,7 @@ from recordable.api.open import read
 from recordable.cli import screen
 from recordable.cli.arguments import AsJson, CheckpointPath, StorageOptions, located
 from recordable.cli.screen import Piece
-from recordable.engine.memory import uncollected
+from recordable.engine.collector import uncollected
 from recordable.logs import human_size
 from recordable.outline import draw as drawing
 from recordable.outline.items import Item, dtype_name, tensors_in

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from recordable.checkpoint.handle import Checkpoint
 from recordable.checkpoint.plan import Part
@@ -23,9 +23,6 @@ from recordable.paths import TreePath
 from recordable.selection import Selection
 from recordable.settings import Device
 from recordable.trust.importer import Importer
-
-if TYPE_CHECKING:
-    from recordable.engine.holdings import Holdings
 
 T = TypeVar("T")
 
@@ -137,6 +134,15 @@ class Scope:
     attributes: bool = False
 
 
+class Holds(Protocol):
+    """What a codec may ask about all that a live value reaches. `Holdings` says what each method does."""
+
+    def state(self, value: object) -> bool: ...
+    def stateful(self, value: object) -> bool: ...
+    def trained(self, value: object) -> bool: ...
+    def weights(self, value: object) -> bool: ...
+
+
 class Matcher(Protocol):
     """What a codec may call while matching. None of it changes a live object. `TreeMatcher` says what each does."""
 
@@ -150,8 +156,9 @@ class Matcher(Protocol):
     weights_by_name: dict[int, dict[str, Node]]
     adopted: dict[Hashable, Any]
     resizable: set[int]
-    holds: Holdings
 
+    @property
+    def holds(self) -> Holds: ...
     @property
     def placement(self) -> Placer: ...
     def match(

@@ -22,16 +22,20 @@ class Holdings:
     """The questions that a restore asks about its target, each for one value and all that it reaches."""
 
     def __init__(self) -> None:
-        self.state = holders_of(is_state)
+        self._state, self._trained = holders_of(is_state), holders_of(is_trained)
+        self._stateful = holders_of(lambda value: is_state(value, counts_arrays=False))
+
+    def state(self, value: object) -> bool:
         """A tensor or an array, or a module, an optimizer or the like."""
-        self.stateful = holders_of(_is_stateful)
+        return self._state(value)
+
+    def stateful(self, value: object) -> bool:
         """The same without tensors and arrays."""
-        self.trained = holders_of(is_trained)
+        return self._stateful(value)
+
+    def trained(self, value: object) -> bool:
+        return self._trained(value)
 
     def weights(self, value: object) -> bool:
         """A module, an optimizer or a parameter, as opposed to tensors that are mere data."""
-        return self.stateful(value) or self.trained(value)
-
-
-def _is_stateful(value: object) -> bool:
-    return is_state(value, counts_arrays=False)
+        return self._stateful(value) or self._trained(value)

@@ -1,13 +1,9 @@
-"""Raw memory, and the collector that would slow down making many objects for it."""
+"""CPU memory as bytes."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import gc
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 
@@ -26,40 +22,3 @@ def _bytes_type(size: int) -> Any:
     return type(
         "Bytes", (ctypes.Array,), {"_type_": ctypes.c_char, "_length_": size, "__slots__": ("owner",)}
     )
-
-
-class _Pause(threading.local):
-    is_ours = False
-
-
-_pause = _Pause()
-
-
-@contextmanager
-def uncollected() -> Iterator[None]:
-    """Around making many small objects that all stay alive, where the cycle collector would double the time."""
-    pauses = gc.isenabled()
-    try:
-        if pauses:
-            _pause.is_ours = True
-            gc.disable()
-        yield
-    finally:
-        if pauses:
-            _pause.is_ours = False
-            gc.enable()
-
-
-@contextmanager
-def collected() -> Iterator[None]:
-    """Inside `uncollected`, around a user's `save` or `load`, which may take long and leave much garbage."""
-    resumes = _pause.is_ours
-    try:
-        if resumes:
-            _pause.is_ours = False
-            gc.enable()
-        yield
-    finally:
-        if resumes:
-            _pause.is_ours = True
-            gc.disable()

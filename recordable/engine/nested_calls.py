@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from recordable.checkpoint.files import Files
+from recordable.engine.collector import collected
 from recordable.engine.context import LoadContext, SaveContext
 from recordable.engine.global_rng import draws_undone, generators_preserved
-from recordable.engine.memory import collected
 from recordable.errors import mark_as_users
 
 T = TypeVar("T")

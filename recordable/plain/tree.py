@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from recordable.checkpoint.handle import Checkpoint
+from recordable.engine.collector import uncollected
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
-from recordable.engine.memory import uncollected
 from recordable.format.records import (
     Node,
     Tagged,

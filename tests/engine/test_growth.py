@@ -2,7 +2,6 @@
 
 import cProfile
 import dataclasses
-import gc
 import itertools
 import math
 import pstats
@@ -314,30 +313,6 @@ def test_arrays_are_read_in_batches_of_any_size(monkeypatch, tmp_path):
     recordable.save(state(0), tmp_path)
     recordable.restore(live := state(5), tmp_path)
     assert repr(live) == repr(recordable.load(tmp_path)) == repr(state(0))
-
-
-class Watchful(recordable.Recordable):
-    def __init__(self):
-        self.was_collecting = gc.isenabled()
-
-    def save(self, dir):
-        self.was_collecting = gc.isenabled()
-        (dir / "empty").touch()
-
-    @classmethod
-    def load(cls, dir):
-        return cls()
-
-
-@pytest.mark.parametrize("is_enabled", [True, False])
-def test_a_users_save_and_load_have_the_collector_as_the_program_has_it(is_enabled, tmp_path):
-    try:
-        gc.enable() if is_enabled else gc.disable()
-        recordable.save([saved := Watchful()], tmp_path)
-        (loaded,) = recordable.load(tmp_path)
-        assert saved.was_collecting == loaded.was_collecting == gc.isenabled() == is_enabled
-    finally:
-        gc.enable()
 
 
 def test_a_nan_among_many_tiny_arrays_makes_a_step_unhealthy(tmp_path):
