@@ -51,7 +51,6 @@ class Track:
         """Meeting any one of the `targets` is enough. A quick race leaves out the peers that they don't name."""
         if self.is_quick and targets:
             trials = {name: trials[name] for name in (OURS, *targets)}
-        # The median leaves out the first round, if that is slow for being the first.
         return Row(work, race(trials, 3 if self.is_quick else 5, warm_up=False), targets)
 
     def saving(self, state: Any) -> dict[str, Trial]:

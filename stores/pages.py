@@ -7,12 +7,12 @@ import functools
 import mmap
 import os
 import sys
+import weakref
 
 _HUGE_PAGE = 2 << 20
 _STRETCH = 4 * _HUGE_PAGE
 _MADV_HUGEPAGE, _MADV_WIPEONFORK, _MADV_POPULATE_READ = 14, 18, 22
 _MAP_FAILED = ctypes.c_void_p(-1).value
-_MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 
 
 def aligned_buffer(size: int) -> memoryview:
@@ -20,7 +20,7 @@ def aligned_buffer(size: int) -> memoryview:
     if sys.platform != "linux" or size < _HUGE_PAGE:
         return memoryview(mmap.mmap(-1, max(size, 1)))
     memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    address = _address(memory)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     _advise(address, len(memory), _MADV_HUGEPAGE)
     _advise(address, len(memory), _MADV_WIPEONFORK)  # Or a forked data loader would keep a second copy.
     return memoryview(memory)[-address % _HUGE_PAGE :][:size]
@@ -58,19 +58,17 @@ def _is_on_a_disk(fd: int) -> bool:
 def map_copy_on_write(fd: int, size: int) -> memoryview:
     """The start of a file, mapped until the last view of it goes. It holds no descriptor.
 
-    Python's own map of a file keeps one open. So the file is mapped over an anonymous map, which then owns it.
+    Python's own map of a file would keep one open.
     """
     if sys.platform == "win32":  # Its handles do not run out.
         return memoryview(mmap.mmap(fd, size, access=mmap.ACCESS_COPY))
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-    if _libc().mmap(_address(memory), size, access, flags, fd, 0) == _MAP_FAILED:
+    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, fd, 0)
+    if address == _MAP_FAILED:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
-    return memoryview(memory)
-
-
-def _address(memory: mmap.mmap) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    memory = (ctypes.c_char * size).from_address(address)
+    # Not at exit, when a last save may still be reading it.
+    weakref.finalize(memory, _libc().munmap, address, size).atexit = False
+    return memoryview(memory).cast("B")
 
 
 def _advise(address: int, size: int, advice: int) -> None:

@@ -106,7 +106,7 @@ class Transaction:
                 raise OSError(f"{self.staging / missing[0]} was removed or changed during the save")
             self._publish(data, locked)
             try:
-                self._clean_up(locked)
+                self._clean_up(files, locked)
             except _WithdrawnError:
                 raise
             except (OSError, EOFError) as error:
@@ -148,17 +148,16 @@ class Transaction:
                 self.may_be_committed = Entry(self.save_id.manifest, False) in self.folder.list()
             raise
 
-    def _clean_up(self, locked: bool) -> None:
+    def _clean_up(self, files: Mapping[str, FileInfo], locked: bool) -> None:
         """Step 4: delete the earlier saves. Step 5: move the files up, which only the lock makes safe."""
-        entries = self.folder.list()
+        # Without a lock, requests may have stalled for minutes since the files were last seen.
+        entries, missing = both(self.folder, self.folder.list, lambda: [] if locked else self._missing(files))
         if not locked:
             if self._is_superseded(entries):
                 self._give_way()
                 return
-            if (
-                Entry(self.save_id.retired, False) in entries
-                or Entry(self.save_id.staging, True) not in entries
-            ):
+            is_retired = Entry(self.save_id.retired, False) in entries
+            if missing or is_retired or Entry(self.save_id.staging, True) not in entries:
                 self._withdraw()
         delete_below(self.folder, entries, self.save_id, locked)
         if locked and (collisions := move_up(self.staging, self.folder)):
@@ -169,7 +168,7 @@ class Transaction:
             )
 
     def _withdraw(self) -> None:
-        """Another writer took this save for a dead one while its manifest was on the way. See `clear_attempts`."""
+        """Its files went while its manifest was on the way, as when another writer calls `clear_attempts`."""
         with suppress(OSError):
             self.folder.store.delete((self.folder / self.save_id.manifest).path)
             self.may_be_committed = False

@@ -69,9 +69,9 @@ class Copier:
             raise StorageError(f"Step {order.newest.number} is damaged or gone in {order.local.folder}.")
         return False
 
-    def _look(self, order: Order, relisted: int, saving: int | None = None) -> None:
+    def _look(self, order: Order, relisted: int) -> None:
         """Raise unless the mirror is still this job's."""
-        mirror = self.mirror.refreshed(relisted, saving)
+        mirror = self.mirror.refreshed(relisted)
         theirs, ours = mirror.timeline().head, order.newest
         if theirs and (not self._has_taken_over or (theirs.run_id and ours.run_id)):
             check_is_same_run(order.local, mirror)
@@ -126,10 +126,7 @@ class Copier:
         transaction = begin_copy(self.mirror.location(step.number), step.sequence)
         try:
             transfer(
-                checkpoint,
-                transaction,
-                reuse,
-                before_commit=lambda: self._look(self.order or order, MANY, step.number),
+                checkpoint, transaction, reuse, before_commit=lambda: self._look(self.order or order, MANY)
             )
         except BaseException:
             self._note_leftover(step.number, transaction)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from recordable.checkpoint.commit import attempts
-from recordable.checkpoint.overlap import both
 from recordable.errors import MismatchError, StorageError, storage_errors
 from recordable.format import layout
 from recordable.format.layout import SaveId
@@ -17,7 +16,7 @@ from recordable.runs.listings import list_steps
 from recordable.runs.losses import dangling_link, is_unfinished, lost_among
 from recordable.runs.step import Step
 from recordable.runs.timeline import Stretches, Timeline
-from stores import Entry, Location
+from stores import Location
 
 T = TypeVar("T")
 
@@ -73,25 +72,16 @@ class History:
             self.folder, rest(self.steps), rest(self.unfinished), rest(self.lost), rest(self.attempts)
         )
 
-    def refreshed(self, relisted: int | None = None, saving: int | None = None) -> History:
-        """Look at the store again.
-
-        Args:
-            relisted: Only so many of the newest steps can have been saved anew.
-            saving: A step whose folder is expected to have appeared.
-        """
+    def refreshed(self, relisted: int | None = None) -> History:
+        """Look at the store again. With `relisted`, only so many of the newest steps can have been saved anew."""
         with storage_errors(f"read {self.folder}"):
-            steps = _in_order(self.steps)
-            older, newest = (steps[:-relisted], steps[-relisted:]) if relisted else ([], [])
-            expected = {step.number for step in newest} | (set() if saving is None else {saving})
-            numbers, listed = both(self.folder, self._step_numbers, lambda: list_steps(self.folder, expected))
-            found = self._look(numbers, {step.number: step for step in older}, listed)
+            numbers = self._step_numbers()
+            older = _in_order(self.steps)[:-relisted] if relisted else []
+            found = self._look(numbers, trusted={step.number: step for step in older})
             # A listing is no snapshot: a job may have committed a step that it missed, and pruned one that it has.
             while (found.unfinished or found.lost) and (again := self._step_numbers()) != numbers:
-                found, numbers = found._look(again, trusted=found.steps), again
-            return (
-                found._look(numbers, trusted=found.steps) if found.lost.keys() - self.lost.keys() else found
-            )
+                found, numbers = found._look_again(again), again
+            return found._look_again(numbers) if found.lost.keys() - self.lost.keys() else found
 
     def _step_numbers(self) -> list[int]:
         listing = self.folder.list()
@@ -105,14 +95,9 @@ class History:
             _check_can_be_new(self.folder)
         return layout.step_numbers(listing)
 
-    def _look(
-        self, numbers: Sequence[int], trusted: Mapping[int, Step], listed: Mapping[int, Sequence[Entry]] = {}
-    ) -> History:
+    def _look(self, numbers: Sequence[int], trusted: Mapping[int, Step]) -> History:
         steps = {number: trusted[number] for number in numbers if number in trusted}
-        unknown = {*numbers} - steps.keys()
-        # A folder that was empty when it was listed may have come into being before the run's own listing.
-        listings = {number: listed[number] for number in unknown if listed.get(number)}
-        listings = dict(sorted((listings | list_steps(self.folder, unknown - listings.keys())).items()))
+        listings = dict(sorted(list_steps(self.folder, {*numbers} - steps.keys()).items()))
         for number, entries in listings.items():
             if save_id := layout.committed_save(entries):
                 steps[number] = self._step(number, save_id)
@@ -127,6 +112,14 @@ class History:
             {number: layout.all_saves(bare[number]) for number in lost},
             {number: saves for number, saves in attempted.items() if saves},
         )
+
+    def _look_again(self, numbers: Sequence[int]) -> History:
+        """At the folders that had no manifest. What was seen in the others stands."""
+        again = self._look(numbers, trusted=self.steps)
+        kept = {
+            number: self.attempts[number] for number in self.attempts.keys() & self.steps.keys() & {*numbers}
+        }
+        return dataclasses.replace(again, attempts={**kept, **again.attempts})
 
     def _step(self, number: int, save_id: SaveId) -> Step:
         """A damaged manifest is read again, since the user may have mended it."""

@@ -83,8 +83,8 @@ class Ledger:
             self.prune()
         return info, sequence
 
-    def check_is_only_writer(self, relisted: int = MANY, saving: int | None = None) -> None:
-        local = self._local.refreshed(relisted, saving)
+    def check_is_only_writer(self, relisted: int = MANY) -> None:
+        local = self._local.refreshed(relisted)
         if not self._has_taken_over:
             self._take_over(local, local.timeline().head)
         seen = {(step.number, step.save_id) for step in self._local.steps.values()}
@@ -99,7 +99,7 @@ class Ledger:
 
     def complete(self, info: StepInfo, save_id: SaveId, with_nan: Collection[PlacedTensor]) -> StepInfo:
         """Just before the commit."""
-        self.check_is_only_writer(saving=info.step)
+        self.check_is_only_writer()
         is_healthy, nan, self._health_warning = diagnose(info.step, with_nan, self._timeline())
         writers = self._writer.sign(info.writers, save_id.number)
         info = dataclasses.replace(info, writers=writers, healthy=is_healthy, nan=nan)

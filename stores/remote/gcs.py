@@ -24,6 +24,9 @@ a cold storage class bills for those objects too, so smaller files take one resu
 
 MAX_SOURCES = 32
 
+_LISTED = "items(name),prefixes,nextPageToken"
+"""The fields of a listing. All of an object's metadata would take ten times as much as its name."""
+
 
 class GcsDriver(BucketDriver):
     @staticmethod
@@ -53,7 +56,7 @@ class GcsDriver(BucketDriver):
         if not deep and self._has_real_folders(bucket):
             query["includeFoldersAsPrefixes"] = "true"
         query = {name: value for name, value in query.items() if value}
-        found = self.fs.call("GET", "b/{}/o", bucket, json_out=True, maxResults=size, **query)
+        found = self.fs.call("GET", "b/{}/o", bucket, json_out=True, maxResults=size, fields=_LISTED, **query)
         keys = [*(item["name"] for item in found.get("items", ())), *found.get("prefixes", ())]
         return Page(keys, found.get("nextPageToken") or None)
 

@@ -167,6 +167,22 @@ def test_a_save_whose_file_was_deleted_under_it_fails_and_keeps_the_old_checkpoi
     assert_tidy(cloud.location)
 
 
+def test_so_does_one_whose_file_was_deleted_while_its_manifest_was_on_the_way(cloud):
+    def lose_a_file(name, call, arguments):
+        if name == "write":
+            written.append(arguments[0])
+        if name == "publish":
+            cloud.location.store.delete(written[0])
+        return call(*arguments)
+
+    written = []
+    recordable.save(state(1), cloud.location)
+    with pytest.raises(recordable.StorageError, match="was removed during the save"):
+        recordable.save(state(3), watched(cloud.location, lose_a_file))
+    assert stored_number(cloud.location) == 1
+    assert_tidy(cloud.location)
+
+
 def every_call(url, options):
     given = {"storage_options": options}
     return [

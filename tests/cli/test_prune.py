@@ -97,3 +97,13 @@ def test_a_mistaken_rule_removes_nothing(local_place, options):
     make_run(local_place, [1, 2])
     assert cli("prune", local_place, *options, code=2).err
     assert open_run(local_place).steps() == [10, 20]
+
+
+def test_abandoned_attempts_are_cleared_although_another_step_is_lost(local_place):
+    folder = local_place.location.local_path
+    make_run(local_place, [1, 2, 3])
+    (attempt := folder / "step-000030/save-000002-deadbeef").mkdir()
+    (attempt / "part").write_bytes(b"x")
+    next((folder / "step-000010").glob("manifest-*")).unlink()
+    cli("prune", local_place)
+    assert not attempt.exists()

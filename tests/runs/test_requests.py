@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import time
 
 import pytest
 
@@ -14,6 +15,7 @@ from recordable.format import layout
 from recordable.runs.listings import list_steps
 from stores.remote import bucket
 from tests.cli.commands import cli, put
+from tests.checkpoint.injection import watched
 from tests.runs.long_run import make_long_run, tiny_state
 from tests.runs.parts import as_process, delete_manifest, files_of
 
@@ -114,4 +116,25 @@ def test_a_tiny_save_takes_few_round_trips_in_turn(cloud, network):
 
     assert is_within(5 + for_uploads, lambda: recordable.save(state, folder / str(next(numbers))))
     assert is_within(8, lambda: recordable.save(state, folder / "used"))
-    assert is_within(9 + for_uploads, lambda: run.save(next(numbers), state))
+    assert is_within(11 + for_uploads, lambda: run.save(next(numbers), state))
+
+
+def test_a_job_notices_another_that_committed_while_its_listing_of_the_run_was_on_the_way(cloud):
+    def stall(name, call, arguments):
+        if name == "write":
+            waiting.update(armed)
+        if name == "list" and arguments[0] == cloud.location.path and waiting:
+            waiting.clear(), armed.clear()
+            time.sleep(0.3)  # For any request that was sent beside this one.
+            with as_process("other"):
+                other.save(2, {"job": "other"})
+        return call(*arguments)
+
+    armed, waiting = set(), set()
+    (slow := Run(watched(cloud.location, stall))).save(1, {"job": "slow"})
+    with as_process("other"):
+        (other := Run(cloud.location)).resume({"job": ""})
+    armed.add(True)
+    with pytest.raises((MismatchError, recordable.StorageError)):
+        slow.save(2, {"job": "slow"})
+    assert Run(cloud.location).load(2) == {"job": "other"}
