@@ -85,6 +85,8 @@ class Preparation:
 
             record = Record(checkpoint.records, checkpoint.root_path)
             self._targets[0] = request.target, renamed(node, record, request.target, request.rules, matcher)
+        if request.rules or self._per_rank:
+            checkpoint.records.note_moves()
         if collective.size > 1 or not holders.were_alike:
             self._own_part.walk(*self._targets[0], str(request.at))
 

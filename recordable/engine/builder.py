@@ -13,7 +13,7 @@ from recordable.checkpoint.plan import File, Part
 from recordable.format import layout, strict_json
 from recordable.format.arrays import Box, reach
 from recordable.format.manifest import FORMAT
-from recordable.format.packing import LONG_TEXT, PACKED, Packer
+from recordable.format.packing import PACKED, WORTH_SHARING, Packer
 from recordable.format.tags import declaration
 from recordable.paths import TreePath
 
@@ -32,15 +32,6 @@ def is_json(value: Any) -> bool:
     if kind is int:
         return bool(-_LARGEST_INT <= value < _LARGEST_INT)
     return math.isfinite(value) if kind is float else value is None or kind is bool
-
-
-def are_json(values: Collection[Any], kinds: Set[type]) -> bool:
-    """`is_json` for many values of these types. It may deny what that would grant, such as a huge sum of floats."""
-    if kinds == {float}:
-        return math.isfinite(sum(values))
-    if kinds == {int}:
-        return bool(min(values) >= -_LARGEST_INT and max(values) < _LARGEST_INT)
-    return kinds == {str} and all(map(str.isascii, values))
 
 
 def is_mapping(node: Any) -> bool:
@@ -108,8 +99,9 @@ class RecordBuilder:
     tensor_files: dict[str, int] = field(default_factory=dict)
     is_entered: bool = False
     """Whether another record mentions a node inside this one."""
-    has_bulk: bool = False
-    """Whether it may hold something to pack. Looking for that would slow down a record of many small objects."""
+    text_bytes: int = 0
+    """About how much its strings take, counting each mention."""
+    has_many_numbers: bool = False
     _ids: dict[int, int] = field(default_factory=dict)
     _shared: list[Any] = field(default_factory=list)
     _relative: dict[str, str] = field(default_factory=dict)
@@ -123,11 +115,24 @@ class RecordBuilder:
             self._relative[path] = posixpath.relpath(f"/{path}", f"/{posixpath.dirname(self.file)}")
         return self._relative[path]
 
-    def takes(self, value: Any) -> bool:
-        """`is_json` for a value that goes into this record."""
-        if type(value) is str and len(value) >= LONG_TEXT:
-            self.has_bulk = True
-        return is_json(value)
+    def take(self, value: Any) -> bool:
+        """Count a value that is its own node among this record's. Return whether it is one."""
+        if type(value) is not str:
+            return is_json(value)
+        self.text_bytes += strict_json.size_of_text(value)
+        return strict_json.is_text(value)
+
+    def take_all(self, values: Collection[Any]) -> bool:
+        """The same, quickly, for many values of one type. If it returns False, each needs a look of its own."""
+        kinds = set(map(type, values))
+        self.has_many_numbers |= not kinds.isdisjoint((int, float))
+        if kinds == {float}:
+            return math.isfinite(sum(values))
+        if kinds == {int}:
+            return bool(min(values) >= -_LARGEST_INT and max(values) < _LARGEST_INT)
+        if is_ascii := kinds == {str} and all(map(str.isascii, values)):
+            self.text_bytes += sum(map(len, values))
+        return is_ascii
 
     def resolve(self, relative: str) -> str:
         return layout.resolve(self.file, relative)
@@ -184,16 +189,20 @@ class RecordBuilder:
         if fields:
             document["fields"] = fields
         document["value"] = root
-        # The folder of an object that saved itself is that object's alone.
-        bulk = (
-            self._pack(document, names) if self.has_bulk and self.file == self.path_of(layout.RECORD) else []
-        )
+        bulk = self._pack(document, names)
         contents[self.file] = document
         return [*bulk, *(File.of(path, strict_json.dumps(each, path)) for path, each in contents.items())]
 
     def _pack(self, document: dict[str, object], names: FolderNames) -> list[File]:
+        """Also refuse a record with too much text, before any of that is copied."""
+        # Looking for bulk would slow down a record of many small objects.
+        has_bulk = self.has_many_numbers or self.text_bytes >= WORTH_SHARING
+        if not has_bulk or self.file != self.path_of(layout.RECORD):  # Such a folder is the object's alone.
+            strict_json.check_size(self.text_bytes, self.file)
+            return []
         packer = Packer(self.relative(path := names.fresh(self.folder, "record.bin")))
-        packer.pack(document, self.file)
+        packer.pack(document)
+        strict_json.check_size(self.text_bytes - packer.text_bytes, self.file)
         if packer.is_used:
             document["codecs"] = self.codecs | {PACKED: declaration(PACKED).version}
         return [File(path, packer.parts, packer.size)] if packer.parts else []

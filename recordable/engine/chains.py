@@ -7,18 +7,21 @@ deep, it refers ahead to the item of that container instead.
 from __future__ import annotations
 
 import functools
-from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Hashable, Mapping, Sequence, Sized
+from typing import Any, NamedTuple, TypeGuard
 
 from recordable.engine.builder import Fields, RecordBuilder, Seen
-from recordable.engine.live import PLAIN, entries_of, reachable
+from recordable.engine.live import held_by
+from recordable.engine.registry import codec_for
 from recordable.errors import UnsupportedError
 from recordable.format.strict_json import MAX_DEPTH
 from recordable.paths import TreePath, show
 
 DEEP = MAX_DEPTH // 2
 _FEWEST_ITEMS = 10
+_NEAR_THE_TOP = 6
+_CONTAINERS = (list, tuple, deque, dict, OrderedDict, defaultdict, set, frozenset)
 
 
 class _Mention(NamedTuple):
@@ -32,12 +35,17 @@ class Chains:
     def __init__(self) -> None:
         self.roots: list[object] = []
         self.mentions: list[_Mention] = []
+        self._items: dict[int, tuple[object, set[int]]] = {}
 
     def refer_ahead(
-        self, obj: object, holder: object, builder: RecordBuilder, path: TreePath
+        self, obj: object, around: Sequence[object], builder: RecordBuilder, path: TreePath
     ) -> Fields | None:
-        """Return a node for `resolve` to complete, unless the object is best stored right here."""
-        if self._homes.get(id(obj), holder) is holder:
+        """Return a node for `resolve` to complete, unless the object is best stored right here.
+
+        `around` are the objects that are being encoded, the innermost last.
+        """
+        holders = (each for each in around if _is_long(each) and id(obj) in self._items_of(each))
+        if self._homes.get(id(obj), next(holders, around[-1])) is around[-1]:
             return None
         self.mentions.append(mention := _Mention(obj, builder, path, {"$": "ref"}))
         return mention.node
@@ -50,20 +58,32 @@ class Chains:
 
     @functools.cached_property
     def _homes(self) -> dict[int, object]:
-        """By the id of each object, the largest container that has it as an item or a key."""
-        containers: list[Any] = [
-            each
-            for each in reachable(self.roots, enters_state=True)
-            if isinstance(each, list | tuple | deque | dict | set | frozenset) and len(each) >= _FEWEST_ITEMS
-        ]
-        return {
-            id(item): container
-            for container in sorted(containers, key=len)
-            for entry in (entries_of(container) or {}).items()
-            for item in entry
-            if type(item) not in PLAIN
-            and not isinstance(item, tuple)  # A short one is stored at each mention.
-        }
+        """By the id of each item, the largest of the containers near the top that are sure to be stored."""
+        level = {id(each): each for each in self.roots}
+        near = dict(level)
+        for _ in range(_NEAR_THE_TOP):
+            below = (held_by(each, enters_state=True) for each in level.values() if _stores_all(type(each)))
+            level = {id(each): each for held in below for each in held if id(each) not in near}
+            near |= level
+        containers = sorted(filter(_is_long, near.values()), key=len)
+        return {item: container for container in containers for item in self._items_of(container)}
+
+    def _items_of(self, container: object) -> set[int]:
+        """The ids of its items and keys. A tuple may be stored anew at each mention, and so is left out."""
+        if id(container) not in self._items:
+            items = {id(each) for each in held_by(container) if not isinstance(each, tuple)}
+            self._items[id(container)] = container, items
+        return self._items[id(container)][1]
+
+
+def _is_long(value: Any) -> TypeGuard[Sized]:
+    return type(value) in _CONTAINERS and len(value) >= _FEWEST_ITEMS
+
+
+def _stores_all(cls: Any) -> bool:
+    """Whether nothing that its objects hold is left out on purpose."""
+    has_own_recipe = cls.__reduce__ is not object.__reduce__ or cls.__getstate__ is not object.__getstate__
+    return cls in _CONTAINERS or (codec_for(cls).tag == "object" and not has_own_recipe)
 
 
 def too_deep(path: Sequence[Hashable]) -> UnsupportedError:

@@ -22,7 +22,7 @@ from recordable.trust.importer import Importer
 from recordable.trust.versions import version_warning
 
 _MISSING = object()
-_LEVELS_PER_STACK = 64
+LEVELS_PER_STACK = 64
 """References can chain objects far more deeply than they nest, and what was saved has to load."""
 
 
@@ -36,7 +36,7 @@ class TreeDecoder:
         self._arrays: dict[Tagged, Any] = {}
         self._cache: dict[int, Any] = {}
         self._kept: list[Node] = []  # Nodes that no record holds must outlive the use of their ids.
-        self._depth, self._deepest = 0, 16 * _LEVELS_PER_STACK
+        self._depth, self._deepest = 0, 16 * LEVELS_PER_STACK
 
     def load(self, nodes: Sequence[Node]) -> list[Any]:
         if are_plain(nodes):
@@ -116,7 +116,7 @@ class TreeDecoder:
             return built
         self._depth += 1
         try:
-            if self._depth % _LEVELS_PER_STACK:
+            if self._depth % LEVELS_PER_STACK:
                 return self._build(node)
             if self._depth > self._deepest:
                 raise RecursionError("the references form a loop")

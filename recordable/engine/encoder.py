@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -19,7 +19,6 @@ from recordable.engine.builder import (
     Mark,
     RecordBuilder,
     Seen,
-    are_json,
     is_json,
     is_mapping,
     replace_node,
@@ -32,7 +31,7 @@ from recordable.engine.registry import codec_for, codec_named
 from recordable.errors import UnsupportedError, is_unexpected
 from recordable.format import layout
 from recordable.format.manifest import Manifest
-from recordable.format.packing import LONG_TEXT, MANY_ITEMS
+from recordable.format.packing import MANY_ITEMS
 from recordable.format.strict_json import MAX_DEPTH, is_plain_key
 from recordable.format.tags import Kind, declaration
 from recordable.names import MAIN, full_classname, script_name
@@ -43,8 +42,8 @@ T = TypeVar("T")
 _MOST_OPTIONAL_RECORDS = 1000
 _MOST_TOP_RECORDS = 100
 _STEPS = (str, int, float, tuple, type(None))
-_LARGEST_REPEATED = 1024
-"""In bytes. A larger value is stored once even if its identity means nothing."""
+_CONSTANTS = (bytes, str, int, tuple)
+_LARGEST_REPEATED = 256
 _TIES_PER_RANK = 10**9
 """The files of several ranks' `save` methods may end up in one checkpoint, where a number has one meaning."""
 
@@ -123,7 +122,7 @@ class TreeEncoder:
 
     def encode(self, value: object, key: Hashable) -> Any:
         """The node for the value that lies under `key`."""
-        if type(value) in PLAIN and self._builder.takes(value):
+        if type(value) in PLAIN and self._builder.take(value):
             return value
         self.path.append(key)
         try:
@@ -133,7 +132,7 @@ class TreeEncoder:
 
     def encode_here(self, value: object) -> Any:
         """The node for a value that adds no step to the path."""
-        return value if self._builder.takes(value) else self._encode_object(value)
+        return value if self._builder.take(value) else self._encode_object(value)
 
     def _encode_object(self, value: object) -> Any:
         if seen := self.seen.get(id(value)):
@@ -150,16 +149,14 @@ class TreeEncoder:
                 self._encode_inner_record(self._waiting.pop())
             return {"$": "record", "record": self._builder.relative(builder.file)}
         is_deep = len(self._open) >= DEEP and codec.has_identity
-        if is_deep and (
-            ahead := self._chains.refer_ahead(value, self._open[-1], self._builder, (*self.path,))
-        ):
+        if is_deep and (ahead := self._chains.refer_ahead(value, self._open, self._builder, (*self.path,))):
             return ahead
         return self._fill(value, codec, _blank(codec))
 
     # These two use no comprehension, whose frames would bring the deepest tree to Python's own limit.
 
     def encode_items(self, items: Iterable[object]) -> list[Any]:
-        if len(items := list(items)) >= MANY_ITEMS and self._takes_all(items):
+        if len(items := list(items)) >= MANY_ITEMS and self._builder.take_all(items):
             return items
         nodes = []
         for index, item in enumerate(items):
@@ -167,27 +164,22 @@ class TreeEncoder:
         return nodes
 
     def encode_fields(self, fields: Mapping[str, object]) -> dict[str, Any]:
-        if len(fields) >= MANY_ITEMS and self._takes_all(fields.values()):
+        if len(fields) >= MANY_ITEMS and self._builder.take_all(fields.values()):
             return dict(fields)
         nodes = {}
         for name, value in fields.items():
             nodes[name] = self.encode(value, name)
         return nodes
 
-    def _takes_all(self, values: Collection[object]) -> bool:
-        kinds = set(map(type, values))
-        self._builder.has_bulk |= not kinds.isdisjoint((int, float, str))
-        return are_json(values, kinds)
-
     def encode_dict(self, items: Mapping[Any, object]) -> Fields:
         """A JSON object where the keys allow it. The mapping's own identity is not recorded."""
         if all(map(is_plain_key, items)):
-            self._builder.has_bulk |= max(map(len, items), default=0) >= LONG_TEXT
+            self._builder.text_bytes += sum(map(len, items))
             return self.encode_fields(items)
         pairs = []
         for index, (key, value) in enumerate(items.items()):
             step, key_node = key if isinstance(key, _STEPS) else index, key
-            if not self._builder.takes(key):
+            if not self._builder.take(key):
                 with self.scope(allows_gaps=False):
                     key_node = self.encode(key, step)
             pairs.append([key_node, self.encode(value, step)])
@@ -215,6 +207,14 @@ class TreeEncoder:
     def takes_shards(self) -> bool:
         """Whether all ranks are encoding this, so that each can add its shard of a tensor."""
         return self.context.is_collective and not self._is_nested
+
+    def is_stored_once(self, value: object) -> bool:
+        """Whether a constant is so large that further mentions should refer to the first.
+
+        Not with several ranks, where all mentions of an object take the value that one of them has on rank 0.
+        """
+        is_large = isinstance(value, _CONSTANTS) and sys.getsizeof(value) > _LARGEST_REPEATED
+        return is_large and not self.context.is_collective
 
     def is_root(self, node: Fields) -> bool:
         return node is self._builder.root
@@ -437,7 +437,7 @@ class TreeEncoder:
     def _run_codec(self, value: object, codec: Codec, node: Any) -> None:
         if len(self._open) >= MAX_DEPTH:
             raise too_deep(self.path)
-        if codec.has_identity or sys.getsizeof(value) > _LARGEST_REPEATED:
+        if codec.has_identity or self.is_stored_once(value):
             self.seen[id(value)] = Seen(value, self._builder, node)
         if codec.tag not in self._builder.codecs:
             self._builder.codecs[codec.tag] = codec.declared.version

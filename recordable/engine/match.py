@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
+from recordable.checkpoint.parallel import on_a_new_stack
 from recordable.engine.attempts import Attempt, Operations, flattened
-from recordable.engine.chains import DEEP
 from recordable.engine.codec import Codec, Scope, has_state_dict
 from recordable.engine.context import LoadContext
-from recordable.engine.decoder import TreeDecoder
+from recordable.engine.decoder import LEVELS_PER_STACK, TreeDecoder
 from recordable.engine.exclusions import SharedExclusions
 from recordable.engine.holdings import Holdings
 from recordable.engine.live import PLAIN, is_module, is_trained, reachable
@@ -47,6 +47,7 @@ from recordable.format.records import (
     view_of,
 )
 from recordable.format.scan import Requirements, leads_to_state, scan
+from recordable.format.strict_json import MAX_DEPTH
 from recordable.format.tags import Kind
 from recordable.names import full_classname, importable_name
 from recordable.paths import TreePath
@@ -90,6 +91,7 @@ class TreeMatcher:
         self._leads_to_state, self._built_by_then = leads_to_state(self.bound.built), 0
         self._supplied_deeply: dict[bool, dict[int, object]] = {False: {}, True: {}}
         self._targets: list[object] = []
+        self._depth = 0
         self._supplied: set[type] = set()
         self._first_nodes: dict[int, Node] = {}
         self._first_sources: dict[Hashable, Tagged] = {}
@@ -164,10 +166,10 @@ class TreeMatcher:
             return Keep(live)
         if type(live) in PLAIN and type(node) in PLAIN and not in_place:  # Lists of numbers can be long.
             return Replace(node, path)
-        if len(path) > DEEP and has_tag(node, "ref") and not in_place:
-            pending = Pending(Keep(live))
-            self.defer(self._match_later, pending, live, follow(node), path, always, stage=Stage.CHAINS)
-            return pending
+        if len(path) > 2 * MAX_DEPTH and has_tag(
+            node, "ref"
+        ):  # Or a chain's paths would take quadratic room.
+            path = (*path[:MAX_DEPTH], f"(link {len(self.plan.matches)})")
         node = follow(node)
         if has_kind(node, Kind.GAP):
             self.stand_in(live, node)
@@ -181,15 +183,16 @@ class TreeMatcher:
                 reader_of(node, self.context.packages)
         self.supply(live)
         outer, self.in_place = self.in_place, in_place
+        self._depth += 1
         try:
             if is_plain(node) or not codec.has_identity:
                 return codec.match(live, node, path, self)
-            return self._match_once(live, node, path, codec)
+            if self._depth % LEVELS_PER_STACK:
+                return self._match_once(live, node, path, codec)
+            return on_a_new_stack(functools.partial(self._match_once, live, node, path, codec))
         finally:
             self.in_place = outer
-
-    def _match_later(self, pending: Pending, live: Any, node: Node, path: TreePath, always: bool) -> None:
-        pending.value = self.match(live, node, path, always=always)
+            self._depth -= 1
 
     def _match_once(self, live: Any, node: Node, path: TreePath, codec: Codec) -> Value:
         key = id(node), id(live)

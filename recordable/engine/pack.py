@@ -9,15 +9,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, itemgetter
-from typing import Any
 
 from recordable.checkpoint.plan import File, Part, PlacedTensor, Span, WritePlan
 from recordable.engine.builder import Array, RecordBuilder
 from recordable.engine.encoder import TreeEncoder
 from recordable.engine.memory import memory_at
 from recordable.format.arrays import is_modest, place
-from recordable.format.dtypes import BY_NAME, display_name
-from recordable.format.packing import MANY_ITEMS
+from recordable.format.dtypes import BY_NAME
 from recordable.format.safetensors import from_stored, header_for
 from recordable.names import package_of
 from recordable.trust.origins import installed
@@ -29,7 +27,6 @@ FILE_BYTES = 32 << 20
 _FILE_ENTRIES = 50_000  # Keeps a header far below the 100 MB that safetensors accepts.
 _LONGEST_NAME = 1000
 _MOST_COMPARED = 512
-_LARGEST_STACKED = 256
 _COMPLEX_PARTS = {"complex32": "F16", "complex64": "F32", "complex128": "F64", "<c8": "F32", "<c16": "F64"}
 
 
@@ -47,8 +44,6 @@ class _Slot:
     address: int = 0
     elements: str | None = None
     """The dtype of what it holds, where the file has to call that bytes."""
-    rows: Sequence[Array] = ()
-    """Arrays that share no memory, and lie in it end to end."""
 
 
 class _Tensors:
@@ -104,11 +99,7 @@ def lay_out(arrays: Iterable[Array]) -> list[File]:
     arrays = list(arrays)
     group_of = {array: group for group in overlapping(arrays) for array in group}
     by_record: defaultdict[RecordBuilder, list[_Slot]] = defaultdict(list)
-    stacked: set[Array] = set()
-    for slot in _stacks(itertools.filterfalse(group_of.__contains__, arrays)):
-        by_record[slot.lead.builder].append(slot)
-        stacked.update(slot.rows)
-    for array in itertools.filterfalse(stacked.__contains__, arrays):
+    for array in arrays:
         # Arrays that overlap in memory share a slot, and so overlap again when loaded.
         if array not in group_of:
             by_record[array.home or array.builder].append(_alone(array))
@@ -179,20 +170,6 @@ def _alone(array: Array) -> _Slot:
     return _Slot(
         array, "U8", [nbytes], math.gcd(array.itemsize, 16), array.data, nbytes, elements=_elements([array])
     )
-
-
-def _stacks(arrays: Iterable[Array]) -> Iterator[_Slot]:
-    """A replay buffer has so many tiny NumPy arrays that an entry for each in a header would outweigh them."""
-    alike: defaultdict[tuple[Any, ...], list[Array]] = defaultdict(list)
-    for array in arrays:
-        is_tiny = array.data.nbytes <= _LARGEST_STACKED and array.strides is None
-        if is_tiny and array.node.get("$") == "numpy.array" and type(dtype := array.node["dtype"]) is str:
-            alike[array.builder, dtype, *array.shape].append(array)
-    for (_, dtype, *shape), rows in alike.items():
-        if len(rows) >= MANY_ITEMS and (typed := from_stored(dtype, [len(rows), *shape])):
-            data = memoryview(b"".join(map(attrgetter("data"), rows)))
-            lead = dataclasses.replace(rows[0], name=f"({display_name(dtype)} arrays of shape {shape})")
-            yield _Slot(lead, *typed, lead.itemsize, data, len(data), rows=rows)
 
 
 def _strides_on_loading(array: Array, strides: Sequence[int]) -> list[int]:
@@ -272,11 +249,7 @@ def _file(path: str, slots: list[_Slot]) -> File:
     header = header_for((slot.lead.name, slot.dtype, slot.shape, slot.nbytes) for slot in slots)
     start = len(header)
     for slot in slots:
-        if slot.rows:
-            file, size = slot.lead.builder.tensor_file(path), slot.lead.data.nbytes
-            for index, row in enumerate(slot.rows):
-                place(row.node, file, start + index * size)
-        elif not slot.views:
+        if not slot.views:
             lead = slot.lead
             strides = lead.strides and _strides_on_loading(lead, lead.strides)
             place(lead.node, lead.builder.tensor_file(path), start, strides)

@@ -109,8 +109,6 @@ class Turn(enum.IntEnum):
 class Stage(enum.IntEnum):
     """When deferred matching goes on. Each stage needs what the earlier ones have paired."""
 
-    CHAINS = enum.auto()
-    """Further mentions that lie so deep that following them at once could exhaust the stack."""
     KEYS = enum.auto()
     """Dicts whose keys may be anything in the target."""
     HELD = enum.auto()

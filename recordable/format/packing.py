@@ -9,15 +9,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from recordable.format.strict_json import check_size, conforms
+from recordable.format.strict_json import conforms, size_of_text
 
 PACKED = "packed"
 MANY_ITEMS = 1000
 """A shorter list stays readable JSON."""
-LONG_TEXT = 100
-"""A shorter string takes little more room than a mention of it would."""
+WORTH_SHARING = 256 << 10
+"""Until their repeats take this many bytes, strings stay readable too."""
 
-_WORTH_SHARING = 256 << 10
+_LONG_TEXT = 100
+"""A shorter string takes little more room than a mention of it would."""
 _TEXT = "utf-8"
 _NUMBERS = ("<f8", "<i4", "<i8")
 _STORED = {"file": str, "as": str, "bytes": [int, int]}
@@ -29,23 +30,23 @@ class Packer:
     def __init__(self, file: str) -> None:
         self.parts: list[memoryview] = []
         self.size = 0
+        self.text_bytes = 0
+        """What the mentions of the packed strings would have taken."""
         self.is_used = False
         self._file = file
         self._mentions = defaultdict[str, list[tuple[Any, Any]]](list)
         self._long_keys: set[str] = set()
-        self._short_text = 0
 
-    def pack(self, document: dict[str, Any], path: str) -> None:
-        """Refuses a record with too much text before any of that is copied."""
+    def pack(self, document: dict[str, Any]) -> None:
         waiting: list[Any] = [document]
         while waiting:
             waiting += self._pack_inside(waiting.pop())
         repeated = {text: places for text, places in self._mentions.items() if len(places) > 1}
-        if sum(len(text) * (len(places) - 1) for text, places in repeated.items()) < _WORTH_SHARING:
-            repeated = {}
-        check_size(self._short_text + sum(map(len, self._mentions.keys() - repeated.keys())), path)
+        if sum(size_of_text(text) * (len(places) - 1) for text, places in repeated.items()) < WORTH_SHARING:
+            return
         for text, places in repeated.items():
-            node = self._stored(_TEXT, memoryview(text.encode(errors="surrogatepass")))
+            node = self._stored(_TEXT, data := memoryview(text.encode(errors="surrogatepass")))
+            self.text_bytes += len(data) * len(places)
             for holder, key in places:
                 holder[key] = node
 
@@ -59,9 +60,7 @@ class Packer:
         inside = []
         for key, value in holder.items() if type(holder) is dict else enumerate(holder):
             kind = type(value)
-            if kind is str and len(value) < LONG_TEXT:
-                self._short_text += len(value)
-            elif kind is str:
+            if kind is str and len(value) >= _LONG_TEXT:
                 self._mentions[value].append((holder, key))
             elif kind is list and len(value) >= MANY_ITEMS and (node := self._numbers(value)):
                 holder[key] = node
@@ -71,7 +70,7 @@ class Packer:
         return inside
 
     def _repeats_a_key(self, fields: dict[str, Any]) -> bool:
-        long_keys = {key for key in fields if len(key) >= LONG_TEXT}
+        long_keys = {key for key in fields if len(key) >= _LONG_TEXT}
         repeats = not self._long_keys.isdisjoint(long_keys)
         self._long_keys |= long_keys
         return repeats
@@ -108,7 +107,7 @@ class Unpacker:
 
     def __init__(self, read: Callable[[str], bytearray]) -> None:
         self._read = read
-        self._files: dict[str, memoryview] = {}
+        self.files: dict[str, memoryview] = {}
         self._unclaimed: dict[str, int] = {}
         self._texts: dict[tuple[str, int, int], str] = {}
 
@@ -127,13 +126,13 @@ class Unpacker:
 
     def _claim(self, file: str, offset: int, size: int) -> memoryview:
         """No more is unpacked than the file holds, so a small checkpoint cannot fill the memory."""
-        if file not in self._files:
-            self._files[file] = memoryview(self._read(file))
-            self._unclaimed[file] = len(self._files[file])
+        if file not in self.files:
+            self.files[file] = memoryview(self._read(file))
+            self._unclaimed[file] = len(self.files[file])
         self._unclaimed[file] -= size
-        if min(offset, size, self._unclaimed[file], len(self._files[file]) - offset - size) < 0:
+        if min(offset, size, self._unclaimed[file], len(self.files[file]) - offset - size) < 0:
             raise ValueError(f"it claims bytes that {file} does not have")
-        return self._files[file][offset : offset + size]
+        return self.files[file][offset : offset + size]
 
 
 def _numbers(data: memoryview, dtype: str, others: Any) -> list[Any]:

@@ -158,6 +158,7 @@ class Record:
     script: str | None = None
     """The module name under which classes of the saving script are stored."""
     tensor_files: list[str] = field(default_factory=list)
+    packed_files: list[str] = field(default_factory=list)
     shared: dict[int, Node] = field(default_factory=dict)
     is_newer: bool = False
     """Whether it has a tag in a version that a later release wrote."""
@@ -228,6 +229,11 @@ class Records:
         for path, data in self._read({path for path in paths if path not in self._parsed}).items():
             self._parsed[path] = self._parse(Record(self, path, is_just_data=True), data)
 
+    def note_moves(self) -> None:
+        """Call it once nodes have been put in other places than they were parsed in."""
+        for record in self._parsed.values():
+            record.is_just_data = False
+
     def release(self) -> None:
         """Let the nodes be freed now. They and their records form cycles, which take the collector long to find."""
         while self._parsed:
@@ -269,6 +275,7 @@ def _nodes_of(data: bytearray, record: Record) -> Any:
     except ValueError as error:
         raise record.malformed(str(error)) from None
     finally:
+        record.packed_files += map(record.resolve, record.unpacker.files if record.unpacker else ())
         record.unpacker = None
 
 

@@ -141,5 +141,9 @@ def is_text(string: str) -> bool:
         return False
 
 
+def size_of_text(string: str) -> int:
+    return len(string if string.isascii() else string.encode(errors="surrogatepass"))
+
+
 def is_plain_key(key: object) -> bool:
     return type(key) is str and key[:1] != "$" and (key.isascii() or is_text(key))

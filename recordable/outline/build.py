@@ -14,11 +14,13 @@ from recordable.checkpoint.stored_bytes import StoredBytes
 from recordable.format import layout, safetensors, strict_json
 from recordable.format.arrays import ARRAY_FIELDS, PLACEMENT_FIELDS, Span, place
 from recordable.format.records import (
+    PLAIN,
     Link,
     Node,
     Record,
     Records,
     Tagged,
+    are_plain,
     bare_container,
     container_base,
     entries,
@@ -29,7 +31,7 @@ from recordable.format.records import (
 )
 from recordable.format.tags import SHARDED, UNKNOWN, Kind, Role
 from recordable.outline.items import TEXT_ROOM, Item, Label, Sort
-from recordable.outline.literals import PLAIN, is_literal, literal
+from recordable.outline.literals import is_literal, literal
 from recordable.paths import TreePath, show
 
 _CONTENT = ("data", "state", "state_dict")
@@ -139,7 +141,7 @@ class _Builder:
             return self.fill(item, record.root)
         item.file = file
         self._owners.setdefault(layout.class_folder(file), item)
-        self._used.update([file, *record.tensor_files])
+        self._used.update([file, *record.tensor_files, *record.packed_files])
         self.fill(item, record.root)
         if isinstance(root := record.root, Tagged):
             if item.sort is Sort.GROUP and item.text == root.tag != "dict":
@@ -232,7 +234,7 @@ class _Builder:
 
     def _add_entries(self, item: Item, container: Node, slot: str = "") -> None:
         bare = None if slot or item.entries else bare_container(container)
-        if type(bare) is dict and PLAIN.issuperset(map(type, bare.values())):  # Such as a vocabulary.
+        if type(bare) is dict and are_plain(bare.values()):  # Such as a vocabulary.
             item.entries.update(bare.items())
             return
         pairs = entries(container)

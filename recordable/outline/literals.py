@@ -5,9 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 
-from recordable.format.records import Node, Tagged
+from recordable.format.records import PLAIN, Node, Tagged, are_plain
 
-PLAIN = {str, int, float, bool, type(None)}
 _SCALAR_FIELDS = {"value", "class", "name", "dtype", "bytes", "base64", "typecode"}
 
 
@@ -16,7 +15,7 @@ def is_literal(node: Node) -> bool:
     if type(node) in PLAIN:
         return True
     if (items := sequence_of(node)) is not None:
-        return PLAIN.issuperset(map(type, items)) or all(map(is_literal, items))
+        return are_plain(items) or all(map(is_literal, items))
     if not isinstance(node, Tagged):
         return not node
     names = node.fields.keys()

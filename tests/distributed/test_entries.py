@@ -93,3 +93,17 @@ def restore_through_load_state_dict(where):
 
 def test_load_state_dict_is_handed_shards_where_the_live_state_has_them(tmp_path):
     assert on_ranks(2, restore_through_load_state_dict, tmp_path) == [True, True]
+
+
+def restore_a_large_constant_of_its_own(where):
+    def state(start):
+        ids = tuple(range(start + 1000 * dist.get_rank(), start + 1000 * dist.get_rank() + 200))
+        return {"ids": ids, f"worker{dist.get_rank()}": {"ids": ids}}
+
+    recordable.save(state(0), where, distributed=True)
+    recordable.restore(live := state(1), where, distributed=True)
+    return live[f"worker{dist.get_rank()}"]["ids"][0]
+
+
+def test_a_large_constant_in_one_ranks_entry_does_not_become_rank_0s(tmp_path):
+    assert on_ranks(2, restore_a_large_constant_of_its_own, tmp_path) == [0, 1000]

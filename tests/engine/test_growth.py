@@ -11,7 +11,6 @@ from collections import OrderedDict, defaultdict, deque
 
 import numpy as np
 import pytest
-import safetensors.numpy
 import torch
 from torch import nn
 
@@ -29,6 +28,17 @@ class Sample:
 @dataclasses.dataclass(frozen=True)
 class Frozen:
     shared: object
+
+
+class Reopening:
+    def __init__(self, number, shared):
+        self.number, self.handle = number, Sample(number, shared)
+
+    def __getstate__(self):
+        return {"number": self.number}
+
+    def __setstate__(self, state):
+        vars(self).update(state, handle=None)
 
 
 class Node:
@@ -102,6 +112,7 @@ SAVED_AND_LIVE = {
     "items of another class": lambda n: ({"items": sharing(as_dict, n)}, {"items": sharing(Sample, n)}),
     "items with a new attribute": lambda n: (sharing(Sample, n), marked(sharing(Sample, n))),
     "frozen items": lambda n: tuple(sharing(lambda _, shared: Frozen(shared), n) for _ in range(2)),
+    "items that drop a handle": lambda n: (sharing(Reopening, n), sharing(Reopening, n)),
     "a chain": lambda n: (chain(n), chain(n, shift=5)),
 }
 
@@ -215,12 +226,53 @@ def test_a_chain_that_nothing_else_holds_is_too_deep(tmp_path):
         recordable.save({"head": chain(300)[0]}, tmp_path)
 
 
-def test_so_is_one_whose_container_is_not_stored(tmp_path):
-    nodes = chain(300)
-    holder = type("Holder", (Node,), {"__getstate__": lambda self: {"head": self.all[0]}})(0)
-    holder.all = nodes
-    with pytest.raises(recordable.UnsupportedError, match="nests over 100 levels"):
-        recordable.save({"holder": holder}, tmp_path)
+class Caching(Node):
+    def __getstate__(self):
+        return {name: value for name, value in vars(self).items() if name != "cache"}
+
+
+def test_a_chain_within_the_limit_needs_no_container_that_is_left_out_or_lies_further_down(tmp_path):
+    nodes = chain(70)
+    nodes[0].__class__, nodes[0].cache, nodes[-1].recent = Caching, list(nodes), nodes[40:]
+    recordable.save({"head": nodes[0]}, tmp_path)
+    loaded = [recordable.load(tmp_path)["head"]]
+    while loaded[-1].next:
+        loaded.append(loaded[-1].next)
+    assert_chained(loaded)
+    assert loaded[-1].recent == loaded[40:]
+
+
+class Step:
+    def __init__(self, reward, following):
+        self.__setstate__({"reward": reward, "following": following})
+
+    def __getstate__(self):
+        return {"reward": self.reward, "following": self.following}
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        self.total = self.reward + (self.following.total if self.following else 0)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("only", [None, ["first"]])
+def test_each_link_of_a_chain_is_filled_before_the_one_that_holds_it(order, only, tmp_path):
+    def episode(reward):
+        steps = list(itertools.accumulate([None] * 401, lambda last, _: Step(reward, last)))[1:]
+        return {"steps": steps[::order], "first": steps[-1]}
+
+    recordable.save(episode(1), tmp_path)
+    recordable.restore(live := episode(0), tmp_path, only=only)
+    assert live["first"].total == 400
+
+
+def test_the_paths_of_a_chain_take_linear_room(tmp_path):
+    def room_for(length):
+        recordable.save(nodes := chain(length), tmp_path)
+        return peak(lambda: recordable.restore(nodes, tmp_path))
+
+    room_for(1)
+    assert room_for(2000) < 2.3 * room_for(1000)
 
 
 TEXT = "système prompt " * 1000
@@ -267,8 +319,14 @@ def test_windows_that_overlap_take_the_room_of_their_storage(make, tmp_path):
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: ["x" * 99] * 200_000, lambda: {str(n): str(n) * 100_000 for n in range(100, 170)}],
-    ids=["short strings", "long strings"],
+    [
+        lambda: ["x" * 99] * 200_000,
+        lambda: ["é" * 99] * 60_000,
+        lambda: [["x" * 99] * 500 for _ in range(300)],
+        lambda: {str(n): str(n) * 100_000 for n in range(100, 170)},
+        lambda: recordable.DictRecordable({"prompts": [TEXT] * 2000}),
+    ],
+    ids=["short strings", "no ASCII", "short lists", "long strings", "a file that stays plain"],
 )
 def test_too_much_text_is_refused_before_it_is_copied(make, monkeypatch, tmp_path):
     monkeypatch.setattr(strict_json, "MAX_BYTES", 10_000_000)
@@ -280,26 +338,6 @@ def test_too_much_text_is_refused_before_it_is_copied(make, monkeypatch, tmp_pat
             recordable.save(state, tmp_path)
 
     assert peak(save) < 5_000_000
-
-
-@pytest.mark.parametrize("mmap", [False, True])
-def test_many_tiny_arrays_share_one_entry_of_a_header_and_stay_themselves(mmap, tmp_path):
-    def buffer(shift):
-        seen = [np.full(3, n % 99 + shift, ["u1", "<f8", "u1", "<f8", "<U3"][n % 5]) for n in range(2600)]
-        base = np.arange(4.0) + shift
-        return {"steps": deque(itertools.pairwise(seen)), "last": seen[-1], "views": [base, base[1:]]}
-
-    def assert_whole(state):
-        assert repr(state) == repr(buffer(0))
-        assert state["steps"][-1][1] is state["last"] and state["steps"][0][1] is state["steps"][1][0]
-        assert np.shares_memory(*state["views"]) and all(new.flags.aligned for _, new in state["steps"])
-
-    recordable.save(buffer(0), tmp_path)
-    assert sum(len(safetensors.numpy.load_file(each)) for each in tmp_path.rglob("*.safetensors")) < 600
-    assert_whole(recordable.load(tmp_path, mmap=mmap))
-    for live in (buffer(1), buffer(1) | {"steps": deque()}):
-        recordable.restore(live, tmp_path)
-        assert_whole(live)
 
 
 def test_arrays_are_read_in_batches_of_any_size(monkeypatch, tmp_path):
@@ -315,9 +353,7 @@ def test_arrays_are_read_in_batches_of_any_size(monkeypatch, tmp_path):
     assert repr(live) == repr(recordable.load(tmp_path)) == repr(state(0))
 
 
-def test_a_nan_among_many_tiny_arrays_makes_a_step_unhealthy(tmp_path):
-    state, run = {"table": [np.zeros(2) for _ in range(1000)]}, recordable.Run(tmp_path)
-    run.save(0, state)
-    state["table"][500][1] = np.nan
-    with pytest.warns(UserWarning, match=r"table/\(float64 arrays of shape \[2\]\)"):
-        run.save(1, state)
+def test_a_module_that_is_renamed_into_a_long_dict_is_not_made_up(tmp_path):
+    recordable.save({"model": nn.Linear(1, 1), "table": {str(n): (n,) for n in range(1200)}}, tmp_path)
+    report = recordable.restore({"table": {}}, tmp_path, rename={"model": "table/model"}, strict=False)
+    assert report.unexpected == ["table/model"]

@@ -4,10 +4,14 @@ import json
 import math
 import random
 import struct
+from pathlib import Path
 
 import pytest
 
 import recordable
+from recordable.api.open import read
+from recordable.outline.diff import compare
+from stores import locate
 from tests.checkpoint.forging import Forgery
 from tests.format import reader
 
@@ -91,3 +95,15 @@ def test_a_node_that_does_not_fit_its_file_is_damage(forge):
 def test_a_later_form_asks_for_an_upgrade():
     with pytest.raises(recordable.UnsupportedError, match="Upgrade recordable"):
         recordable.loads(forged(lambda node: node | {"as": "zstd"}))
+
+
+def test_show_and_diff_see_the_values_and_not_the_file(tmp_path):
+    def state(last):
+        return {"inner": {"losses": [*[0.5] * 1000, last], "kind": Path, "again": Path}}
+
+    for name, last in {"a": 1.0, "b": 2.0}.items():
+        recordable.save(state(last), tmp_path / name)
+    shown = str(recordable.inspect(tmp_path / "a"))
+    assert "record.bin" not in shown and "same as" not in shown
+    found = read(locate(tmp_path / "a"), lambda a: read(locate(tmp_path / "b"), lambda b: compare(a, b)))
+    assert [(each.path, each.aspect) for each in found] == [(("inner", "losses"), "item 1000")]

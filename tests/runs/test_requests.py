@@ -5,6 +5,7 @@ import json
 import os
 import random
 import time
+from pathlib import Path
 
 import pytest
 
@@ -14,8 +15,8 @@ from recordable.checkpoint.parallel import in_parallel
 from recordable.format import layout
 from recordable.runs.listings import list_steps
 from stores.remote import bucket
-from tests.cli.commands import cli, put
 from tests.checkpoint.injection import watched
+from tests.cli.commands import cli, put
 from tests.runs.long_run import make_long_run, tiny_state
 from tests.runs.parts import as_process, delete_manifest, files_of
 
@@ -119,22 +120,24 @@ def test_a_tiny_save_takes_few_round_trips_in_turn(cloud, network):
     assert is_within(11 + for_uploads, lambda: run.save(next(numbers), state))
 
 
-def test_a_job_notices_another_that_committed_while_its_listing_of_the_run_was_on_the_way(cloud):
+def test_a_job_notices_another_that_commits_while_its_last_listing_of_the_run_is_on_the_way(cloud, tmp_path):
     def stall(name, call, arguments):
-        if name == "write":
-            waiting.update(armed)
-        if name == "list" and arguments[0] == cloud.location.path and waiting:
-            waiting.clear(), armed.clear()
+        calls.append(name)
+        if name == "list" and arguments[0] == folder.path and "write" in calls and theirs:
             time.sleep(0.3)  # For any request that was sent beside this one.
-            with as_process("other"):
-                other.save(2, {"job": "other"})
+            while theirs:
+                put(*theirs.pop())
         return call(*arguments)
 
-    armed, waiting = set(), set()
-    (slow := Run(watched(cloud.location, stall))).save(1, {"job": "slow"})
+    folder, calls, theirs = cloud.location, [], []
+    (ours := Run(watched(folder, stall))).save(1, {"job": "ours"})
+    recordable.copy(folder, tmp_path)
     with as_process("other"):
-        (other := Run(cloud.location)).resume({"job": ""})
-    armed.add(True)
-    with pytest.raises((MismatchError, recordable.StorageError)):
-        slow.save(2, {"job": "slow"})
-    assert Run(cloud.location).load(2) == {"job": "other"}
+        (other := Run(tmp_path)).resume({"job": ""})
+        other.save(2, {"job": "other"})
+    files = filter(Path.is_file, (tmp_path / "step-000002").rglob("*"))
+    theirs += [(folder / file.relative_to(tmp_path).as_posix(), file.read_bytes()) for file in files]
+    calls.clear()
+    with pytest.raises(MismatchError, match="Another job has saved step 2"):
+        ours.save(2, {"job": "ours"})
+    assert Run(folder).load(2) == {"job": "other"}

@@ -22,8 +22,6 @@ from recordable.format.records import (
 )
 from recordable.paths import TreePath
 
-_LONGEST_CONSTANT = 100
-
 
 def _folder_by_size(container: Any) -> Folder:
     is_large = type(container) in (dict, OrderedDict, list, deque) and len(container) >= MANY_ITEMS
@@ -85,7 +83,8 @@ class TupleCodec(_Builtin):
     types = (tuple,)
 
     def encode(self, obj: tuple[Any, ...], node: Fields, encoder: Encoder) -> None:
-        if len(obj) <= _LONGEST_CONSTANT and are_plain(obj):  # Constants are shared by chance, not by design.
+        # Constants are shared by chance, not by design.
+        if are_plain(obj) and not encoder.is_stored_once(obj):
             encoder.forget(obj)
         node["items"] = encoder.encode_items(obj)
 

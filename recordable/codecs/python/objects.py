@@ -91,9 +91,10 @@ class ObjectCodec(StatefulCodec):
         self.encode_class(cls, node, encoder)
         keeps_gaps = encoder.per_class(_keeps_gaps, cls)
         with encoder.scope(allows_gaps=None if keeps_gaps else False, allows_code_gaps=True):
-            if arguments[1:] or not is_new:
+            if not is_new or arguments[1:]:
                 with encoder.ingredients_of(obj):
-                    node["new" if is_new else "call"] = encoder.encode_items(arguments[is_new:])
+                    field, given = ("new", arguments[1:]) if is_new else ("call", arguments)
+                    node[field] = encoder.encode_items(given)
             encode_state(stored := self.stored_state(obj, state), node, encoder)
         if chooses_state := _has_own_recipe(cls) or cls.__getstate__ is not object.__getstate__:
             look_for_hidden_generators(obj, stored, node, encoder)
