@@ -200,7 +200,7 @@ def test_the_same_holds_for_metadata(tmp_path):
 
 @pytest.mark.parametrize("part", ["manifest", "record"])
 def test_save_refuses_the_amount_of_json_that_load_would(tmp_path, monkeypatch, part):
-    large = ({}, {"text": "x" * 5000}) if part == "manifest" else ({"numbers": [1] * 5000}, None)
+    large = ({}, {"text": "x" * 5000}) if part == "manifest" else ({"flags": [True] * 5000}, None)
     recordable.save(large[0], tmp_path / "large", metadata=large[1])
     recordable.save(state(1), tmp_path / "old")
     monkeypatch.setattr(strict_json, "MAX_BYTES", 4000)

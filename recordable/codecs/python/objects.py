@@ -176,7 +176,8 @@ class ObjectCodec(StatefulCodec):
 
 def _filler(cls: type, reader: ObjectCodec) -> ObjectCodec:
     """A plugin may write `object` nodes in a way of its own, which only it can read back."""
-    writer = codec_for(cls)
+    if (writer := codec_for(cls)) is reader:
+        return reader
     if writer.declared.kind is Kind.CUSTOM_SAVE:  # That `save` turned out to be unrelated.
         writer = codec_by_type(cls)
     return writer if isinstance(writer, ObjectCodec) else reader

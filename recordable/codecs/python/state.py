@@ -44,10 +44,10 @@ def encode_state(state: Any, node: Fields, encoder: Encoder) -> None:
 
 
 def decode_state(obj: object, node: Tagged, decoder: Decoder) -> None:
-    if "attributes" in node:
-        set_state(obj, decoder.decode_fields(node["attributes"]))
-    elif "state" in node:
-        set_state(obj, decoder.decode(node["state"]))
+    if "attributes" in (fields := node.fields):
+        set_state(obj, decoder.decode_fields(fields["attributes"]))
+    elif "state" in fields:
+        set_state(obj, decoder.decode(fields["state"]))
 
 
 def native_base(cls: type) -> Any:
