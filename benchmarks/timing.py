@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import re
 import shutil
 import statistics
 import time
@@ -79,8 +80,8 @@ def settle() -> None:
 
 def touch(size: int) -> None:
     """A virtual machine's host takes back memory that lies unused, and is slow to give it again."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    np.ones(min(size, total * 4 // 5), np.uint8)
+    available = int(re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[0]) * 1024
+    np.ones(min(size, available * 9 // 10), np.uint8)
 
 
 def files_in(path: Path) -> list[Path]:

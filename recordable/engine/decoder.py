@@ -167,7 +167,7 @@ class TreeDecoder:
         return self._arrays[node]
 
     def _run_codec(self, node: Tagged) -> Any:
-        if (is_tied := "tie" in node) and (tied := self._tied(node)) is not _MISSING:
+        if (is_tied := "tie" in node.fields) and (tied := self._tied(node)) is not _MISSING:
             return self.remember(node, tied)
         try:
             upgrade = self._upgrades and self._upgrades.get(id(node))

@@ -26,6 +26,7 @@ from recordable.engine.builder import (
 from recordable.engine.chains import DEEP, Chains, too_deep
 from recordable.engine.codec import Codec, Folder, Unstorable
 from recordable.engine.context import SaveContext
+from recordable.engine.leeway import Gaps, Leeway
 from recordable.engine.live import PLAIN
 from recordable.engine.registry import codec_for, codec_named
 from recordable.errors import UnsupportedError, is_unexpected
@@ -48,26 +49,11 @@ _TIES_PER_RANK = 10**9
 """The files of several ranks' `save` methods may end up in one checkpoint, where a number has one meaning."""
 
 
-class _Gaps(NamedTuple):
-    """What may be left out at some point of the walk."""
-
-    anything: bool = False
-    code: bool = False
-    is_caught: bool = False
-    """Whether something around it would become a gap as a whole."""
-
-    def narrowed(self, anything: bool | None, code: bool) -> _Gaps:
-        if anything is None:
-            return _Gaps(self.anything, self.code or (code and not self.is_caught), self.is_caught)
-        is_caught = self.is_caught or anything
-        return _Gaps(anything, code and not is_caught, is_caught)
-
-
 class _Waiting(NamedTuple):
     obj: object
     codec: Codec
     builder: RecordBuilder
-    gaps: _Gaps
+    gaps: Gaps
 
 
 class TreeEncoder:
@@ -83,8 +69,7 @@ class TreeEncoder:
         """Ids of modules whose weights an enclosing module's `state_dict` covers."""
         self._builder = RecordBuilder("", "", ())
         self.path: list[Hashable] = list(nested_at or ())
-        self._gaps = _Gaps()
-        self._splits_records = True
+        self._leeway = Leeway()
         self.builders: list[RecordBuilder] = []
         self._waiting: list[_Waiting] = []
         self._at_the_end: list[tuple[Callable[..., None], object, Fields, RecordBuilder, TreePath]] = []
@@ -304,21 +289,14 @@ class TreeEncoder:
             number = self.context.rank * _TIES_PER_RANK + len(self.context.ties)
             node["tie"] = self.context.ties.setdefault((id(obj), state()), (number, obj))[0]
 
-    @contextmanager
     def scope(
         self,
         *,
         allows_gaps: bool | None = None,
         allows_code_gaps: bool = False,
         splits_records: bool | None = None,
-    ) -> Iterator[None]:
-        before = self._gaps, self._splits_records
-        self._gaps = before[0].narrowed(allows_gaps, allows_code_gaps)
-        self._splits_records = before[1] if splits_records is None else splits_records
-        try:
-            yield
-        finally:
-            self._gaps, self._splits_records = before
+    ) -> Leeway:
+        return self._leeway.narrowed(allows_gaps, allows_code_gaps, splits_records)
 
     @contextmanager
     def ingredients_of(self, obj: object) -> Iterator[None]:
@@ -366,7 +344,8 @@ class TreeEncoder:
             else:
                 self.context.pickled.append(show(self.path))
                 return node
-        if failure.is_essential or not (self._gaps.anything or (self._gaps.code and failure.is_code)):
+        gaps = self._leeway.gaps
+        if failure.is_essential or not (gaps.anything or (gaps.code and failure.is_code)):
             raise failure
         replace_node(node, self.gap(str(failure)))
         return node
@@ -388,7 +367,7 @@ class TreeEncoder:
             )
             if not is_top or self._builder.field_files or len(self.builders) >= _MOST_TOP_RECORDS:
                 return False
-        return self._splits_records and len(self.builders) < _MOST_OPTIONAL_RECORDS
+        return self._leeway.splits_records and len(self.builders) < _MOST_OPTIONAL_RECORDS
 
     def _reserve(self, obj: object, codec: Codec, parent: str) -> RecordBuilder:
         name = layout.folder_for_class(full_classname(codec.stored_class(obj)))
@@ -399,11 +378,11 @@ class TreeEncoder:
         if codec.has_identity and not is_json(obj):
             self.seen[id(obj)] = Seen(obj, builder, builder.root)
         self.builders.append(builder)
-        self._waiting.append(_Waiting(obj, codec, builder, self._gaps))
+        self._waiting.append(_Waiting(obj, codec, builder, self._leeway.gaps))
         return builder
 
     def _encode_record(self, waiting: _Waiting) -> None:
-        obj, codec, self._builder, self._gaps = waiting
+        obj, codec, self._builder, self._leeway.gaps = waiting
         self.path = list(self._builder.place)
         try:
             self._builder.root = obj if is_json(obj) else self._fill(obj, codec, self._builder.root)
@@ -423,7 +402,8 @@ class TreeEncoder:
             self._builder, self.path = outer
 
     def _fill(self, value: object, codec: Codec, node: Any) -> Any:
-        if not (self._gaps.anything or self._gaps.code or self.context.options.pickle_fallback):
+        gaps = self._leeway.gaps
+        if not (gaps.anything or gaps.code or self.context.options.pickle_fallback):
             self._run_codec(value, codec, node)
             return node
         mark = self._mark()

@@ -8,6 +8,7 @@ from typing import Any
 
 from recordable.format.leads import Leads
 from recordable.format.records import COMPOUND, Link, Node, Record, Tagged, compound_among, follow
+from recordable.format.tags import Tag
 
 
 @dataclass
@@ -51,11 +52,8 @@ def scan(
             links.append(node)
         elif instead and key in instead:
             stack += reversed(compound_among(instead[key]))
-        else:
-            if type(node) is Tagged:
-                _note(node, found)
-            if inside := _inside(node):
-                stack += inside[::-1]
+        elif inside := _note(node, found) if type(node) is Tagged else _inside(node):
+            stack += inside[::-1]
     return found
 
 
@@ -73,33 +71,38 @@ def leads_to_state(known: Container[int]) -> Leads:
     return Leads(inside)
 
 
-def _note(node: Tagged, found: Requirements) -> None:
-    """Add what one node needs."""
+def _note(node: Tagged, found: Requirements) -> list[Node]:
+    """Add what one node needs, and return the compound nodes that it is built from."""
     fields, declared = node.fields, node.declared
-    if node.array:
+    if declared.may_have_elements and node.array:
         found.arrays.append(node)
     elif node.tag == "gap":
         found.gaps.append(node)
-        return
+        return []
     elif node.tag == "pickle":
         found.pickles.append(node)
     if node.tag not in found.tags:
         found.tags[node.tag] = node
     found.records.add(node.record)
+    if declared.facts.issuperset(fields):  # As for most tensors.
+        return []
     for name in declared.imports:
         if name in fields:
             found.names.add(fields[name])
             found.named.append(node)
+    return _ingredients(fields, declared)
 
 
 def _inside(node: Any) -> list[Node]:
-    """Return the compound nodes that one is built from."""
-    if type(node) is not Tagged:
-        return compound_among(node if type(node) is list else node.values())
-    declared = node.declared
-    inside: list[Node] = []
-    for name, value in node.fields.items():
+    if type(node) is Tagged:
+        return _ingredients(node.fields, node.declared)
+    return compound_among(node if type(node) is list else node.values())
+
+
+def _ingredients(fields: Mapping[str, Node], declared: Tag) -> list[Node]:
+    found: list[Node] = []
+    for name, value in fields.items():
         is_part = name in declared.ingredients or (declared.is_open and name not in declared.fields)
         if is_part and isinstance(value, COMPOUND):
-            inside.append(value)
-    return inside
+            found.append(value)
+    return found

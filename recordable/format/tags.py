@@ -96,6 +96,10 @@ class Tag:
         return {name: [each for each in forms if type(each) is type] for name, forms in choices.items()}
 
     @functools.cached_property
+    def facts(self) -> set[str]:
+        return {name for name, each in self.fields.items() if each.role is Role.FACT}
+
+    @functools.cached_property
     def imports(self) -> list[str]:
         return [name for name, each in self.fields.items() if each.role is Role.IMPORT]
 

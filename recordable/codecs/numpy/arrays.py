@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from recordable.checkpoint.strided import Strided, copy_in_tiles
-from recordable.codecs.numpy.dtypes import describe, dtype_from, raw_dtype
+from recordable.codecs.numpy.dtypes import NUMBER_NAMES, describe, dtype_from, raw_dtype
 from recordable.codecs.python.entries import match_other_kind
 from recordable.engine.builder import Fields
 from recordable.engine.codec import (
@@ -33,6 +34,8 @@ from recordable.paths import TreePath
 
 
 def _address(array: np.ndarray) -> int:
+    if array.dtype in NUMBER_NAMES and array.flags.carray and array.size:  # This takes a quarter of the time.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     return int(array.__array_interface__["data"][0])
 
 
@@ -121,7 +124,7 @@ class NdarrayCodec(ArrayCodec):
 
     def allocate(self, dtype: Any, shape: Sequence[int]) -> tuple[Any, memoryview]:
         array = np.empty(shape, raw_dtype(dtype))
-        return array, array.reshape(-1).view(np.uint8).data
+        return array, _memory(array)
 
     def allocate_shared(self, nbytes: int) -> SharedMemory:
         return SharedMemory(np.empty(nbytes, np.uint8).data)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,14 @@ from recordable.engine.codec import Codec, Decoder, Encoder, Unstorable
 from recordable.engine.registry import add, codec
 from recordable.format.records import Tagged
 
+NUMBER_NAMES = {np.dtype(code): np.dtype(code).str for code in "?bBhHiIqQefdFD"}
+"""The usual dtypes, for which a state may ask a great many times."""
+
 
 def describe(dtype: np.dtype[Any]) -> Any:
     """A dtype as JSON: a string, or for a structured one the dict or pair that `np.dtype` takes."""
-    if dtype.isbuiltin == 1 and dtype.kind in "biufc":
-        return sys.intern(dtype.str)
+    if name := NUMBER_NAMES.get(dtype):
+        return name
     if dtype.names is not None and dtype.fields is not None:
         fields = [dtype.fields[name] for name in dtype.names]
         described = {"names": list(dtype.names), "formats": [describe(field[0]) for field in fields]}

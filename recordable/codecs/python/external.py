@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,13 +23,12 @@ _MOST_IN_A_DATASET, _MOST_ELSEWHERE = 500, 20
 _LONGEST = 1024
 
 
-def note_external_files(obj: object, node: Fields, encoder: Encoder, *, chooses_state: bool) -> None:
+def note_external_files(obj: object, node: Fields, encoder: Encoder, *, is_dataset: bool) -> None:
     """Note a dataset that holds the path of a file or folder, or another object that stores a file's to reopen it.
 
     Most other objects that hold a path, such as a config, are whole without what it leads to.
     """
-    is_dataset = isinstance(obj, getattr(sys.modules.get("torch.utils.data"), "Dataset", ()))
-    if not (is_dataset or (chooses_state and not _is_just_fields(obj))):
+    if not is_dataset and _is_just_fields(obj):
         return
     texts = _texts(node, _MOST_IN_A_DATASET if is_dataset else _MOST_ELSEWHERE)
     if any(_is_file(text) or (is_dataset and _is_folder_or_url(key, text)) for key, text in texts):

@@ -65,11 +65,11 @@ def spare_identity(live: object, node: Node, matcher: Matcher) -> None:
 
 def warn_if_anothers(built: object, node: Tagged, decoder: Decoder) -> None:
     """For a new object, which a restore has made where the target had none to take the fields from."""
-    is_for_the_target = decoder.device is None and decoder.context.outer is None
-    if decoder.context.has_other_ranks and is_for_the_target and _listed(built):
+    context = decoder.context
+    if context.has_other_ranks and decoder.device is None and context.outer is None and _listed(built):
         stored = [each for name, each in node.get("attributes", {}).items() if says_who(built, name)]
         if any(each not in (None, -1) and not has_tag(each, "gap") for each in stored):
-            decoder.context.warn_once(
+            context.warn_once(
                 "identity",
                 f"A {type(built).__name__} has been made as the first rank saved it, and so takes this process for "
                 "that rank. Create it before you restore, and it keeps its own.",

@@ -5,8 +5,9 @@ from __future__ import annotations
 import copyreg
 import dataclasses
 import inspect
+import sys
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 from recordable.codecs.python.entries import match_state
 from recordable.codecs.python.external import note_external_files
@@ -39,10 +40,20 @@ def _has_own_recipe(cls: Any) -> bool:
     return cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__
 
 
-def _keeps_gaps(cls: type) -> bool:
+class _Traits(NamedTuple):
+    keeps_gaps: bool
     """A hole in the middle of another library's object is of no use: there the whole object is the gap."""
-    has_state = callable(getattr(cls, "state_dict", None))
-    return bool(has_state or stored_package_of(cls) or is_own_code(package_of(module_name(cls))))
+    chooses_state: bool
+    is_dataset: bool
+
+
+def _traits(cls: Any) -> _Traits:
+    is_ours = stored_package_of(cls) or is_own_code(package_of(module_name(cls)))
+    return _Traits(
+        keeps_gaps=bool(is_ours or callable(getattr(cls, "state_dict", None))),
+        chooses_state=_has_own_recipe(cls) or cls.__getstate__ is not object.__getstate__,
+        is_dataset=issubclass(cls, getattr(sys.modules.get("torch.utils.data"), "Dataset", ())),
+    )
 
 
 def _recipe(obj: Any) -> Any:
@@ -86,20 +97,21 @@ class ObjectCodec(StatefulCodec):
             return
         make, arguments, state, *items = recipe
         is_new = make is _NEW and arguments[0] is cls
-        if not (is_new or make is cls) or any(each is not None for each in items):
+        if not (is_new or make is cls) or items.count(None) < len(items):
             raise Unstorable(f"it is a {full_classname(cls)}, which only pickle knows how to rebuild")
         self.encode_class(cls, node, encoder)
-        keeps_gaps = encoder.per_class(_keeps_gaps, cls)
+        keeps_gaps, chooses_state, is_dataset = encoder.per_class(_traits, cls)
         with encoder.scope(allows_gaps=None if keeps_gaps else False, allows_code_gaps=True):
             if not is_new or arguments[1:]:
                 with encoder.ingredients_of(obj):
                     field, given = ("new", arguments[1:]) if is_new else ("call", arguments)
                     node[field] = encoder.encode_items(given)
             encode_state(stored := self.stored_state(obj, state), node, encoder)
-        if chooses_state := _has_own_recipe(cls) or cls.__getstate__ is not object.__getstate__:
+        if chooses_state:
             look_for_hidden_generators(obj, stored, node, encoder)
-        if self.tag == ObjectCodec.tag:  # A library's own codec stores what its objects need.
-            note_external_files(obj, node, encoder, chooses_state=chooses_state)
+        # A library's own codec stores what its objects need.
+        if (chooses_state or is_dataset) and self.tag == ObjectCodec.tag:
+            note_external_files(obj, node, encoder, is_dataset=is_dataset)
 
     def encode_class(self, cls: type, node: Fields, encoder: Encoder) -> None:
         node["class"] = encoder.name(cls)
