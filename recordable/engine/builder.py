@@ -51,9 +51,9 @@ def places_in(node: Any) -> list[Any]:
     if "$" not in node:
         return list(node)
     declared = declaration(node["$"])
-    return [
-        n for n in node if n in declared.content or (declared.is_open and n not in ("$", *declared.fields))
-    ]
+    if declared.is_open:
+        return [name for name in node if name in declared.content or name not in ("$", *declared.fields)]
+    return [name for name in node if name in declared.content]
 
 
 def nodes_in(root: Any) -> Iterator[Any]:
@@ -129,7 +129,7 @@ class RecordBuilder:
         if kinds == {float}:
             return math.isfinite(sum(values))
         if kinds == {int}:
-            return bool(min(values) >= -_LARGEST_INT and max(values) < _LARGEST_INT)
+            return is_json(min(values)) and is_json(max(values))
         if is_ascii := kinds == {str} and all(map(str.isascii, values)):
             self.text_bytes += sum(map(len, values))
         return is_ascii

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple, TypeGuard
 
 from recordable.engine.builder import Fields, RecordBuilder, Seen
-from recordable.engine.live import held_by
+from recordable.engine.live import chooses_state, held_by
 from recordable.engine.registry import codec_for
 from recordable.errors import UnsupportedError
 from recordable.format.strict_json import MAX_DEPTH
@@ -82,8 +82,7 @@ def _is_long(value: Any) -> TypeGuard[Sized]:
 
 def _stores_all(cls: Any) -> bool:
     """Whether nothing that its objects hold is left out on purpose."""
-    has_own_recipe = cls.__reduce__ is not object.__reduce__ or cls.__getstate__ is not object.__getstate__
-    return cls in _CONTAINERS or (codec_for(cls).tag == "object" and not has_own_recipe)
+    return cls in _CONTAINERS or (codec_for(cls).tag == "object" and not chooses_state(cls))
 
 
 def too_deep(path: Sequence[Hashable]) -> UnsupportedError:

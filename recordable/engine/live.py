@@ -94,6 +94,15 @@ def is_state(value: Any, *, counts_arrays: bool = True) -> bool:
     return counts_arrays and is_array(value) and value.ndim > 0
 
 
+def has_own_recipe(cls: Any) -> bool:
+    return cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__
+
+
+def chooses_state(cls: Any) -> bool:
+    """Whether its objects say what a copy takes of them, which need not be all that they hold."""
+    return has_own_recipe(cls) or cls.__getstate__ is not object.__getstate__
+
+
 def is_module(value: object) -> bool:
     """This runs none of the value's code, and imports no plugin for it."""
     return "torch" in sys.modules and issubclass(type(value), sys.modules["torch"].nn.Module)

@@ -166,9 +166,8 @@ class TreeMatcher:
             return Keep(live)
         if type(live) in PLAIN and type(node) in PLAIN and not in_place:  # Lists of numbers can be long.
             return Replace(node, path)
-        if len(path) > 2 * MAX_DEPTH and has_tag(
-            node, "ref"
-        ):  # Or a chain's paths would take quadratic room.
+        if len(path) > 2 * MAX_DEPTH and has_tag(node, "ref"):
+            # In full, the paths of a chain's links would take quadratic room.
             path = (*path[:MAX_DEPTH], f"(link {len(self.plan.matches)})")
         node = follow(node)
         if has_kind(node, Kind.GAP):
@@ -195,18 +194,18 @@ class TreeMatcher:
             self._depth -= 1
 
     def _match_once(self, live: Any, node: Node, path: TreePath, codec: Codec) -> Value:
-        key = id(node), id(live)
+        key = id(node), (live_id := id(live))  # One int for all tables, which have an entry for each tensor.
         if (match := self.plan.matches.get(key)) and match.value:  # Shared, or a cycle.
             return match.value
         is_exempt = codec.checks_ties or isinstance(live, tuple)
-        if not is_exempt and self._first_nodes.setdefault(key[1], node) is not node:
+        if not is_exempt and self._first_nodes.setdefault(live_id, node) is not node:
             if self.holds.stateful(live):
                 return self.mismatch(live, path, "one object in the target, but stored as two")
             return self.replace(live, node, path)
-        if id(live) in self.resizable and has_field(node, "shape") and node["shape"] != list(live.shape):
+        if live_id in self.resizable and has_field(node, "shape") and node["shape"] != list(live.shape):
             return self.replace(live, node, path)
         pending = Pending(Keep(live))
-        self._paired.add(key[1])
+        self._paired.add(live_id)
         match = self._note(key, Match(path, live, node, pending))
         pending.value = match.value = codec.match(live, node, path, self)
         return match.value
@@ -307,10 +306,10 @@ class TreeMatcher:
 
     def pair(self, live: object, node: Node, path: TreePath) -> None:
         """Note that the live object stays, and is what the node stands for from now on."""
-        key = id(node), id(live)
-        if self._attempt and key[0] not in self.bound.built:
+        key = (node_id := id(node)), id(live)
+        if self._attempt and node_id not in self.bound.built:
             self._attempt.paired.append(node)
-        self.bound.built.setdefault(key[0], live)
+        self.bound.built.setdefault(node_id, live)
         self._paired.update(key)
         self.placement.note(live, node, path)
         if key not in self.plan.matches:

@@ -1,5 +1,6 @@
 """Work and size grow no faster than the state. Work is counted in calls, so no test depends on the clock."""
 
+import copyreg
 import cProfile
 import dataclasses
 import itertools
@@ -231,9 +232,15 @@ class Caching(Node):
         return {name: value for name, value in vars(self).items() if name != "cache"}
 
 
-def test_a_chain_within_the_limit_needs_no_container_that_is_left_out_or_lies_further_down(tmp_path):
+class Reducing(Node):
+    def __reduce_ex__(self, protocol):
+        return copyreg.__newobj__, (Reducing,), Caching.__getstate__(self)
+
+
+@pytest.mark.parametrize("cls", [Caching, Reducing])
+def test_a_chain_within_the_limit_needs_no_container_that_is_left_out_or_lies_further_down(cls, tmp_path):
     nodes = chain(70)
-    nodes[0].__class__, nodes[0].cache, nodes[-1].recent = Caching, list(nodes), nodes[40:]
+    nodes[0].__class__, nodes[0].cache, nodes[-1].recent = cls, list(nodes), nodes[40:]
     recordable.save({"head": nodes[0]}, tmp_path)
     loaded = [recordable.load(tmp_path)["head"]]
     while loaded[-1].next:

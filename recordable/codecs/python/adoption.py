@@ -16,13 +16,12 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from recordable.codecs.python.container_match import base_of, new_immutable, refill
+from recordable.codecs.python.container_match import base_of, new_immutable, refill_from
 from recordable.codecs.python.entries import match_unsaved
 from recordable.codecs.python.generators import GeneratorCodec
 from recordable.codecs.python.identity import is_of_the_process, says_who
 from recordable.codecs.python.state import attributes_of, native_base, set_attributes
 from recordable.engine.codec import ArrayCodec, Codec, Elements, Matcher
-from recordable.engine.holdings import Holdings
 from recordable.engine.live import (
     PLAIN,
     are_equal,
@@ -85,17 +84,17 @@ def _add_updates(pairs: list[_Pair], is_wanted: Callable[[Any, Any], bool], matc
             wanted.add(pair)
             for update in pair.updates:
                 matcher.add(update)
-            match_unsaved(pair.live, _only_live(pair), pair.path, matcher)
+            match_unsaved(pair.live, _only_live(pair, matcher), pair.path, matcher)
 
 
-def _only_live(pair: _Pair) -> list[str]:
+def _only_live(pair: _Pair, matcher: Matcher) -> list[str]:
     """Libraries mark modules, optimizers and tensors with flags of their own, so there only state counts."""
     codec, live = _codec_of(pair.live), attributes_of(pair.live)
     return [
         name
         for name in sorted(live.keys() - attributes_of(pair.twin).keys())
         if not codec.is_bookkeeping(pair.live, name)
-        and (codec.tag == "object" or Holdings().state(live[name]))
+        and (codec.tag == "object" or matcher.holds.state(live[name]))
     ]
 
 
@@ -340,12 +339,8 @@ def _attributes(twin: Any) -> dict[str, Any]:
 
 
 def _refill(live: Any, items: dict[Any, Any], twin: Any) -> None:
-    if isinstance(live, deque):
-        deque.__init__(live, (), twin.maxlen)
-    refill(
-        live,
-        list(items.items() if isinstance(live, dict) else items if isinstance(live, set) else items.values()),
-    )
+    limit = twin.maxlen if isinstance(twin, deque) else None
+    refill_from(live, items if isinstance(live, dict | set) else items.values(), limit)
 
 
 def _tuple_like(twin: Any, items: dict[int, Any]) -> Any:

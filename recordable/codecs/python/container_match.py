@@ -81,7 +81,7 @@ def _refill_at_once(live: Any, node: Node, path: TreePath, matcher: Matcher) -> 
         new = Build(items.copy())  # The node itself stands for the live container by now.
         if base is set or not is_empty or _may_hold_state(new.node, matcher):
             return False
-    matcher.add(Refill(path, live, _refill_from, (new, _field(node, "maxlen")), node=node))
+    matcher.add(Refill(path, live, refill_from, (new, _field(node, "maxlen")), node=node))
     return True
 
 
@@ -108,7 +108,7 @@ def _match_dict(live: Any, node: Node, path: TreePath, matcher: Matcher) -> None
         matcher.different(path)
     values = match_entries(current, saved, path, matcher, by_name=not path and bool(current))
     for turn in _turns([key for key, _ in entries(node)]):
-        matcher.add(Update(path, live, _refill_from, (values,), turn))
+        matcher.add(Update(path, live, refill_from, (values,), turn))
 
 
 def _turns(keys: list[Node]) -> list[Turn]:
@@ -153,10 +153,10 @@ def _tuple_of(live: Any, values: dict[Any, Any]) -> Any:
 
 
 def _refill_sequence(container: Any, values: dict[int, Any], maxlen: int | None) -> None:
-    _refill_from(container, values.values(), maxlen)
+    refill_from(container, values.values(), maxlen)
 
 
-def _refill_from(container: Any, items: Any, maxlen: int | None = None) -> None:
+def refill_from(container: Any, items: Any, maxlen: int | None = None) -> None:
     if isinstance(container, deque):  # A shorter limit would drop items.
         deque.__init__(container, (), maxlen)
     refill(container, items.items() if isinstance(container, dict) else items)

@@ -82,9 +82,9 @@ def is_keyed_by_ids(node: Node) -> bool:
 
     They are known by their look, which is that of an address on Linux.
     """
-    keys = (
-        [key for key, _ in entries(node)] if container_base(node) == "dict" and type(node) is not dict else []
-    )
+    if type(node) is dict or container_base(node) != "dict":  # A JSON object's keys are strings.
+        return False
+    keys = [key for key, _ in entries(node)]
     are_ids = all(type(key) is int and 1 << 46 <= key < 1 << 48 and not key % 16 for key in keys)
     return bool(keys and are_ids and scan([node]).arrays)
 

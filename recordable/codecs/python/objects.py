@@ -23,7 +23,8 @@ from recordable.codecs.python.state import (
 )
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
 from recordable.engine.builder import Fields
-from recordable.engine.codec import Decoder, Encoder, Matcher, Unstorable
+from recordable.engine.codec import Decoder, Encoder, Matcher, Unstorable, has_state_dict
+from recordable.engine.live import chooses_state, has_own_recipe
 from recordable.engine.plan import Keep, Value
 from recordable.engine.registry import codec, codec_by_type, codec_for
 from recordable.errors import UntrustedError, raise_if_out_of_memory
@@ -36,22 +37,16 @@ from recordable.trust.origins import is_own_code
 _NEW, _NEW_WITH_KEYWORDS = vars(copyreg)["__newobj__"], vars(copyreg)["__newobj_ex__"]
 
 
-def _has_own_recipe(cls: Any) -> bool:
-    return cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__
-
-
 class _Traits(NamedTuple):
-    keeps_gaps: bool
-    """A hole in the middle of another library's object is of no use: there the whole object is the gap."""
-    chooses_state: bool
+    is_ours: bool
+    has_own_state: bool
     is_dataset: bool
 
 
 def _traits(cls: Any) -> _Traits:
-    is_ours = stored_package_of(cls) or is_own_code(package_of(module_name(cls)))
     return _Traits(
-        keeps_gaps=bool(is_ours or callable(getattr(cls, "state_dict", None))),
-        chooses_state=_has_own_recipe(cls) or cls.__getstate__ is not object.__getstate__,
+        is_ours=bool(stored_package_of(cls) or is_own_code(package_of(module_name(cls)))),
+        has_own_state=chooses_state(cls),
         is_dataset=issubclass(cls, getattr(sys.modules.get("torch.utils.data"), "Dataset", ())),
     )
 
@@ -66,14 +61,14 @@ def _recipe(obj: Any) -> Any:
         raise Unstorable(f"it is a {full_classname(cls)}, which has no state that can be read") from error
     if isinstance(recipe, str):
         return recipe
-    if (
-        recipe[0] is _NEW_WITH_KEYWORDS
-        and native_base(cls) is object
-        and cls.__getstate__ is object.__getstate__
-    ):
+    if recipe[0] is _NEW_WITH_KEYWORDS and _is_just_attributes(cls):
         # Whatever `__new__` made of its keywords is among the attributes.
         return (_NEW, (cls,), *recipe[2:], None)
     return (*recipe, None)
+
+
+def _is_just_attributes(cls: Any) -> bool:
+    return native_base(cls) is object and cls.__getstate__ is object.__getstate__
 
 
 @codec
@@ -100,17 +95,19 @@ class ObjectCodec(StatefulCodec):
         if not (is_new or make is cls) or items.count(None) < len(items):
             raise Unstorable(f"it is a {full_classname(cls)}, which only pickle knows how to rebuild")
         self.encode_class(cls, node, encoder)
-        keeps_gaps, chooses_state, is_dataset = encoder.per_class(_traits, cls)
+        is_ours, has_own_state, is_dataset = encoder.per_class(_traits, cls)
+        # A hole in the middle of another library's object is of no use: there the whole object is the gap.
+        keeps_gaps = is_ours or has_state_dict(obj)
         with encoder.scope(allows_gaps=None if keeps_gaps else False, allows_code_gaps=True):
             if not is_new or arguments[1:]:
                 with encoder.ingredients_of(obj):
                     field, given = ("new", arguments[1:]) if is_new else ("call", arguments)
                     node[field] = encoder.encode_items(given)
             encode_state(stored := self.stored_state(obj, state), node, encoder)
-        if chooses_state:
+        if has_own_state:
             look_for_hidden_generators(obj, stored, node, encoder)
         # A library's own codec stores what its objects need.
-        if (chooses_state or is_dataset) and self.tag == ObjectCodec.tag:
+        if (has_own_state or is_dataset) and self.tag == ObjectCodec.tag:
             note_external_files(obj, node, encoder, is_dataset=is_dataset)
 
     def encode_class(self, cls: type, node: Fields, encoder: Encoder) -> None:
@@ -122,7 +119,7 @@ class ObjectCodec(StatefulCodec):
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         fields = node.fields
         cls = decoder.importer.resolve_class(fields["class"])
-        refuses_call = "call" in fields and not _has_own_recipe(cls)
+        refuses_call = "call" in fields and not has_own_recipe(cls)
         if refuses_call or ("new" in fields and not hasattr(cls, "__getnewargs__")):
             raise UntrustedError(
                 f"{node.record.path} passes arguments to {node['class']}, which takes none here.",
