@@ -18,9 +18,10 @@ from datetime import datetime
 from typing import Any
 
 from recordable.engine.codec import has_state_dict
-from recordable.engine.live import PLAIN, entries_of, is_array, is_module, reachable
+from recordable.engine.live import entries_of, is_array, is_module, reachable
 from recordable.engine.registry import codec_by_type, codec_for
 from recordable.engine.report import Outcome
+from recordable.format.nodes import PLAIN
 from recordable.format.tags import Kind
 from recordable.names import full_classname, importable_name
 from recordable.paths import TreePath, show

@@ -18,7 +18,8 @@ from recordable.engine.live import descend
 from recordable.errors import NotFoundError
 from recordable.format import layout
 from recordable.format.holders import Holders, Mixture
-from recordable.format.records import Tagged, container_base, has_field
+from recordable.format.nodes import container_base, has_field
+from recordable.format.records import Tagged
 from recordable.logs import listed, warn
 from recordable.paths import PathSpec, Selector, show
 from recordable.settings import Aliases, Device, Options, Where, check_switches, passed_on, resolve

@@ -9,16 +9,8 @@ from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
 from recordable.engine.live import children_of
 from recordable.errors import NotFoundError
-from recordable.format.records import (
-    Node,
-    Tagged,
-    children,
-    container_base,
-    entries,
-    follow,
-    has_field,
-    has_kind,
-)
+from recordable.format.nodes import children, container_base, entries, has_field, has_kind
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import Kind
 from recordable.logs import listed
 from recordable.paths import Below, Selector, split

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from recordable.check.interruption import Pair
 from recordable.check.trials import Save
 from recordable.checkpoint.handle import Checkpoint
-from recordable.format.records import has_field
+from recordable.format.nodes import has_field
 from recordable.outline.diff import GENERATORS, METADATA, METRICS, STEP, Difference, compare, whole_outline
 from recordable.outline.items import Sort
 from recordable.paths import TreePath

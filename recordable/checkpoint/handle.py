@@ -18,7 +18,8 @@ from recordable.format import layout
 from recordable.format.arrays import Box, ReadBatch, StoredArray
 from recordable.format.layout import SaveId
 from recordable.format.manifest import Manifest
-from recordable.format.records import Node, Record, Records, Tagged, children, follow
+from recordable.format.nodes import children
+from recordable.format.records import Node, Record, Records, Tagged, follow
 from recordable.paths import Selector
 from stores import Entry, Location
 

@@ -13,7 +13,8 @@ from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher
 from recordable.engine.plan import Keep, Update, Value
 from recordable.engine.registry import codec
 from recordable.errors import CorruptError, UnsupportedError, damaged
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath, show
 
 

@@ -16,17 +16,8 @@ from recordable.engine.codec import Decoder, Folder, Matcher, has_state_dict
 from recordable.engine.plan import Value
 from recordable.engine.registry import codec_for, codec_named, route
 from recordable.format import layout
-from recordable.format.records import (
-    Node,
-    Records,
-    Tagged,
-    entries,
-    follow,
-    gap_in,
-    has_field,
-    has_tag,
-    stored_in,
-)
+from recordable.format.nodes import entries, has_field, has_tag, stored_in
+from recordable.format.records import Node, Records, Tagged, follow, gap_in
 from recordable.paths import TreePath, show
 
 T = TypeVar("T")

@@ -25,18 +25,8 @@ from recordable.engine.plan import Replace
 from recordable.engine.registry import codec_for, reader_of
 from recordable.engine.unpack import Wanted, unpack
 from recordable.errors import CorruptError, StorageError, problem_of, raise_if_out_of_memory
-from recordable.format.records import (
-    Node,
-    Tagged,
-    container_base,
-    entries,
-    follow,
-    has_field,
-    has_kind,
-    has_tag,
-    is_plain,
-    view_of,
-)
+from recordable.format.nodes import container_base, entries, has_field, has_kind, has_tag, is_plain, view_of
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import Kind, Role
 from recordable.names import importable_name
 from recordable.paths import TreePath, show

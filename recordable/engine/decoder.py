@@ -13,8 +13,9 @@ from recordable.engine.registry import reader_of
 from recordable.engine.unpack import Wanted, unpack
 from recordable.engine.upgrades import Upgrade, upgrades_for
 from recordable.errors import RebuildError, is_unexpected, needs_pickle
+from recordable.format.nodes import COMPOUND, PLAIN, are_plain, entries
 from recordable.format.packing import MANY_ITEMS
-from recordable.format.records import COMPOUND, PLAIN, Link, Node, Tagged, are_plain, entries, follow
+from recordable.format.records import Link, Node, Tagged, follow
 from recordable.format.scan import Requirements, scan
 from recordable.paths import Selector, TreePath, show
 from recordable.settings import Device

@@ -27,11 +27,11 @@ from recordable.engine.chains import DEEP, Chains, too_deep
 from recordable.engine.codec import Codec, Folder, Unstorable
 from recordable.engine.context import SaveContext
 from recordable.engine.leeway import Gaps, Leeway
-from recordable.engine.live import PLAIN
 from recordable.engine.registry import codec_for, codec_named
 from recordable.errors import UnsupportedError, is_unexpected
 from recordable.format import layout
 from recordable.format.manifest import Manifest
+from recordable.format.nodes import PLAIN
 from recordable.format.packing import MANY_ITEMS
 from recordable.format.strict_json import MAX_DEPTH, is_plain_key
 from recordable.format.tags import Kind, declaration

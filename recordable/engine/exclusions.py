@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from recordable.engine.live import PLAIN, entries_of
+from recordable.engine.live import entries_of
 from recordable.engine.registry import codec_for
+from recordable.format.nodes import PLAIN
 from recordable.paths import TreePath
 from recordable.selection import Selection
 

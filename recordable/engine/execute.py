@@ -11,7 +11,7 @@ from recordable.engine.accounting import Consumption, unaccounted
 from recordable.engine.codec import MISSING, UNEXPECTED
 from recordable.engine.fill import fill
 from recordable.engine.global_rng import generators_preserved
-from recordable.engine.live import PLAIN, is_immutable, is_unchanged
+from recordable.engine.live import is_immutable, is_unchanged
 from recordable.engine.match import TreeMatcher
 from recordable.engine.plan import (
     Assemble,
@@ -32,7 +32,8 @@ from recordable.engine.plan import (
 )
 from recordable.engine.report import Findings, Outcome, Replacement
 from recordable.errors import CorruptError, MismatchError, RecordableError, is_out_of_memory, problem_of
-from recordable.format.records import follow, is_plain, view_of
+from recordable.format.nodes import PLAIN, is_plain, view_of
+from recordable.format.records import follow
 from recordable.format.scan import scan
 from recordable.paths import show
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from recordable.engine.live import PLAIN, held_by, is_state, is_trained
+from recordable.engine.live import held_by, is_state, is_trained
 from recordable.format.leads import Leads
+from recordable.format.nodes import PLAIN
 
 
 def holders_of(test: Callable[[Any], bool], *, enters_state: bool = False) -> Callable[[object], bool]:

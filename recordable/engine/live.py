@@ -11,8 +11,7 @@ from typing import Any
 
 from recordable.engine.codec import ArrayCodec, has_state_dict
 from recordable.engine.registry import codec_for
-from recordable.format.records import PLAIN as PLAIN
-from recordable.format.records import are_plain
+from recordable.format.nodes import PLAIN, are_plain
 from recordable.format.tags import Kind
 from recordable.paths import Selector, split
 

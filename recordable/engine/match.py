@@ -16,7 +16,7 @@ from recordable.engine.context import LoadContext
 from recordable.engine.decoder import LEVELS_PER_STACK, TreeDecoder
 from recordable.engine.exclusions import SharedExclusions
 from recordable.engine.holdings import Holdings
-from recordable.engine.live import PLAIN, is_module, is_trained, reachable
+from recordable.engine.live import is_module, is_trained, reachable
 from recordable.engine.placement import Placement
 from recordable.engine.plan import (
     AsStored,
@@ -34,18 +34,8 @@ from recordable.engine.plan import (
 )
 from recordable.engine.registry import codec_for, reader_of
 from recordable.errors import RebuildError
-from recordable.format.records import (
-    Node,
-    Tagged,
-    entries,
-    follow,
-    has_field,
-    has_kind,
-    has_tag,
-    is_plain,
-    stored_in,
-    view_of,
-)
+from recordable.format.nodes import PLAIN, entries, has_field, has_kind, has_tag, is_plain, stored_in, view_of
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.scan import Requirements, leads_to_state, scan
 from recordable.format.strict_json import MAX_DEPTH
 from recordable.format.tags import Kind

@@ -13,7 +13,8 @@ from recordable.engine.context import LoadContext
 from recordable.engine.live import is_array, reachable
 from recordable.engine.plan import Build, Operation, Replace, Update, values_in
 from recordable.engine.registry import codec_for
-from recordable.format.records import Node, Tagged, follow, has_field, has_tag, is_tensor
+from recordable.format.nodes import has_field, has_tag, is_tensor
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.scan import scan
 from recordable.paths import TreePath
 from recordable.settings import Device

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from recordable.format import layout
-from recordable.format.records import Node, Record, Records, entries, follow
+from recordable.format.nodes import entries
+from recordable.format.records import Node, Record, Records, follow
 from recordable.format.strict_json import Form, conforms
 
 _RANKS: Form = [[int, int]]

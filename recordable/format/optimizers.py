@@ -6,7 +6,8 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from recordable.format.records import Node, Tagged, entries, follow, has_field, has_tag, is_plain, items_of
+from recordable.format.nodes import entries, has_field, has_tag, is_plain, items_of
+from recordable.format.records import Node, Tagged, follow
 
 PER_PARAMETER = ("param_names", "params")
 """The lists in a group of an optimizer."""

@@ -7,22 +7,19 @@ looked into. What fails here is damage. What passes and fails later is not, whoe
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias
 
 from recordable.errors import CorruptError, UnsupportedError, damaged
 from recordable.format import layout, strict_json
 from recordable.format.arrays import Readable, StoredArray, has_elements
 from recordable.format.manifest import check_format
-from recordable.format.packing import MANY_ITEMS, PACKED, Unpacker
+from recordable.format.packing import PACKED, Unpacker
 from recordable.format.strict_json import Form, conforms
 from recordable.format.tags import TAGS, UNKNOWN, Kind, Role, Tag, declaration
 
 Node: TypeAlias = "bool | int | float | str | list[Node] | dict[str, Node] | Tagged | None"
-
-PLAIN = frozenset((str, int, float, bool, type(None)))
-"""The types that are their own nodes."""
 
 _RECORD: Form = {"codecs": {str: int}, "value": object}
 _OPTIONAL: dict[str, Form] = {"script": str, "tensor_files": [str], "fields": {str: str}}
@@ -122,17 +119,13 @@ class Tagged:
                 raise self.record.malformed(f"the {name!r} of a {self.tag!r} has another form")
         if "base" in fields and declared.kind is Kind.CONTAINER:
             items, is_dict = fields.get("items"), fields["base"] == "dict"
-            fits = (type(items) is dict or has_tag(items, "dict")) if is_dict else type(items) is list
+            fits = _is_mapping(items) if is_dict else type(items) is list
             names_fit = "fields" not in fields or (
                 type(items) is list and len(fields["fields"]) == len(items)
             )
             if not (fits and names_fit):
                 raise self.record.malformed(f"the items of a {self.tag!r} do not fit its base")
         self._is_checked = True
-
-
-COMPOUND = (Tagged, dict, list)
-"""The nodes that are no plain values."""
 
 
 class Link(Tagged):
@@ -144,9 +137,6 @@ class Link(Tagged):
     def path(self) -> str:
         """Of the record that it leads to."""
         return self.record.resolve(self["record"]) if "record" in self else self.record.path
-
-
-_COMPOUND_TYPES = frozenset((*COMPOUND, Link))
 
 
 @dataclass(eq=False, slots=True)
@@ -269,6 +259,10 @@ class Records:
         return record
 
 
+def _is_mapping(node: Node) -> bool:
+    return type(node) is dict or (isinstance(node, Tagged) and node.tag == "dict")
+
+
 def _nodes_of(data: bytearray, record: Record) -> Any:
     try:
         return strict_json.loads(data, record.adopt)
@@ -297,106 +291,3 @@ def follow(node: Node) -> Node:
 def gap_in(record: Record, reason: str) -> Tagged:
     """Return a new node for which a restore keeps the live value."""
     return Tagged("gap", {"path": [], "reason": reason}, record)
-
-
-def are_plain(values: Iterable[object]) -> bool:
-    """Whether all of these nodes, or live values, are numbers, strings or None. It is quick for a great many."""
-    return PLAIN.issuperset(map(type, values))
-
-
-def compound_among(nodes: Collection[Node]) -> list[Any]:
-    found = []
-    if len(nodes) < MANY_ITEMS or not are_plain(nodes):
-        for node in nodes:  # For a few, a comprehension would take twice as long.
-            if type(node) in _COMPOUND_TYPES:
-                found.append(node)
-    return found
-
-
-def is_plain(node: Node) -> bool:
-    """Whether it is a number, a string or None, which is its own value and has no identity."""
-    return not isinstance(node, COMPOUND)
-
-
-def has_tag(node: Node, *tags: str) -> TypeGuard[Tagged]:
-    return isinstance(node, Tagged) and node.tag in tags
-
-
-def has_kind(node: Node, *kinds: Kind) -> TypeGuard[Tagged]:
-    return isinstance(node, Tagged) and node.declared.kind in kinds
-
-
-def has_field(node: Node, name: str) -> TypeGuard[Tagged]:
-    return isinstance(node, Tagged) and name in node
-
-
-def is_tensor(node: Node) -> TypeGuard[Tagged]:
-    return has_kind(node, Kind.TENSOR, Kind.MEMBER) and "dtype" in node
-
-
-def view_of(node: Tagged) -> Hashable:
-    """Return a key that is the same for arrays over the same stored elements; None if the node shares none."""
-    array = node.array
-    if not (array and array.view):
-        return None
-    return array.chunks[0], repr((array.dtype, array.shape, array.strides))
-
-
-def container_base(node: Node) -> str | None:
-    """Return the name of the built-in class that holds a container's items; None for any other node."""
-    if isinstance(node, dict | list):
-        return type(node).__name__
-    return node.get("base", node.tag) if has_kind(node, Kind.CONTAINER) else None
-
-
-def entries(node: Node) -> list[tuple[Any, Node]]:
-    """Return the keys or positions of a container's items, each with its node. Keys are nodes too."""
-    node = follow(node)
-    if isinstance(node, list):
-        return list(enumerate(node))
-    if isinstance(node, dict):
-        return list(node.items())
-    if has_tag(node, "dict"):
-        return [(key, value) for key, value in node["pairs"]]
-    if not has_field(node, "items") or node.role("items") is not Role.ENTRIES:
-        return []
-    if node.kind is Kind.CONTAINER and "base" in node and "fields" in node:
-        return list(zip(node["fields"], node["items"], strict=True))
-    return entries(node["items"])
-
-
-def items_of(node: Node) -> list[Any]:
-    """Return the nodes of a container's items."""
-    return [each for _, each in entries(node)]
-
-
-def bare_container(node: Node) -> Any:
-    """Return what holds the items of a subclass of `dict`, or of a shared list. Any other node holds its own."""
-    return follow(node["items"]) if has_field(node := follow(node), "items") else node
-
-
-def children(node: Node) -> list[tuple[Any, Node]]:
-    """Return all that a path can step to from a node: its entries, and its attributes or submodules."""
-    found = entries(node := follow(node))
-    if isinstance(node, Tagged):
-        named = (part for _, role, part in node.content() if role is Role.NAMED)
-        found += [item for part in named for item in entries(part)]
-    return found
-
-
-def stored_in(node: Node) -> Iterator[Tagged]:
-    """Yield the tagged nodes at or below this one, in its own records too, but none that it only mentions."""
-    for each in walk(node):
-        yield from stored_in(follow(each)) if each.tag == "record" else (each,)
-
-
-def walk(node: Node) -> Iterator[Tagged]:
-    """Yield every tagged node at or below this one, without following links."""
-    stack = [node]
-    while stack:
-        node = stack.pop()
-        if isinstance(node, Tagged):
-            yield node
-            stack += reversed(node.fields.values())
-        elif isinstance(node, dict | list):
-            stack += reversed(node.values() if isinstance(node, dict) else node)

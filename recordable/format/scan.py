@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from recordable.format.leads import Leads
-from recordable.format.records import COMPOUND, Link, Node, Record, Tagged, compound_among, follow
+from recordable.format.nodes import COMPOUND, compound_among
+from recordable.format.records import Link, Node, Record, Tagged, follow
 from recordable.format.tags import Tag
 
 

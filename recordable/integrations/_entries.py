@@ -9,7 +9,8 @@ from recordable.codecs.python.objects import ObjectCodec
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Encoder, Folder, Matcher
 from recordable.engine.plan import Update, Value
-from recordable.format.records import Node, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node
 from recordable.paths import TreePath
 
 

@@ -8,7 +8,8 @@ from recordable.codecs.python.objects import ObjectCodec
 from recordable.engine.codec import Decoder, Matcher
 from recordable.engine.plan import AsStored, Update, Value
 from recordable.errors import RebuildError
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.names import package_of
 from recordable.paths import TreePath
 

@@ -24,7 +24,8 @@ from recordable.engine.codec import Encoder, Matcher, Unstorable
 from recordable.engine.live import is_array
 from recordable.engine.plan import Update, Value
 from recordable.engine.registry import Priority, route
-from recordable.format.records import Node, Tagged, follow, has_field, has_tag
+from recordable.format.nodes import has_field, has_tag
+from recordable.format.records import Node, Tagged, follow
 from recordable.integrations._offload import refuse_offloaded
 from recordable.integrations._stand_ins import stand_in
 from recordable.names import full_classname

@@ -17,7 +17,8 @@ from recordable.codecs.torch.translation import TRANSLATORS, Translation
 from recordable.engine.codec import Decoder, Matcher
 from recordable.engine.upgrades import Upgrade, add_upgrader, amended
 from recordable.errors import RecordableError
-from recordable.format.records import Node, Tagged, has_kind, has_tag
+from recordable.format.nodes import has_kind, has_tag
+from recordable.format.records import Node, Tagged
 from recordable.format.tags import Kind
 from recordable.names import module_name, package_of
 from recordable.trust.allowlist import allow

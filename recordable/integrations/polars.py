@@ -13,7 +13,8 @@ from recordable.engine.builder import Fields
 from recordable.engine.codec import Encoder, Matcher
 from recordable.engine.plan import Value
 from recordable.engine.registry import codec, codec_for
-from recordable.format.records import Node, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node
 from recordable.integrations._contents import Contents
 from recordable.paths import TreePath
 

@@ -11,7 +11,8 @@ from recordable.codecs.python.registered import Converter
 from recordable.engine.codec import Matcher, Unstorable
 from recordable.engine.plan import Keep, Value
 from recordable.engine.registry import codec
-from recordable.format.records import Node, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node
 from recordable.integrations._values import value
 from recordable.paths import TreePath
 

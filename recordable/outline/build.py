@@ -13,22 +13,17 @@ from recordable.checkpoint.handle import Checkpoint
 from recordable.checkpoint.stored_bytes import StoredBytes
 from recordable.format import layout, safetensors, strict_json
 from recordable.format.arrays import ARRAY_FIELDS, PLACEMENT_FIELDS, Span, place
-from recordable.format.records import (
+from recordable.format.nodes import (
     PLAIN,
-    Link,
-    Node,
-    Record,
-    Records,
-    Tagged,
     are_plain,
     bare_container,
     container_base,
     entries,
-    follow,
     has_kind,
     has_tag,
     is_plain,
 )
+from recordable.format.records import Link, Node, Record, Records, Tagged, follow
 from recordable.format.tags import SHARDED, UNKNOWN, Kind, Role
 from recordable.outline.items import TEXT_ROOM, Item, Label, Sort
 from recordable.outline.literals import is_literal, literal

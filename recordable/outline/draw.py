@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from recordable.format.records import has_field, has_tag, is_plain
+from recordable.format.nodes import has_field, has_tag, is_plain
 from recordable.logs import human_size
 from recordable.outline.items import TEXT_ROOM, Item, Sort, dtype_name, parameter_dtypes
 from recordable.outline.literals import literal, printable, shortened

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from recordable.format.arrays import StoredArray
 from recordable.format.dtypes import display_name
-from recordable.format.records import Node, Tagged, has_field, has_kind, has_tag
+from recordable.format.nodes import has_field, has_kind, has_tag
+from recordable.format.records import Node, Tagged
 from recordable.format.tags import Kind
 from recordable.outline.literals import literal
 from recordable.paths import TreePath, show

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 
-from recordable.format.records import PLAIN, Node, Tagged, are_plain
+from recordable.format.nodes import PLAIN, are_plain
+from recordable.format.records import Node, Tagged
 
 _SCALAR_FIELDS = {"value", "class", "name", "dtype", "bytes", "base64", "typecode"}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from recordable.errors import MismatchError, UnsupportedError
-from recordable.format.records import has_field, has_kind, has_tag
+from recordable.format.nodes import has_field, has_kind, has_tag
 from recordable.format.tags import Kind
 from recordable.outline.items import Item, Sort, parameters_of
 from recordable.paths import Selector, show

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from recordable.codecs.torch.metadata import without_flags
-from recordable.format.records import Node, Tagged, entries, follow, walk
+from recordable.format.nodes import entries, walk
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import SHARDED, TAGS, Kind, Role
 from recordable.plain import configs, folders, weights
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from recordable.format.records import Node, Tagged, children, follow, is_plain
+from recordable.format.nodes import children, is_plain
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import Kind, Role
 from recordable.plain import folders, weights
 from recordable.plain.tree import PlainTree

@@ -9,17 +9,8 @@ from recordable.checkpoint.handle import Checkpoint
 from recordable.engine.collector import uncollected
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
-from recordable.format.records import (
-    Node,
-    Tagged,
-    container_base,
-    entries,
-    follow,
-    has_kind,
-    has_tag,
-    is_plain,
-    is_tensor,
-)
+from recordable.format.nodes import container_base, entries, has_kind, has_tag, is_plain, is_tensor
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import Kind
 from recordable.logs import listed, warn
 from recordable.plain.forms import restated

@@ -7,17 +7,8 @@ from typing import Any
 
 from recordable.codecs.torch.wrappers import PLAIN_VERSION
 from recordable.format import layout
-from recordable.format.records import (
-    Node,
-    Tagged,
-    entries,
-    follow,
-    has_field,
-    has_kind,
-    has_tag,
-    is_tensor,
-    walk,
-)
+from recordable.format.nodes import entries, has_field, has_kind, has_tag, is_tensor, walk
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import Kind
 
 _VERSIONS = "_metadata"

@@ -20,7 +20,8 @@ from recordable.engine.encode import Content
 from recordable.engine.nested_calls import Arguments, Method
 from recordable.errors import MismatchError, RebuildError, UntrustedError
 from recordable.format import layout
-from recordable.format.records import Tagged, has_kind
+from recordable.format.nodes import has_kind
+from recordable.format.records import Tagged
 from recordable.format.scan import scan
 from recordable.format.tags import Kind
 from recordable.names import full_classname

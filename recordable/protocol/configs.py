@@ -20,7 +20,8 @@ from recordable.engine.plan import AsStored, Update, Value
 from recordable.engine.registry import codec
 from recordable.errors import RebuildError, damaged
 from recordable.format import layout
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
 from recordable.protocol.base import Recordable, public
 from recordable.protocol.legacy import read_legacy

@@ -19,7 +19,7 @@ from recordable.engine.decoder import TreeDecoder
 from recordable.engine.encode import BARE_MAPPING, Content
 from recordable.errors import MismatchError, NotFoundError, storage_errors
 from recordable.format import layout
-from recordable.format.records import container_base, entries, has_field, walk
+from recordable.format.nodes import container_base, entries, has_field, walk
 from recordable.protocol.base import StorageOptions, load_checked, read_record
 from recordable.settings import Where, options, passed_on, resolve
 from recordable.trust.importer import Importer

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from recordable.api.open import read
-from recordable.format.records import Tagged, follow, is_plain, stored_in
+from recordable.format.nodes import is_plain, stored_in
+from recordable.format.records import Tagged, follow
 from recordable.plain.steps import steps
 from recordable.plain.tree import PlainTree
 from recordable.settings import Options

@@ -10,7 +10,8 @@ from recordable.api.rename.closing import Closer
 from recordable.api.rename.parts import Opener, Part, key_among
 from recordable.engine.codec import Matcher
 from recordable.errors import MismatchError, NotFoundError
-from recordable.format.records import Node, Record, is_plain
+from recordable.format.nodes import is_plain
+from recordable.format.records import Node, Record
 from recordable.paths import Rule, TreePath, show
 
 _ROOT = ""

@@ -15,7 +15,8 @@ from recordable.codecs.torch.wrappers import unwrap
 from recordable.engine.codec import ABSENT, Matcher
 from recordable.engine.live import children_of, entries_of
 from recordable.errors import MismatchError
-from recordable.format.records import Node, Record, Tagged, container_base, follow, has_kind, has_tag
+from recordable.format.nodes import container_base, has_kind, has_tag
+from recordable.format.records import Node, Record, Tagged, follow
 from recordable.format.tags import Kind
 from recordable.names import full_classname
 from recordable.paths import TreePath, show

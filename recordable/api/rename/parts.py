@@ -8,17 +8,8 @@ from typing import Any
 
 from recordable.codecs.torch.saved_weights import SavedWeights, saved_weights
 from recordable.engine.codec import ABSENT, Matcher
-from recordable.format.records import (
-    Node,
-    Tagged,
-    container_base,
-    entries,
-    follow,
-    has_kind,
-    has_tag,
-    is_plain,
-    is_tensor,
-)
+from recordable.format.nodes import container_base, entries, has_kind, has_tag, is_plain, is_tensor
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import MODULE_MEMBERS, Kind
 
 MODULE_FIELDS = (*MODULE_MEMBERS, "attributes")

@@ -29,7 +29,8 @@ from recordable.engine.memory import memory_at
 from recordable.engine.plan import AsStored, Build, CopyInto, Keep, Update, Value
 from recordable.engine.registry import codec
 from recordable.format.arrays import StoredArray, reach
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
 
 

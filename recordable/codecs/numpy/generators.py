@@ -12,7 +12,8 @@ from recordable.engine.builder import Fields
 from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Matcher, Unstorable
 from recordable.engine.plan import Keep, Value
 from recordable.engine.registry import codec
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")

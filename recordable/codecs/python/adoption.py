@@ -22,19 +22,12 @@ from recordable.codecs.python.generators import GeneratorCodec
 from recordable.codecs.python.identity import is_of_the_process, says_who
 from recordable.codecs.python.state import attributes_of, native_base, set_attributes
 from recordable.engine.codec import ArrayCodec, Codec, Elements, Matcher
-from recordable.engine.live import (
-    PLAIN,
-    are_equal,
-    is_array,
-    is_state,
-    is_trained,
-    is_unchanged,
-    reachable,
-)
+from recordable.engine.live import are_equal, is_array, is_state, is_trained, is_unchanged, reachable
 from recordable.engine.placement import Moves, device_of
 from recordable.engine.plan import Assemble, Entries, Keep, TakeOver, Turn, Update, Value
 from recordable.engine.registry import codec_by_type, codec_for
 from recordable.errors import raise_if_out_of_memory
+from recordable.format.nodes import PLAIN
 from recordable.format.tags import Kind
 from recordable.names import package_of
 from recordable.paths import TreePath

@@ -14,7 +14,8 @@ from recordable.codecs.python.held import Held, settable
 from recordable.codecs.python.sharing import is_optimizer_like, shared_names
 from recordable.engine.codec import Matcher
 from recordable.engine.registry import codec_for
-from recordable.format.records import Node, Tagged, follow, has_kind
+from recordable.format.nodes import has_kind
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.scan import scan
 from recordable.format.tags import Kind
 from recordable.paths import TreePath

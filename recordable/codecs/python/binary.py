@@ -14,7 +14,8 @@ from recordable.engine.codec import ArrayCodec, Decoder, Encoder, Matcher, Share
 from recordable.engine.plan import AsStored, Update, Value
 from recordable.engine.registry import add
 from recordable.format.arrays import StoredArray
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
 
 _LONGEST_INLINE = 256

@@ -11,19 +11,17 @@ from recordable.codecs.python.state import get_state
 from recordable.engine.codec import Matcher
 from recordable.engine.live import positions
 from recordable.engine.plan import Assemble, Build, Keep, Refill, Stage, Turn, Update, Value
-from recordable.format.records import (
-    Node,
-    Tagged,
+from recordable.format.nodes import (
     are_plain,
     bare_container,
     container_base,
     entries,
-    follow,
     has_tag,
     is_tensor,
     items_of,
     walk,
 )
+from recordable.format.records import Node, Tagged, follow
 from recordable.paths import TreePath
 
 BASES = (OrderedDict, dict, list, deque, set, frozenset, tuple)

@@ -14,12 +14,9 @@ from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Folder, Mat
 from recordable.engine.live import entries_of
 from recordable.engine.plan import Value
 from recordable.engine.registry import codec
+from recordable.format.nodes import are_plain
 from recordable.format.packing import MANY_ITEMS
-from recordable.format.records import (
-    Node,
-    Tagged,
-    are_plain,
-)
+from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
 
 

@@ -24,7 +24,8 @@ from recordable.engine.registry import Priority, add, codec_by_type
 from recordable.errors import RebuildError, StorageError, UnsupportedError
 from recordable.format import layout
 from recordable.format.manifest import FileInfo
-from recordable.format.records import Node, Tagged, has_kind
+from recordable.format.nodes import has_kind
+from recordable.format.records import Node, Tagged
 from recordable.format.tags import Kind
 from recordable.names import full_classname
 from recordable.paths import TreePath, show

@@ -10,7 +10,8 @@ from recordable.engine.codec import Holds, Matcher
 from recordable.engine.live import entries_of, is_array, is_trained
 from recordable.engine.plan import Entries, Keep, Replace, Update, Value
 from recordable.engine.report import Findings, Replacement
-from recordable.format.records import Node, Tagged, container_base, entries, has_tag
+from recordable.format.nodes import container_base, entries, has_tag
+from recordable.format.records import Node, Tagged
 from recordable.format.scan import scan
 from recordable.paths import TreePath
 

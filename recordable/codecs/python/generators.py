@@ -9,7 +9,8 @@ from recordable.engine.builder import Fields
 from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Matcher
 from recordable.engine.plan import AsStored, LoadState, Value
 from recordable.engine.registry import codec
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
 
 

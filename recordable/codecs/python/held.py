@@ -9,10 +9,11 @@ from typing import Any
 from recordable.codecs.python.entries import is_keyed_by_ids
 from recordable.codecs.python.state import attributes_of, set_attributes
 from recordable.engine.codec import ABSENT, Matcher
-from recordable.engine.live import PLAIN, children_of, is_array, is_state, is_trained
+from recordable.engine.live import children_of, is_array, is_state, is_trained
 from recordable.engine.plan import Replace, Stage, Update, Value
 from recordable.engine.registry import codec_for
-from recordable.format.records import Node, Tagged, children, follow, has_field, has_kind, has_tag, is_plain
+from recordable.format.nodes import PLAIN, children, has_field, has_kind, has_tag, is_plain
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import Kind
 from recordable.paths import TreePath
 

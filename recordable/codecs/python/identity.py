@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable
 
 from recordable.engine.codec import Decoder, Matcher
-from recordable.format.records import Node, Tagged, gap_in, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged, gap_in
 
 _WHOLE = {
     ("accelerate", "PartialState"),

@@ -28,7 +28,8 @@ from recordable.engine.live import chooses_state, has_own_recipe
 from recordable.engine.plan import Keep, Value
 from recordable.engine.registry import codec, codec_by_type, codec_for
 from recordable.errors import UntrustedError, raise_if_out_of_memory
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.format.tags import Kind
 from recordable.names import full_classname, importable_name, module_name, package_of, stored_package_of
 from recordable.paths import TreePath

@@ -14,7 +14,8 @@ from recordable.engine.plan import Build, Update, Value
 from recordable.engine.registry import Priority, add, codec, codec_for, route
 from recordable.errors import RebuildError, UnsupportedError
 from recordable.format import layout
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.names import full_classname, module_name, package_of, stored_package_of
 from recordable.paths import TreePath
 

@@ -28,17 +28,8 @@ from recordable.engine.nested_calls import inherits_recordable
 from recordable.engine.plan import AsStored, Build, LoadState, Turn, Value, load_state_dict
 from recordable.engine.registry import add, codec, codec_for, route
 from recordable.errors import raise_if_out_of_memory
-from recordable.format.records import (
-    Node,
-    Tagged,
-    children,
-    container_base,
-    follow,
-    has_field,
-    has_kind,
-    has_tag,
-    is_plain,
-)
+from recordable.format.nodes import children, container_base, has_field, has_kind, has_tag, is_plain
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import Kind
 from recordable.names import full_classname
 from recordable.paths import TreePath

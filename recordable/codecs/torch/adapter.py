@@ -33,7 +33,8 @@ from recordable.engine.live import are_equal
 from recordable.engine.plan import CopyInto, Keep, Value
 from recordable.engine.registry import add_variant
 from recordable.errors import raise_if_out_of_memory
-from recordable.format.records import Node, Tagged, has_tag, is_tensor, view_of
+from recordable.format.nodes import has_tag, is_tensor, view_of
+from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
 
 TENSOR = "torch.tensor"

@@ -9,7 +9,8 @@ import torch
 from recordable.codecs.python.scalars import Scalar
 from recordable.engine.codec import Decoder
 from recordable.engine.registry import add
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 
 
 class DeviceCodec(Scalar):

@@ -14,7 +14,8 @@ from recordable.engine.builder import Fields
 from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher, Unstorable
 from recordable.engine.plan import Keep, Replace, Update, Value
 from recordable.engine.registry import add, codec_for
-from recordable.format.records import Node, Tagged, follow, has_tag, is_plain
+from recordable.format.nodes import has_tag, is_plain
+from recordable.format.records import Node, Tagged, follow
 from recordable.names import module_name
 from recordable.paths import TreePath
 from recordable.plugins import is_namesake

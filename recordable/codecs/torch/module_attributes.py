@@ -24,7 +24,8 @@ from recordable.engine.codec import Matcher
 from recordable.engine.live import is_unchanged
 from recordable.engine.plan import Replace, Update, discard
 from recordable.engine.registry import codec_for
-from recordable.format.records import Node, Tagged, follow, has_kind, is_tensor
+from recordable.format.nodes import has_kind, is_tensor
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import Kind
 from recordable.paths import TreePath
 

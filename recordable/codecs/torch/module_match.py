@@ -37,7 +37,8 @@ from recordable.engine.plan import (
 )
 from recordable.engine.registry import codec_for
 from recordable.errors import raise_if_out_of_memory
-from recordable.format.records import Node, Tagged, follow, has_field, has_kind, has_tag, is_tensor
+from recordable.format.nodes import has_field, has_kind, has_tag, is_tensor
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import Kind
 from recordable.paths import TreePath
 

@@ -19,7 +19,8 @@ from recordable.engine.codec import ABSENT, Decoder, Encoder, Matcher, Unstorabl
 from recordable.engine.plan import Value
 from recordable.engine.registry import codec, codec_for
 from recordable.errors import raise_if_out_of_memory
-from recordable.format.records import Node, Tagged, follow, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.strict_json import is_plain_key
 from recordable.paths import TreePath
 

@@ -21,7 +21,8 @@ from recordable.codecs.torch.values import constant, constant_name
 from recordable.engine.codec import Matcher, shape_difference
 from recordable.engine.plan import Build, LoadState, Stage, Turn, Update
 from recordable.engine.registry import codec_for
-from recordable.format.records import Node, Tagged, entries, follow, has_field, is_plain, is_tensor, items_of
+from recordable.format.nodes import entries, has_field, is_plain, is_tensor, items_of
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import Kind
 from recordable.paths import TreePath
 

@@ -17,10 +17,10 @@ from recordable.codecs.torch.optimizer_counts import place_counts
 from recordable.codecs.torch.optimizer_match import match_optimizer, match_parameter
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Decoder, Encoder, Matcher
-from recordable.engine.live import PLAIN
 from recordable.engine.plan import Keep, Stage, Value
 from recordable.engine.registry import codec
-from recordable.format.records import Node, Tagged, entries, follow, has_field, has_tag
+from recordable.format.nodes import PLAIN, entries, has_field, has_tag
+from recordable.format.records import Node, Tagged, follow
 from recordable.paths import TreePath
 
 

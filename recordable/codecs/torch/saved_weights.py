@@ -13,7 +13,8 @@ from recordable.codecs.torch import private
 from recordable.codecs.torch.values import constant_name
 from recordable.codecs.torch.wrappers import Weights
 from recordable.engine.codec import Matcher
-from recordable.format.records import Node, Tagged, entries, follow, has_kind, walk
+from recordable.format.nodes import entries, has_kind, walk
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import Kind
 
 BUILT_IN = frozenset(vars(nn.Module()))

@@ -14,7 +14,8 @@ from recordable.codecs.torch import private
 from recordable.engine.codec import Decoder, Matcher
 from recordable.engine.plan import AsStored, Entries, Turn, Update, Value
 from recordable.engine.registry import codec
-from recordable.format.records import Node, Tagged, children, entries, follow, has_field
+from recordable.format.nodes import children, entries, has_field
+from recordable.format.records import Node, Tagged, follow
 from recordable.paths import TreePath
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum")

@@ -18,7 +18,8 @@ from recordable.engine.plan import CopyInto, Keep, Value
 from recordable.engine.registry import add
 from recordable.errors import UnsupportedError
 from recordable.format.arrays import Box, StoredArray
-from recordable.format.records import Node, is_tensor
+from recordable.format.nodes import is_tensor
+from recordable.format.records import Node
 from recordable.format.tags import SHARED_SHARDS
 from recordable.paths import TreePath, show
 

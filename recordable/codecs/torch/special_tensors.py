@@ -15,7 +15,8 @@ from recordable.codecs.torch.values import constant, constant_name
 from recordable.engine.builder import Fields
 from recordable.engine.codec import ABSENT, Decoder, Encoder, Matcher, Unstorable
 from recordable.engine.plan import AsStored, Keep, Update, Value
-from recordable.format.records import Node, Tagged, is_tensor
+from recordable.format.nodes import is_tensor
+from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
 from recordable.settings import resolve
 

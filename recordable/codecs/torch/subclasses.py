@@ -18,7 +18,8 @@ from recordable.engine.builder import Fields
 from recordable.engine.codec import ABSENT, Decoder, Encoder, Folder, Matcher, Unstorable
 from recordable.engine.live import are_equal
 from recordable.engine.plan import Build, Entries, Replace, Update, Value
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
 
 

@@ -36,7 +36,8 @@ from recordable.engine.plan import AsStored, Update, Value
 from recordable.engine.registry import codec, variant
 from recordable.format.arrays import StoredArray
 from recordable.format.manifest import checksum
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
 from stores.pages import ask_for_huge_pages
 

@@ -13,7 +13,8 @@ from recordable.codecs.torch.saved_weights import SavedWeights
 from recordable.codecs.torch.wrappers import Weights
 from recordable.engine.codec import ArrayCodec, Matcher
 from recordable.engine.registry import codec_for
-from recordable.format.records import Node, Tagged, follow, has_field, has_kind
+from recordable.format.nodes import has_field, has_kind
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import Kind
 from recordable.paths import TreePath
 

@@ -20,8 +20,9 @@ from recordable.engine.builder import Fields
 from recordable.engine.codec import Encoder, Matcher
 from recordable.engine.plan import Stage, Turn, Update, Value
 from recordable.engine.registry import route
+from recordable.format.nodes import has_field
 from recordable.format.optimizers import PER_PARAMETER, StoredOptimizer
-from recordable.format.records import Node, has_field
+from recordable.format.records import Node
 from recordable.names import inherits
 from recordable.paths import TreePath, show
 

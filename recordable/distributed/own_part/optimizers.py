@@ -14,8 +14,9 @@ from recordable.distributed.own_part.set_aside import SetAside
 from recordable.distributed.own_part.weights import LiveWeights
 from recordable.engine.match import TreeMatcher
 from recordable.engine.registry import codec_for
+from recordable.format.nodes import has_field
 from recordable.format.optimizers import StoredOptimizer, StoredSlot
-from recordable.format.records import Node, Tagged, has_field
+from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
 
 _SLOT = Entry(holders=None, is_structure=True)

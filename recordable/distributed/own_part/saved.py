@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from recordable.format.holders import Attribute, Holders, Mixture
-from recordable.format.records import Node, follow, has_field, is_plain
+from recordable.format.nodes import has_field, is_plain
+from recordable.format.records import Node, follow
 
 
 class SavedParts:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from recordable.format.nodes import bare_container, entries, has_tag
 from recordable.format.optimizers import BASE_RATES, PER_GROUP
-from recordable.format.records import Node, Tagged, bare_container, entries, follow, has_tag
+from recordable.format.records import Node, Tagged, follow
 
 
 class Rates:

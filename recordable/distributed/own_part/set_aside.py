@@ -10,7 +10,8 @@ from recordable.distributed.own_part.claims import Standing
 from recordable.engine.codec import ABSENT
 from recordable.engine.match import TreeMatcher
 from recordable.format.holders import Attribute
-from recordable.format.records import Node, Record, Tagged, gap_in, is_plain, view_of
+from recordable.format.nodes import is_plain, view_of
+from recordable.format.records import Node, Record, Tagged, gap_in
 from recordable.format.scan import scan
 from recordable.paths import TreePath
 

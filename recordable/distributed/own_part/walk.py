@@ -16,22 +16,21 @@ from recordable.distributed.own_part.saved import SavedParts
 from recordable.distributed.own_part.set_aside import SetAside
 from recordable.distributed.own_part.weights import LiveWeights
 from recordable.engine.codec import ABSENT
-from recordable.engine.live import PLAIN, entries_of, is_module
+from recordable.engine.live import entries_of, is_module
 from recordable.engine.match import TreeMatcher
 from recordable.engine.registry import codec_for
-from recordable.format.records import (
-    Node,
-    Tagged,
+from recordable.format.nodes import (
+    PLAIN,
     bare_container,
     container_base,
     entries,
-    follow,
     has_field,
     has_kind,
     has_tag,
     is_plain,
     is_tensor,
 )
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.scan import scan
 from recordable.format.tags import MODULE_MEMBERS, Kind
 from recordable.paths import TreePath

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from recordable.format.records import Node, Tagged, is_tensor, view_of
+from recordable.format.nodes import is_tensor, view_of
+from recordable.format.records import Node, Tagged
 
 
 class LiveWeights:

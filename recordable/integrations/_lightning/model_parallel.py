@@ -10,7 +10,7 @@ from recordable.api.open import read
 from recordable.api.restore import restore
 from recordable.api.save import save
 from recordable.check import hooks
-from recordable.format.records import entries
+from recordable.format.nodes import entries
 from recordable.integrations._lightning import stock
 from stores import Location
 

@@ -9,7 +9,8 @@ from typing import Any
 from recordable.engine.builder import Fields
 from recordable.engine.codec import ABSENT, Codec, Decoder, Encoder, Folder, Matcher, Unstorable
 from recordable.engine.plan import Assemble, Build, Keep, LoadState, Turn, Value
-from recordable.format.records import Node, Tagged, follow, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged, follow
 from recordable.integrations._lightning import arguments, exact, logs, loops, private, weights
 from recordable.integrations._lightning.resume import PAUSED, Held
 from recordable.names import package_of

@@ -14,7 +14,8 @@ from recordable.engine.builder import Fields
 from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher
 from recordable.engine.plan import AsStored, LoadState, Turn, Value
 from recordable.engine.registry import codec
-from recordable.format.records import Node, Tagged, has_field, has_tag
+from recordable.format.nodes import has_field, has_tag
+from recordable.format.records import Node, Tagged
 from recordable.integrations._order import generators_of, samplers_of
 from recordable.logs import warn
 from recordable.paths import TreePath, show

@@ -23,7 +23,8 @@ from recordable.engine.builder import Fields
 from recordable.engine.codec import ABSENT, Decoder, Encoder, Matcher
 from recordable.engine.live import children_of, is_array, is_trained, reachable
 from recordable.engine.plan import Update
-from recordable.format.records import Node, Tagged, follow, has_kind, has_tag
+from recordable.format.nodes import has_kind, has_tag
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import Kind
 from recordable.integrations.gymnasium import sealed
 from recordable.names import module_name, package_of

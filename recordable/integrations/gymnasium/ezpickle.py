@@ -15,7 +15,8 @@ from recordable.engine.builder import Fields
 from recordable.engine.codec import Decoder, Encoder, Matcher, Unstorable
 from recordable.engine.plan import Value
 from recordable.engine.registry import codec_for
-from recordable.format.records import Node, Tagged, follow, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged, follow
 from recordable.integrations._simulators import SimulatorCodec
 from recordable.integrations.gymnasium import private
 from recordable.integrations.gymnasium.attributes import (

@@ -13,7 +13,8 @@ from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher, Un
 from recordable.engine.plan import AsStored, LoadState, Value
 from recordable.engine.registry import codec
 from recordable.errors import RebuildError
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.integrations.keras import configs, files, members, optimizers
 from recordable.names import full_classname
 from recordable.paths import TreePath, show

@@ -12,7 +12,8 @@ from recordable.engine.codec import Codec, Decoder, Encoder, Matcher
 from recordable.engine.live import are_equal
 from recordable.engine.plan import AsStored, Keep, Update, Value
 from recordable.engine.registry import codec
-from recordable.format.records import Tagged, follow, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Tagged, follow
 from recordable.integrations.keras import private
 from recordable.paths import TreePath
 

@@ -11,7 +11,8 @@ from recordable.engine.builder import Fields, replace_node
 from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher, Unstorable
 from recordable.engine.plan import AsStored, Keep, LoadState, Value
 from recordable.engine.registry import codec
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.integrations.keras import configs, members, private
 from recordable.names import full_classname
 from recordable.paths import TreePath

@@ -13,7 +13,8 @@ from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher
 from recordable.engine.live import are_equal, is_unchanged
 from recordable.engine.plan import Build, Entries, Keep, Replace, Turn, Update, Value
 from recordable.engine.registry import codec
-from recordable.format.records import Node, Tagged, container_base, has_field, has_tag, is_plain
+from recordable.format.nodes import container_base, has_field, has_tag, is_plain
+from recordable.format.records import Node, Tagged
 from recordable.integrations.omegaconf import legacy, private, schema
 from recordable.integrations.omegaconf.parents import attach, parents_of
 from recordable.integrations.omegaconf.readable import as_yaml

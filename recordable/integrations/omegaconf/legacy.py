@@ -7,7 +7,8 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig
 
 from recordable.engine.codec import Matcher
-from recordable.format.records import Node, Tagged, container_base, entries, follow, has_tag, is_plain
+from recordable.format.nodes import container_base, entries, has_tag, is_plain
+from recordable.format.records import Node, Tagged, follow
 from recordable.integrations.omegaconf import private
 from recordable.paths import TreePath
 from recordable.trust.allowlist import allow

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from recordable.engine.codec import Encoder, Matcher
-from recordable.format import records
+from recordable.format import nodes, records
 from recordable.integrations.omegaconf import private
 from recordable.integrations.omegaconf.tree import node_at, walk
 from recordable.paths import TreePath
@@ -66,7 +66,7 @@ def lend_classes(live: Any, stored: records.Node, matcher: Matcher) -> None:
     """Let the classes in a live config's types stand for the stored names, so that those are not imported."""
     hints = (hint for _, node in walk(live) for hint in private.types_of(node).values())
     classes = {cls for hint in hints for cls in _classes_in(hint)}
-    for node in records.walk(stored):
+    for node in nodes.walk(stored):
         if (
             node.tag == "global"
             and len(meant := [c for c in classes if matcher.means(node["class"], c)]) == 1

@@ -15,7 +15,8 @@ from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher
 from recordable.engine.plan import AsStored, Update, Value, discard
 from recordable.engine.registry import add
 from recordable.errors import RecordableError
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.integrations.pyarrow.equality import are_same_rows
 from recordable.integrations.pyarrow.parts import copy_parts, open_parts, read_parts, write_parts
 from recordable.integrations.pyarrow.rows import Rows, rows_of

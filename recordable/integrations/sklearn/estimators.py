@@ -20,7 +20,8 @@ from recordable.engine.codec import Decoder, Encoder, Matcher
 from recordable.engine.plan import Value
 from recordable.engine.registry import add
 from recordable.errors import UntrustedError
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.integrations._contents import Contents
 from recordable.integrations._needs import needed_to_load, needed_to_save
 from recordable.integrations.sklearn.equality import is_exact_copy

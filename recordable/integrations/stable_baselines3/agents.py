@@ -20,7 +20,8 @@ from recordable.engine.codec import Decoder, Encoder, Folder, Matcher
 from recordable.engine.live import reachable
 from recordable.engine.plan import Replace, Update
 from recordable.engine.registry import Priority, route
-from recordable.format.records import Node, Tagged, has_field
+from recordable.format.nodes import has_field
+from recordable.format.records import Node, Tagged
 from recordable.integrations.gymnasium.attributes import AttributesCodec
 from recordable.integrations.gymnasium.environments import WorkersCodec
 from recordable.integrations.stable_baselines3 import private

@@ -9,7 +9,8 @@ from recordable.codecs.python.objects import ObjectCodec
 from recordable.engine.codec import Matcher
 from recordable.engine.plan import Turn, Update, Value
 from recordable.engine.registry import Priority, route
-from recordable.format.records import Node, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node
 from recordable.names import full_classname
 from recordable.paths import TreePath
 

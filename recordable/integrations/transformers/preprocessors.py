@@ -14,7 +14,8 @@ from recordable.engine.codec import Decoder, Matcher, Unstorable
 from recordable.engine.plan import Value
 from recordable.engine.registry import add
 from recordable.engine.upgrades import earlier_version
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.integrations._entries import EntryCodec
 from recordable.integrations.tokenizers import Backend
 from recordable.integrations.transformers import private

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from recordable.errors import MismatchError
-from recordable.format.records import has_field, has_kind, has_tag
+from recordable.format.nodes import has_field, has_kind, has_tag
 from recordable.format.tags import Kind
 from recordable.logs import listed
 from recordable.outline.items import Item, Label, Sort

@@ -12,7 +12,7 @@ from recordable.api.load import rebuild
 from recordable.checkpoint.plan import File, LocalFile
 from recordable.engine.context import LoadContext
 from recordable.errors import MismatchError, UnsupportedError, is_unexpected
-from recordable.format.records import has_kind
+from recordable.format.nodes import has_kind
 from recordable.format.tags import Kind
 from recordable.logs import warn
 from recordable.outline.items import Item
@@ -22,14 +22,7 @@ from recordable.tools.export import finding
 from recordable.tools.export.converted import converted_at
 from recordable.tools.export.names import ADAPTER, CONFIG, MODEL, SUFFIX
 from recordable.tools.export.target import write_folder
-from recordable.tools.export.weights import (
-    FLOATING,
-    Exported,
-    Weight,
-    cast,
-    stored_weights,
-    tensor_file,
-)
+from recordable.tools.export.weights import FLOATING, Exported, Weight, cast, stored_weights, tensor_file
 from stores import Location
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from recordable.codecs.torch.values import constant
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
 from recordable.format.arrays import StoredArray
-from recordable.format.records import view_of
+from recordable.format.nodes import view_of
 from recordable.format.scan import scan
 from recordable.format.tags import SHARDED
 from recordable.outline.elements import elements_of

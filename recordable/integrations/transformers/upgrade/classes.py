@@ -11,7 +11,8 @@ from typing import Any
 from recordable.engine.context import LoadContext
 from recordable.engine.upgrades import earlier_version
 from recordable.errors import RebuildError, UntrustedError
-from recordable.format.records import Node, Tagged, walk
+from recordable.format.nodes import walk
+from recordable.format.records import Node, Tagged
 from recordable.format.tags import Role
 from recordable.integrations.transformers import private
 from recordable.names import module_name, package_of

@@ -11,7 +11,8 @@ from transformers import GenerationConfig, PretrainedConfig
 
 from recordable.engine.codec import Decoder
 from recordable.engine.upgrades import Upgrade, amended
-from recordable.format.records import Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Tagged
 from recordable.integrations.transformers import private
 from recordable.integrations.transformers.offline import configs_in, offline, refuse_named_backbone
 from recordable.integrations.transformers.upgrade.classes import (

@@ -14,7 +14,8 @@ from recordable.codecs.torch import private as torch_private
 from recordable.codecs.torch.saved_weights import BUILT_IN
 from recordable.codecs.torch.values import constant
 from recordable.engine.codec import Decoder
-from recordable.format.records import Node, children, entries, follow, has_tag, is_tensor
+from recordable.format.nodes import children, entries, has_tag, is_tensor
+from recordable.format.records import Node, follow
 from recordable.integrations.transformers import private
 from recordable.integrations.transformers.offline import configs_in
 from recordable.integrations.transformers.upgrade.classes import (

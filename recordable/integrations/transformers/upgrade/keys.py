@@ -13,7 +13,8 @@ import torch
 from recordable.codecs.torch.values import constant
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
-from recordable.format.records import Node, Tagged, follow, has_field
+from recordable.format.nodes import has_field
+from recordable.format.records import Node, Tagged, follow
 from recordable.integrations.transformers import private
 from recordable.settings import Device
 

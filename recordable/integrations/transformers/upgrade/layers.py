@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 
 from recordable.codecs.torch import private as torch_private
-from recordable.format.records import Node, Tagged, entries, follow, has_kind, is_tensor
+from recordable.format.nodes import entries, has_kind, is_tensor
+from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import Kind
 from recordable.names import package_of
 

@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 from recordable.engine.codec import Decoder
 from recordable.engine.upgrades import Upgrade
 from recordable.errors import RebuildError, UntrustedError
-from recordable.format.records import Tagged, has_kind, has_tag, walk
+from recordable.format.nodes import has_kind, has_tag, walk
+from recordable.format.records import Tagged
 from recordable.format.tags import Kind
 from recordable.integrations.transformers.offline import configs_in
 from recordable.integrations.transformers.upgrade import fit

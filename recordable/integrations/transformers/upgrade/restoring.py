@@ -6,7 +6,8 @@ from recordable.codecs.torch.translation import Translation
 from recordable.codecs.torch.values import constant_name
 from recordable.engine.codec import Matcher
 from recordable.engine.upgrades import earlier_version
-from recordable.format.records import Node, Tagged, follow, has_field
+from recordable.format.nodes import has_field
+from recordable.format.records import Node, Tagged, follow
 from recordable.integrations.transformers import private
 from recordable.integrations.transformers.upgrade.keys import Fusion, Keys
 from recordable.integrations.transformers.upgrade.layers import Layer

@@ -16,7 +16,8 @@ from recordable.engine.codec import Matcher
 from recordable.engine.plan import Keep, Update, Value
 from recordable.engine.registry import codec_for
 from recordable.errors import RebuildError, UntrustedError
-from recordable.format.records import Node, Tagged, follow, has_field, is_plain
+from recordable.format.nodes import has_field, is_plain
+from recordable.format.records import Node, Tagged, follow
 from recordable.integrations.transformers import private
 from recordable.integrations.transformers.upgrade.classes import is_librarys, names_in
 from recordable.integrations.transformers.upgrade.edits import added, is_former_buffer, lost_settings

@@ -15,7 +15,8 @@ from recordable.engine.codec import Decoder
 from recordable.engine.context import LoadContext
 from recordable.engine.upgrades import Upgrade
 from recordable.errors import RebuildError
-from recordable.format.records import Node, Tagged, has_tag
+from recordable.format.nodes import has_tag
+from recordable.format.records import Node, Tagged
 from recordable.integrations.transformers import private
 from recordable.integrations.transformers.offline import offline
 from recordable.integrations.transformers.upgrade.classes import (
