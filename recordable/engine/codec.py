@@ -14,6 +14,7 @@ from recordable.checkpoint.handle import Checkpoint
 from recordable.checkpoint.plan import Part
 from recordable.engine.builder import Array, Fields
 from recordable.engine.context import LoadContext, Placer, SaveContext
+from recordable.engine.elements import Elements
 from recordable.engine.plan import Operation, Stage, Value
 from recordable.format.arrays import Box, StoredArray
 from recordable.format.records import Node, Tagged
@@ -321,27 +322,6 @@ class SharedMemory:
     memory: memoryview
     owners: dict[str, Any] = field(default_factory=dict)
     """What holds these bytes on each device, for codecs that keep track."""
-
-
-class Elements(NamedTuple):
-    """Equal for two live arrays over the same memory."""
-
-    address: int
-    layout: tuple[object, object, tuple[int, ...], tuple[int, ...]]
-    """The device, dtype, shape and strides. Many arrays have the same, and share this tuple."""
-
-    @classmethod
-    def at(cls, address: int, *layout: Hashable) -> Elements:
-        return cls(address, _shared(layout))
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        return self.layout[-1]
-
-
-@functools.lru_cache(maxsize=256)
-def _shared(value: Hashable) -> Any:
-    return value
 
 
 class Upload(NamedTuple):

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from recordable.engine.codec import Upload
+from recordable.engine.elements import at_risk
+from recordable.engine.live import are_equal
 from recordable.engine.match import TreeMatcher
 from recordable.engine.plan import CopyInto
 from recordable.engine.registry import codec_for, codec_named
@@ -16,6 +18,20 @@ def fill(copies: Sequence[CopyInto], matcher: TreeMatcher) -> None:
     """Fill tensors and arrays: straight into their memory where that is possible, else through a bounded buffer."""
     for start in range(0, len(copies), MOST_REQUESTS):
         _fill(copies[start : start + MOST_REQUESTS], matcher)
+    for copy in _overwritten(copies, matcher):
+        matcher.different(copy.path)
+
+
+def _overwritten(copies: Sequence[CopyInto], matcher: TreeMatcher) -> list[CopyInto]:
+    """Those that lack their stored values, since other elements went to the same memory."""
+    targets = ((copy.elements, copy) for copy in copies if copy.elements and copy.node.array)
+    doubtful = at_risk(targets, lambda elements, copy: elements.lie_as(_wanted(copy).stored))
+    stored = unpack([*map(_wanted, doubtful)], matcher.context.checkpoint, transient=True)
+    return [copy for copy, array in stored if not are_equal(copy.live, array)]
+
+
+def _wanted(copy: CopyInto) -> Wanted:
+    return Wanted(copy, copy.node.array, codec_named(copy.node.tag), box=copy.box)  # type: ignore[arg-type]
 
 
 def _fill(copies: Sequence[CopyInto], matcher: TreeMatcher) -> None:
@@ -27,7 +43,7 @@ def _fill(copies: Sequence[CopyInto], matcher: TreeMatcher) -> None:
         if (stored := copy.node.array) is None:
             built.append((copy, codec))
             continue
-        wanted = Wanted((copy, codec), stored, codec_named(copy.node.tag), box=copy.box)  # type: ignore[arg-type]
+        wanted = _wanted(copy)
         if memory := codec.open_memory(copy.live, stored):
             opened.append((memory[0], memory[1], wanted))
         elif (target := codec.upload_target(copy.live)) is not None:
@@ -44,7 +60,8 @@ def _fill(copies: Sequence[CopyInto], matcher: TreeMatcher) -> None:
             end = address + len(memory)
     checkpoint.read(requests)
     uploads.run(checkpoint)
-    for (copy, codec), array in unpack(staged, checkpoint, transient=True) if staged else ():
+    for copy, array in unpack(staged, checkpoint, transient=True) if staged else ():
+        codec = codec_for(type(copy.live))
         codec.copy_into(copy.live, array)
     for copy, codec in built:
         whole = matcher.stored.decode(copy.node)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from recordable.engine.elements import Elements
 from recordable.format.arrays import Box
 from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
@@ -88,6 +89,8 @@ class CopyInto:
     live: Any
     node: Tagged
     box: Box | None = None
+    elements: Elements | None = None
+    """Where the live elements lie, if other arrays could overlap them."""
 
 
 class Turn(enum.IntEnum):

@@ -18,12 +18,12 @@ from recordable.engine.codec import (
     ArrayCodec,
     Codec,
     Decoder,
-    Elements,
     Encoder,
     Matcher,
     SharedMemory,
     shape_difference,
 )
+from recordable.engine.elements import Elements
 from recordable.engine.live import are_equal
 from recordable.engine.memory import memory_at
 from recordable.engine.plan import AsStored, Build, CopyInto, Keep, Update, Value
@@ -100,11 +100,13 @@ class NdarrayCodec(ArrayCodec):
             matcher.supply(live.tolist(), deeply=True)
             # Built from a copy of the node, so that its items refer to live objects, itself included.
             return matcher.add(Update(path, live, np.copyto, (Build(node.with_fields()),)))
-        if live.size and (other := matcher.first_source(self.elements_of(live), node)) is not node:
+        if (elements := self.elements_of(live)) and (
+            other := matcher.first_source(elements, node)
+        ) is not node:
             first, second = matcher.load(other, node)
             is_same = first.astype(second.dtype).tobytes() == second.tobytes()
             return Keep(live) if is_same else matcher.mismatch(live, path, TIED_BUT_DIFFERENT)
-        return matcher.add(CopyInto(path, live, node))
+        return matcher.add(CopyInto(path, live, node, elements=elements))
 
     def are_equal(self, live: Any, loaded: Any) -> bool:
         if not isinstance(loaded, np.ndarray) or live.shape != loaded.shape:
@@ -114,7 +116,7 @@ class NdarrayCodec(ArrayCodec):
         return bool(((live == loaded) | ((live != live) & (loaded != loaded))).all())
 
     def elements_of(self, live: Any) -> Elements | None:
-        return Elements.at(_address(live), "cpu", live.dtype, live.shape, live.strides) if live.size else None
+        return Elements.at(_address(live), "cpu", live, live.strides, 1) if live.size else None
 
     def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:
         is_direct = live.flags.c_contiguous and dtype_from(stored.dtype) == live.dtype

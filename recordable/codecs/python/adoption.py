@@ -21,11 +21,13 @@ from recordable.codecs.python.entries import match_unsaved
 from recordable.codecs.python.generators import GeneratorCodec
 from recordable.codecs.python.identity import is_of_the_process, says_who
 from recordable.codecs.python.state import attributes_of, native_base, set_attributes
-from recordable.engine.codec import ArrayCodec, Codec, Elements, Matcher
+from recordable.engine.codec import ArrayCodec, Codec, Matcher
+from recordable.engine.elements import Elements, at_risk
 from recordable.engine.live import are_equal, is_array, is_state, is_trained, is_unchanged, reachable
 from recordable.engine.placement import Moves, device_of
 from recordable.engine.plan import Assemble, Entries, Keep, TakeOver, Turn, Update, Value
 from recordable.engine.registry import codec_by_type, codec_for
+from recordable.engine.report import Findings
 from recordable.errors import raise_if_out_of_memory
 from recordable.format.nodes import PLAIN
 from recordable.format.tags import Kind
@@ -117,6 +119,8 @@ class _Adoption:
             count = len(self._taken)
             pair.updates += self._updates(pair)
             pair.updates += self._moving(self._taken[count:], pair, moves)
+        for pair in at_risk(((own, each) for each in pairs if (own := _elements(each.live))), _likeness):
+            pair.updates.append(Update(pair.path, pair.live, _compare, (pair.twin, pair.path), Turn.COMPLETE))
         if self._refers_to_twin() or any(map(self._loses_weights, self._displaced)):
             raise _Disagreement
         return pairs
@@ -138,13 +142,13 @@ class _Adoption:
         return _form(live) == _form(twin) and self._can_hold(live, twin)
 
     def _can_hold(self, live: Any, twin: Any) -> bool:
-        """An expanded array cannot, nor a second one over the same memory, as in an uncopied `state_dict`."""
+        """Not one that repeats elements, nor a second one over the same memory, as in an uncopied `state_dict`."""
         if not getattr(getattr(live, "flags", None), "writeable", True):
             return False
         if not ((ours := _elements(live)) and (theirs := _elements(twin))):
             return True
-        is_expanded = 0 in ours.strides and ours.strides != theirs.strides
-        return not is_expanded and self._by_elements.setdefault(ours, theirs) == theirs
+        repeats = ours.layout.may_repeat and not ours.lie_like(theirs)
+        return not repeats and self._by_elements.setdefault(ours, theirs) == theirs
 
     def _updates(self, pair: _Pair) -> Iterator[Update]:
         live, twin, path, codec = pair.live, pair.twin, pair.path, _codec_of(pair.live)
@@ -301,6 +305,14 @@ def _unwrapped(value: Any) -> Any:
 
 def _elements(value: Any) -> Elements | None:
     return codec.elements_of(value) if isinstance(codec := _codec_of(value), ArrayCodec) else None
+
+
+def _likeness(ours: Elements, pair: _Pair) -> Hashable:
+    return (theirs := _elements(pair.twin)) and ours.lie_like(theirs)
+
+
+def _compare(live: Any, twin: Any, path: TreePath) -> Findings:
+    return Findings(different=[] if are_equal(live, twin) else [path])
 
 
 def _identity(value: Any) -> Hashable:

@@ -115,12 +115,11 @@ class TensorAdapter(ArrayCodec):
         match_attributes(live, node, path, matcher)
         return Keep(live) if node.get("device") == "meta" else self.add_copy(live, node, path, matcher)
 
-    def add_copy(
-        self, live: Any, node: Tagged, path: TreePath, matcher: Matcher, memory: Hashable = None
-    ) -> Value:
-        """Two live entries that are one tensor, or the same `memory`, cannot take different values."""
-        if (other := matcher.first_source(memory or id(live), node)) is node:
-            return matcher.add(CopyInto(path, live, node))
+    def add_copy(self, live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> Value:
+        """Two live tensors over the same memory, as a weight and its `state_dict` entry, take the same values."""
+        elements = self.elements_of(live)
+        if (other := matcher.first_source(elements or id(live), node)) is node:
+            return matcher.add(CopyInto(path, live, node, elements=elements))
         return (
             Keep(live)
             if hold_the_same(other, node, matcher)

@@ -30,7 +30,8 @@ from recordable.codecs.torch.metadata import NAMES, apply_metadata, defines_stat
 from recordable.codecs.torch.uploads import upload
 from recordable.codecs.torch.values import ordinary_dtype
 from recordable.engine.builder import Array, Fields
-from recordable.engine.codec import Decoder, Elements, Encoder, Matcher, SharedMemory, Unstorable, Upload
+from recordable.engine.codec import Decoder, Encoder, Matcher, SharedMemory, Unstorable, Upload
+from recordable.engine.elements import Elements
 from recordable.engine.memory import memory_at
 from recordable.engine.plan import AsStored, Update, Value
 from recordable.engine.registry import codec, variant
@@ -109,16 +110,10 @@ class TensorCodec(TensorAdapter):
             return "the target is an expanded tensor, which cannot hold different values; clone it"
         return None
 
-    def add_copy(
-        self, live: Any, node: Tagged, path: TreePath, matcher: Matcher, memory: Hashable = None
-    ) -> Value:
-        """The entries of a `state_dict` are other objects than the weights, over the same memory."""
-        return super().add_copy(live, node, path, matcher, self.elements_of(live))
-
     def elements_of(self, live: Any) -> Elements | None:
         if not (is_ordinary(live) and (own := plain(live)).numel() and has_addresses(own)):
             return None
-        return Elements.at(own.data_ptr(), own.device, own.dtype, own.shape, own.stride())
+        return Elements.at(own.data_ptr(), own.device, own, own.stride(), own.itemsize)
 
     def open_memory(self, live: Any, stored: StoredArray) -> tuple[int, memoryview] | None:
         if not is_ordinary(live) or stored.dtype != NAMES[live.dtype]:

@@ -1,0 +1,88 @@
+"""Where the elements of arrays lie, and which arrays could overwrite each other."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from recordable.format.arrays import StoredArray, reach
+
+T = TypeVar("T")
+
+
+class Layout(NamedTuple):
+    device: str
+    dtype: Any
+    shape: Sequence[int]
+    strides: Sequence[int]
+    """In bytes."""
+    reach: tuple[int, int]
+    may_repeat: bool
+    """Whether two elements could be at one address, as in an expanded tensor or the windows of an `unfold`."""
+
+
+class Elements(NamedTuple):
+    """Equal for two live arrays over the same memory. Many arrays share one layout."""
+
+    address: int
+    layout: Layout
+
+    @classmethod
+    def at(cls, address: int, device: Hashable, array: Any, strides: tuple[int, ...], unit: int) -> Elements:
+        """The strides count in `unit` bytes."""
+        return cls(address, _layout(device, array.dtype, array.shape, strides, unit))
+
+    def lie_like(self, other: Elements) -> Hashable:
+        """Return a key that is the same for views which overlap each other just as their `other`s do."""
+        is_alike = other.layout.strides == self.layout.strides
+        return (other.layout.device, other.address - self.address) if is_alike else None
+
+    def lie_as(self, stored: StoredArray) -> Hashable:
+        """The same against a stored array."""
+        shape, size = stored.shape, stored.itemsize
+        strides = stored.strides or [size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        steps = zip(shape, strides, self.layout.strides, strict=True)
+        is_alike = all(was == now for length, was, now in steps if length > 1)
+        return (stored.view or stored, stored.chunks[0].offset - self.address) if is_alike else None
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(device: Hashable, dtype: Any, shape: Sequence[int], steps: Sequence[int], unit: int) -> Layout:
+    strides = tuple(step * unit for step in steps)
+    may_repeat, covered = False, dtype.itemsize
+    for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
+        may_repeat |= length > 1 and stride < covered
+        covered += stride * (length - 1)
+    return Layout(str(device), dtype, shape, strides, reach(shape, strides, dtype.itemsize), may_repeat)
+
+
+def at_risk(
+    targets: Iterable[tuple[Elements, T]], likeness: Callable[[Elements, T], Hashable]
+) -> Iterator[T]:
+    """Yield the targets that may not keep the values that they are given, as `w` and `w.T` may not.
+
+    Those that overlap are safe only if their sources overlap in the same way, which `likeness` tells.
+    """
+    for group in _overlapping(targets):
+        if len(group) > 1 or group[0][0].layout.may_repeat:
+            keys = {likeness(*each) for each in group}
+            if len(keys) > 1 or None in keys:
+                yield from (target for _, target in group)
+
+
+def _overlapping(targets: Iterable[tuple[Elements, T]]) -> Iterator[list[tuple[Elements, T]]]:
+    ordered = sorted(targets, key=lambda each: each[0].address + each[0].layout.reach[0])
+    ordered.sort(key=lambda each: each[0].layout.device)
+    group, device, end = list[tuple[Elements, T]](), "", 0
+    for each in ordered:
+        address, layout = each[0]
+        if address + layout.reach[0] >= end or layout.device != device:
+            if group:
+                yield group
+            group, device, end = [], layout.device, 0
+        group.append(each)
+        end = max(end, address + layout.reach[1])
+    if group:
+        yield group
