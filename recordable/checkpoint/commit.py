@@ -150,15 +150,18 @@ class Transaction:
 
     def _clean_up(self, files: Mapping[str, FileInfo], locked: bool) -> None:
         """Step 4: delete the earlier saves. Step 5: move the files up, which only the lock makes safe."""
-        # Without a lock, requests may have stalled for minutes since the files were last seen.
-        entries, missing = both(self.folder, self.folder.list, lambda: [] if locked else self._missing(files))
-        if not locked:
+        if locked:
+            entries = self.folder.list()
+        else:  # Requests may have stalled for minutes since the files were last seen.
+            entries, are_there = both(self.folder, self.folder.list, lambda: self._are_there(files))
             if self._is_superseded(entries):
                 self._give_way()
                 return
             is_retired = Entry(self.save_id.retired, False) in entries
-            if missing or is_retired or Entry(self.save_id.staging, True) not in entries:
+            if are_there is False or is_retired or Entry(self.save_id.staging, True) not in entries:
                 self._withdraw()
+            if isinstance(are_there, OSError):
+                raise are_there
         delete_below(self.folder, entries, self.save_id, locked)
         if locked and (collisions := move_up(self.staging, self.folder)):
             warn(
@@ -166,6 +169,13 @@ class Transaction:
                 f"file, which therefore stays in {self.save_id.staging}. `load` finds it there; other tools will "
                 "not. Move what is in the way elsewhere."
             )
+
+    def _are_there(self, files: Mapping[str, FileInfo]) -> bool | OSError:
+        """It returns an error, which must not hide a listing that shows that they are gone."""
+        try:
+            return not self._missing(files)
+        except OSError as error:
+            return error
 
     def _withdraw(self) -> None:
         """Its files went while its manifest was on the way, as when another writer calls `clear_attempts`."""

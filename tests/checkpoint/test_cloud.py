@@ -16,6 +16,7 @@ import torch
 from loguru import logger
 
 import recordable
+from recordable.checkpoint.commit import clear_attempts
 from recordable.format.layout import SaveId
 from recordable.format.manifest import BLOCK
 from tests import processes, servers
@@ -181,6 +182,23 @@ def test_so_does_one_whose_file_was_deleted_while_its_manifest_was_on_the_way(cl
         recordable.save(state(3), watched(cloud.location, lose_a_file))
     assert stored_number(cloud.location) == 1
     assert_tidy(cloud.location)
+
+
+@pytest.mark.parametrize("are_gone", [True, False])
+def test_a_failed_last_look_at_the_files_keeps_the_old_checkpoint(are_gone, cloud):
+    def fail_after_publishing(name, call, arguments):
+        if name == "publish":
+            published.append(name)
+            clear_attempts(cloud.location, lambda _: are_gone)
+        if name == "stat" and published:
+            raise OSError("503")
+        return call(*arguments)
+
+    published = []
+    recordable.save(state(1), cloud.location)
+    with pytest.raises(recordable.StorageError) if are_gone else pytest.warns(match="older files remain"):
+        recordable.save(state(3), watched(cloud.location, fail_after_publishing))
+    assert stored_number(cloud.location) == (1 if are_gone else 3)
 
 
 def every_call(url, options):
