@@ -44,6 +44,11 @@ def test_a_large_strided_array_is_written_in_pieces_without_being_scrambled():
     assert np.array_equal(copy_of(array), array)
 
 
+def test_an_array_that_warns_when_it_is_written_to_is_stored():
+    (broadcast, _) = np.broadcast_arrays(0.5, np.ones(1))
+    assert recordable.loads(recordable.dumps(broadcast)).tolist() == [0.5]
+
+
 def test_loaded_arrays_are_writable_and_aligned():
     for array in copy_of([np.ones(3, "u1"), np.ones(3), np.ones((2, 3)).T, np.ones(2, "G")]):
         assert array.flags.writeable and array.flags.aligned

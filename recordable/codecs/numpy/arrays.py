@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from recordable.checkpoint.strided import Strided, copy_in_tiles
-from recordable.codecs.numpy.dtypes import NUMBER_NAMES, describe, dtype_from, raw_dtype
+from recordable.codecs.numpy.dtypes import describe, dtype_from, raw_dtype
 from recordable.codecs.python.entries import match_other_kind
 from recordable.engine.builder import Fields
 from recordable.engine.codec import (
@@ -35,9 +35,10 @@ from recordable.paths import TreePath
 
 
 def _address(array: np.ndarray) -> int:
-    if array.dtype in NUMBER_NAMES and array.flags.carray and array.size:  # This takes a quarter of the time.
+    try:  # This takes a quarter of the time, but only a writable row-major array of numbers.
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    return int(array.__array_interface__["data"][0])
+    except (TypeError, ValueError, BufferError):
+        return int(array.__array_interface__["data"][0])
 
 
 def _memory(array: np.ndarray) -> memoryview:
