@@ -28,10 +28,15 @@ def on_a_new_stack(function: Callable[[], R]) -> R:
             results.append(function())
         except BaseException as error:
             errors.append(error)
+        done.set()
 
+    done = threading.Event()
     thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), name="recordable")
     thread.start()
-    thread.join()
+    try:
+        thread.join()
+    finally:
+        done.wait()  # After a Ctrl-C too, so that no call outlives this one. A second `join` may not wait.
     if errors:
         raise errors[0]
     return results[0]

@@ -18,7 +18,6 @@ from recordable.errors import UnsupportedError
 from recordable.format.strict_json import MAX_DEPTH
 from recordable.paths import TreePath, show
 
-DEEP = MAX_DEPTH // 2
 _FEWEST_ITEMS = 10
 _NEAR_THE_TOP = 6
 _CONTAINERS = (list, tuple, deque, dict, OrderedDict, defaultdict, set, frozenset)
@@ -32,7 +31,9 @@ class _Mention(NamedTuple):
 
 
 class Chains:
-    def __init__(self) -> None:
+    def __init__(self, deep: float = MAX_DEPTH // 2) -> None:
+        self.deep = deep
+        """The depth from which the walk refers ahead."""
         self.roots: list[object] = []
         self.mentions: list[_Mention] = []
         self._items: dict[int, tuple[object, set[int]]] = {}
@@ -45,7 +46,8 @@ class Chains:
         `around` are the objects that are being encoded, the innermost last.
         """
         holders = (each for each in around if _is_long(each) and id(obj) in self._items_of(each))
-        if self._homes.get(id(obj), next(holders, around[-1])) is around[-1]:
+        home = self._homes.get(id(obj)) or next(holders, None)
+        if home is None or home is around[-1]:
             return None
         self.mentions.append(mention := _Mention(obj, builder, path, {"$": "ref"}))
         return mention.node
@@ -58,7 +60,7 @@ class Chains:
 
     @functools.cached_property
     def _homes(self) -> dict[int, object]:
-        """By the id of each item, the largest of the containers near the top that are sure to be stored."""
+        """By the id of each item, the largest of the containers near the top that nothing leaves out on purpose."""
         level = {id(each): each for each in self.roots}
         near = dict(level)
         for _ in range(_NEAR_THE_TOP):

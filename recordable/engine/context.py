@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from recordable.checkpoint.handle import Checkpoint
 from recordable.checkpoint.plan import DeviceReader
@@ -51,6 +51,12 @@ class SaveContext:
     """Numbers for the objects that nested saves wrote a copy of, so that loading can unite them."""
     readers: dict[Hashable, DeviceReader] = field(default_factory=dict, init=False)
     """By device. A nested save has its own, since it may be called on another stream."""
+
+    @property
+    def findings(self) -> tuple[dict[Any, Any] | list[Any], ...]:
+        """The tables that speak of what is stored, and so have to forget what is dropped again."""
+        names = self.classes, self.namesakes, self.restored_classes
+        return *names, self.gaps, self.cautions, self.pickled, self.external
 
 
 class Placer(Protocol):

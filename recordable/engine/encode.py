@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from recordable.engine.builder import Mark
+from recordable.engine.chains import Chains
 from recordable.engine.context import SaveContext
 from recordable.engine.encoder import TreeEncoder
 from recordable.engine.registry import codec_by_type, codec_for
+from recordable.errors import UnsupportedError
 from recordable.format import layout, strict_json
 from recordable.format.manifest import Manifest, StepInfo
 from recordable.names import full_classname
@@ -40,11 +45,23 @@ class Content:
 
 def encode(content: Content, context: SaveContext, *, nested_at: TreePath | None = None) -> TreeEncoder:
     """Return the encoder, which then holds the records and the arrays. No array's bytes are copied."""
+    before, chains = Mark(*context.findings), Chains()
+    try:
+        return _encode(content, TreeEncoder(context, nested_at, chains))
+    except UnsupportedError:
+        if chains.mentions:  # A link may be storable only where it is first met, which a short chain allows.
+            before.roll_back()
+            with suppress(UnsupportedError):
+                return _encode(content, TreeEncoder(context, nested_at, Chains(deep=math.inf)))
+        raise
+
+
+def _encode(content: Content, encoder: TreeEncoder) -> TreeEncoder:
+    context = encoder.context
     metadata = context.options.metadata or {}
     if not isinstance(metadata, Mapping):
         raise TypeError(f"`metadata` is a dict, not a {type(metadata).__name__}.")
     metadata = strict_json.to_plain(strict_json.from_plain(metadata, "metadata"))
-    encoder = TreeEncoder(context, nested_at)
     if name := content.bare_name:
         root = encoder.add_root(dict(content.obj))
         root.folder, root.file, root.tensor_stem = "", name + layout.RECORD_SUFFIX, name

@@ -23,7 +23,7 @@ from recordable.engine.builder import (
     is_mapping,
     replace_node,
 )
-from recordable.engine.chains import DEEP, Chains, too_deep
+from recordable.engine.chains import Chains, too_deep
 from recordable.engine.codec import Codec, Folder, Unstorable
 from recordable.engine.context import SaveContext
 from recordable.engine.leeway import Gaps, Leeway
@@ -57,7 +57,9 @@ class _Waiting(NamedTuple):
 
 
 class TreeEncoder:
-    def __init__(self, context: SaveContext, nested_at: TreePath | None = None) -> None:
+    def __init__(
+        self, context: SaveContext, nested_at: TreePath | None = None, chains: Chains | None = None
+    ) -> None:
         self.context, self._is_nested = context, nested_at is not None
         self.manifest = Manifest("", "")
         """What is known of it before the files are laid out."""
@@ -76,7 +78,7 @@ class TreeEncoder:
         self.folders = FolderNames()
         self._open: list[object] = []
         """The objects that are being encoded, the innermost last."""
-        self._chains = Chains()
+        self._chains = chains or Chains()
         self._cache: dict[tuple[Callable[..., Any], int], tuple[Any, type]] = {}
         self._unbuilt: set[int] = set()
 
@@ -133,8 +135,9 @@ class TreeEncoder:
             if folder is Folder.AS_TOP_ENTRY:  # In its turn, so that later entries refer to it.
                 self._encode_inner_record(self._waiting.pop())
             return {"$": "record", "record": self._builder.relative(builder.file)}
-        is_deep = len(self._open) >= DEEP and codec.has_identity
-        if is_deep and (ahead := self._chains.refer_ahead(value, self._open, self._builder, (*self.path,))):
+        # What a constructor is given has to be whole by then, which a reference ahead would not ensure.
+        can_wait = len(self._open) >= self._chains.deep and codec.has_identity and not self._unbuilt
+        if can_wait and (ahead := self._chains.refer_ahead(value, self._open, self._builder, (*self.path,))):
             return ahead
         return self._fill(value, codec, _blank(codec))
 
@@ -327,10 +330,8 @@ class TreeEncoder:
         return node
 
     def _mark(self) -> Mark:
-        context = self.context
-        tables = (self.seen, self.arrays, context.gaps, context.classes, context.restored_classes)
         queues = (self.builders, self._waiting, self._at_the_end, self._chains.mentions, self._builder.files)
-        return Mark(*tables, *queues, context.pickled, context.cautions, context.namesakes, context.external)
+        return Mark(self.seen, self.arrays, *queues, *self.context.findings)
 
     def _fall_back(self, value: object, node: Fields, failure: Unstorable) -> Fields:
         """Make the node a pickle or a gap, in place, since other records may refer to it."""

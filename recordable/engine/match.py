@@ -15,7 +15,7 @@ from recordable.engine.codec import Codec, Scope, has_state_dict
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import LEVELS_PER_STACK, TreeDecoder
 from recordable.engine.exclusions import SharedExclusions
-from recordable.engine.holdings import Holdings
+from recordable.engine.holdings import Holdings, holders_of
 from recordable.engine.live import is_module, is_trained, reachable
 from recordable.engine.placement import Placement
 from recordable.engine.plan import (
@@ -77,7 +77,8 @@ class TreeMatcher:
         self.resizable: set[int] = set()
         """The ids of live arrays and tensors that give way to stored ones of another shape."""
         self.holds = Holdings()
-        """What the live objects hold."""
+        """What the live objects hold, as long as none has changed."""
+        self._may_change = holders_of(lambda each: self.is_paired(each) or id(each) in self.adopted)
         self._leads_to_state, self._built_by_then = leads_to_state(self.bound.built), 0
         self._supplied_deeply: dict[bool, dict[int, object]] = {False: {}, True: {}}
         self._targets: list[object] = []
@@ -176,7 +177,8 @@ class TreeMatcher:
         try:
             if is_plain(node) or not codec.has_identity:
                 return codec.match(live, node, path, self)
-            if self._depth % LEVELS_PER_STACK:
+            # The caller's thread, with its locks and modes, serves for all that merely nests.
+            if self._depth <= MAX_DEPTH or (self._depth - MAX_DEPTH) % LEVELS_PER_STACK != 1:
                 return self._match_once(live, node, path, codec)
             return on_a_new_stack(functools.partial(self._match_once, live, node, path, codec))
         finally:
@@ -359,6 +361,10 @@ class TreeMatcher:
             self._built_by_then = len(self.bound.built)
             self._leads_to_state.doubt()
         return self._leads_to_state(node)
+
+    def holds_by_now(self, live: object) -> Holdings:
+        """Return what to ask about a value in place of `holds`, while the plan is carried out."""
+        return Holdings() if self._may_change(live) else self.holds
 
     def selects_all_below(self, path: TreePath) -> bool:
         """Whether no selector needs to be asked about the parts of a value."""

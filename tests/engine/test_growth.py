@@ -1,11 +1,13 @@
 """Work and size grow no faster than the state. Work is counted in calls, so no test depends on the clock."""
 
+import argparse
 import copyreg
 import cProfile
 import dataclasses
 import itertools
 import math
 import pstats
+import threading
 import tracemalloc
 import warnings
 from collections import OrderedDict, defaultdict, deque
@@ -247,6 +249,66 @@ def test_a_chain_within_the_limit_needs_no_container_that_is_left_out_or_lies_fu
         loaded.append(loaded[-1].next)
     assert_chained(loaded)
     assert loaded[-1].recent == loaded[40:]
+
+
+class Session:
+    def __init__(self, **parts):
+        vars(self).update(parts)
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize("lost", ["locks", "the list"])
+def test_nor_does_it_need_what_turns_out_to_be_a_gap(lost, tmp_path):
+    nodes = chain(70)
+    for node in nodes:
+        node.lock = threading.Lock()
+    locks, index = [node.lock for node in nodes], argparse.Namespace(nodes=nodes, lock=threading.Lock())
+    session = Session(head=nodes[0], beside=locks if lost == "locks" else index)
+    with warnings.catch_warnings(action="ignore"):
+        recordable.save(session, tmp_path)
+    stored = recordable.load(tmp_path, at="head" + "/next" * 69 + "/value")
+    assert stored == 69
+
+
+class Summary:
+    def __init__(self, items):
+        self.items, self.size = items, len(items)
+
+    def __reduce__(self):
+        return Summary, (self.items,)
+
+
+def test_a_chain_does_not_hide_that_an_object_is_built_out_of_itself(tmp_path):
+    nodes = chain(70)
+    nodes[-1].summary = summary = Summary([nodes[0]])
+    with pytest.raises(recordable.UnsupportedError, match="built out of itself"):
+        recordable.save(Sample(summary, nodes), tmp_path)
+
+
+def test_what_nests_within_the_limit_is_matched_on_the_callers_thread(tmp_path, monkeypatch):
+    recordable.save(chain(90), tmp_path)
+    threads = set()
+    monkeypatch.setattr(Node, "__getstate__", lambda self: threads.add(threading.get_ident()) or vars(self))
+    recordable.restore(nodes := chain(90, shift=5), tmp_path)
+    assert_chained(nodes)
+    assert threads == {threading.get_ident()}
+
+
+def test_a_dropped_collaborator_is_judged_by_what_it_holds_after_it_is_filled(tmp_path):
+    def state(observation):
+        wrapper = Reopening(0, None)
+        wrapper.handle = Sample(0, observation)
+        return [wrapper.handle, wrapper]
+
+    recordable.save(state(np.ones(2)), tmp_path)
+    with pytest.warns(UserWarning, match="1/handle"):
+        recordable.restore(live := state(None), tmp_path)
+    assert live[1].handle is live[0]
 
 
 class Step:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from recordable.codecs.python.state import attributes_of, can_hold, is_attributes, set_attributes, set_state
-from recordable.engine.codec import Holds, Matcher
+from recordable.engine.codec import Matcher
 from recordable.engine.live import entries_of, is_array, is_trained
 from recordable.engine.plan import Entries, Keep, Replace, Update, Value
 from recordable.engine.report import Findings, Replacement
@@ -120,7 +120,7 @@ def match_state(
         attributes = match_entries(current, saved, path, matcher, by_name=by_name)
         unsaved = [name for name in current if name not in attributes.values]
         kept = {name: current[name] for name in match_unsaved(live, unsaved, path, matcher)}
-        matcher.add(Update(path, target, _set_attributes, (attributes, kept, path, matcher.holds)))
+        matcher.add(Update(path, target, _set_attributes, (attributes, kept, path, matcher)))
     elif (whole := node.get("state", node.get("attributes"))) is not None:
         matcher.add(Update(path, target, set_state, (matcher.match(state, whole, path),)))
 
@@ -160,7 +160,7 @@ def _remove(obj: object, name: str) -> None:
 
 
 def _set_attributes(
-    obj: object, attributes: dict[str, Any], kept: dict[str, Any], path: TreePath, holds: Holds
+    obj: object, attributes: dict[str, Any], kept: dict[str, Any], path: TreePath, matcher: Matcher
 ) -> Findings:
     """A `__setstate__` is written for a new object, and may clear or rebuild what `__getstate__` leaves out."""
     found, before = Findings(), attributes_of(obj) if hasattr(type(obj), "__setstate__") else {}
@@ -169,15 +169,15 @@ def _set_attributes(
     for name in before.keys() - attributes.keys():
         if (new := attributes_of(obj).get(name)) is (old := before[name]):
             continue
-        if new is not None and holds.weights(old):
+        if new is not None and matcher.holds_by_now(old).weights(old):
             found.replaced.append(Replacement((*path, name), old, new))
-        elif new is None and _is_collaborator(name, old, holds):
+        elif new is None and _is_collaborator(name, old, matcher):
             set_attributes(obj, {name: old})
             found.different.append((*path, name))
     return found
 
 
-def _is_collaborator(name: str, value: object, holds: Holds) -> bool:
+def _is_collaborator(name: str, value: object, matcher: Matcher) -> bool:
     """Such as the environment inside a wrapper. A private attribute or an array is more likely a cache."""
     is_data = is_array(value) or entries_of(value) is not None
-    return not (name.startswith("_") or is_data) and holds.state(value)
+    return not (name.startswith("_") or is_data) and matcher.holds_by_now(value).state(value)
