@@ -53,8 +53,8 @@ class SaveContext:
     """By device. A nested save has its own, since it may be called on another stream."""
 
     @property
-    def findings(self) -> tuple[dict[Any, Any] | list[Any], ...]:
-        """The tables that speak of what is stored, and so have to forget what is dropped again."""
+    def tables(self) -> tuple[dict[Any, Any] | list[Any], ...]:
+        """Those that speak of what is stored, and so have to forget what is dropped again."""
         names = self.classes, self.namesakes, self.restored_classes
         return *names, self.gaps, self.cautions, self.pickled, self.external
 

@@ -34,12 +34,12 @@ class Elements(NamedTuple):
         """The strides count in `unit` bytes."""
         return cls(address, _layout(device, array.dtype, array.shape, strides, unit))
 
-    def lie_like(self, other: Elements) -> Hashable:
-        """Return a key that is the same for views which overlap each other just as their `other`s do."""
+    def likeness_to(self, other: Elements) -> Hashable:
+        """Return a key that views share if they overlap just as their `other`s do. None if the strides differ."""
         is_alike = other.layout.strides == self.layout.strides
         return (other.layout.device, other.address - self.address) if is_alike else None
 
-    def lie_as(self, stored: StoredArray) -> Hashable:
+    def likeness_to_stored(self, stored: StoredArray) -> Hashable:
         """The same against a stored array."""
         shape, size = stored.shape, stored.itemsize
         strides = stored.strides or [size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

@@ -45,11 +45,13 @@ class Content:
 
 def encode(content: Content, context: SaveContext, *, nested_at: TreePath | None = None) -> TreeEncoder:
     """Return the encoder, which then holds the records and the arrays. No array's bytes are copied."""
-    before, chains = Mark(*context.findings), Chains()
+    before, first = Mark(*context.tables), TreeEncoder(context, nested_at, chains := Chains())
     try:
-        return _encode(content, TreeEncoder(context, nested_at, chains))
+        return _encode(content, first)
     except UnsupportedError:
-        if chains.mentions:  # A link may be storable only where it is first met, which a short chain allows.
+        # A link may be storable only where it is first met, so try again with no references ahead. That asks
+        # objects for their state twice, which a `save` may not bear, nor a `state_dict` that waits for all ranks.
+        if chains.mentions and not (first.has_called_save or context.is_collective):
             before.roll_back()
             with suppress(UnsupportedError):
                 return _encode(content, TreeEncoder(context, nested_at, Chains(deep=math.inf)))

@@ -81,6 +81,8 @@ class TreeEncoder:
         self._chains = chains or Chains()
         self._cache: dict[tuple[Callable[..., Any], int], tuple[Any, type]] = {}
         self._unbuilt: set[int] = set()
+        self.has_called_save = False
+        """Whether an object's own `save` has run, which may do more than write."""
 
     def add_root(self, obj: object, *, folder: str = "", codec: Codec | None = None) -> RecordBuilder:
         self._chains.roots.append(obj := codec_for(type(obj)).unwrap(obj))
@@ -331,7 +333,7 @@ class TreeEncoder:
 
     def _mark(self) -> Mark:
         queues = (self.builders, self._waiting, self._at_the_end, self._chains.mentions, self._builder.files)
-        return Mark(self.seen, self.arrays, *queues, *self.context.findings)
+        return Mark(self.seen, self.arrays, *queues, *self.context.tables)
 
     def _fall_back(self, value: object, node: Fields, failure: Unstorable) -> Fields:
         """Make the node a pickle or a gap, in place, since other records may refer to it."""
@@ -385,6 +387,7 @@ class TreeEncoder:
     def _encode_record(self, waiting: _Waiting) -> None:
         obj, codec, self._builder, self._leeway.gaps = waiting
         self.path = list(self._builder.place)
+        self.has_called_save |= codec.declared.kind is Kind.CUSTOM_SAVE
         try:
             self._builder.root = obj if is_json(obj) else self._fill(obj, codec, self._builder.root)
         except Unstorable as failure:

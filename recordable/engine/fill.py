@@ -7,7 +7,7 @@ from typing import Any
 
 from recordable.engine.codec import Upload
 from recordable.engine.elements import at_risk
-from recordable.engine.live import are_equal
+from recordable.engine.live import are_equal_arrays
 from recordable.engine.match import TreeMatcher
 from recordable.engine.plan import CopyInto
 from recordable.engine.registry import codec_for, codec_named
@@ -25,9 +25,11 @@ def fill(copies: Sequence[CopyInto], matcher: TreeMatcher) -> None:
 def _overwritten(copies: Sequence[CopyInto], matcher: TreeMatcher) -> list[CopyInto]:
     """Those that lack their stored values, since other elements went to the same memory."""
     targets = ((copy.elements, copy) for copy in copies if copy.elements and copy.node.array)
-    doubtful = at_risk(targets, lambda elements, copy: elements.lie_as(_wanted(copy).stored))
-    stored = unpack([*map(_wanted, doubtful)], matcher.context.checkpoint, transient=True)
-    return [copy for copy, array in stored if not are_equal(copy.live, array)]
+    doubtful = at_risk(targets, lambda elements, copy: elements.likeness_to_stored(_wanted(copy).stored))
+    reported = set(matcher.plan.different)  # Such as those that were cast, which cannot be compared.
+    wanted = [_wanted(copy) for copy in doubtful if copy.path not in reported]
+    stored = unpack(wanted, matcher.context.checkpoint, transient=True)
+    return [copy for copy, array in stored if not are_equal_arrays(copy.live, array)]
 
 
 def _wanted(copy: CopyInto) -> Wanted:

@@ -15,6 +15,8 @@ from recordable.format.nodes import PLAIN, are_plain
 from recordable.format.tags import Kind
 from recordable.paths import Selector, split
 
+_COMPARED_BYTES = 1 << 20
+
 
 def children_of(value: Any) -> dict[Any, Any]:
     """The keys, attributes or indices below a value, as `children` gives them for its node."""
@@ -151,6 +153,15 @@ def are_equal(live: Any, loaded: Any) -> bool:
         if not verdict:
             return False
     return True
+
+
+def are_equal_arrays(live: Any, loaded: Any) -> bool:
+    """For two of one shape, a piece at a time, since a comparison takes room even for repeated elements."""
+    if live.nbytes <= max(_COMPARED_BYTES, live.itemsize):
+        return are_equal(live, loaded)
+    axis = live.shape.index(longest := max(live.shape))
+    halves = ((slice(None),) * axis + (half,) for half in (slice(longest // 2), slice(longest // 2, None)))
+    return all(are_equal_arrays(live[half], loaded[half]) for half in halves)
 
 
 def _parts(value: Any) -> list[Any] | None:

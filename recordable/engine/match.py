@@ -50,6 +50,11 @@ class _Deferred(NamedTuple):
     attempt: Attempt | None
 
 
+def _needs_a_new_stack(depth: int) -> bool:
+    """The caller's thread, with its locks and modes, serves for all that merely nests."""
+    return depth > MAX_DEPTH and (depth - MAX_DEPTH) % LEVELS_PER_STACK == 1
+
+
 class TreeMatcher:
     def __init__(self, context: LoadContext, scope: Scope, stored: TreeDecoder) -> None:
         self.context, self.scope = context, scope
@@ -177,8 +182,7 @@ class TreeMatcher:
         try:
             if is_plain(node) or not codec.has_identity:
                 return codec.match(live, node, path, self)
-            # The caller's thread, with its locks and modes, serves for all that merely nests.
-            if self._depth <= MAX_DEPTH or (self._depth - MAX_DEPTH) % LEVELS_PER_STACK != 1:
+            if not _needs_a_new_stack(self._depth):
                 return self._match_once(live, node, path, codec)
             return on_a_new_stack(functools.partial(self._match_once, live, node, path, codec))
         finally:

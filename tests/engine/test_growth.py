@@ -275,6 +275,25 @@ def test_nor_does_it_need_what_turns_out_to_be_a_gap(lost, tmp_path):
     assert stored == 69
 
 
+class Draining:
+    calls = 0
+
+    def save(self, folder):
+        self.calls += 1
+
+    @classmethod
+    def load(cls, folder):
+        return cls()
+
+
+def test_a_second_try_at_a_chain_calls_no_save_again(tmp_path):
+    nodes = chain(70)
+    session = Session(head=nodes[0], index=argparse.Namespace(nodes=nodes, lock=threading.Lock()))
+    with pytest.raises(recordable.UnsupportedError):
+        recordable.save({"queue": (queue := Draining()), "session": session}, tmp_path)
+    assert queue.calls == 1
+
+
 class Summary:
     def __init__(self, items):
         self.items, self.size = items, len(items)

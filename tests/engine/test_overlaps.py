@@ -2,6 +2,7 @@
 
 import pathlib
 import random
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import torch
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
+import recordable
 from recordable import RestoreReport
 from tests.codecs.likeness import restored
 
@@ -95,6 +97,26 @@ def test_random_views_are_reported_exactly_when_they_are_wrong(tmp_path):
 
 def test_views_that_overlap_as_they_were_saved_are_not_read_again(tmp_path, monkeypatch):
     saved, live = (VIEWS["transposed"](base) + VIEWS["unfold"](base) for base in torch.rand(2, 16))
-    monkeypatch.setattr("recordable.engine.fill.are_equal", lambda *_: pytest.fail("they were compared"))
+    monkeypatch.setattr(
+        "recordable.engine.fill.are_equal_arrays", lambda *_: pytest.fail("they were compared")
+    )
     restored(live, saved, tmp_path)
     assert not wrong(live, saved)
+
+
+def test_views_that_are_cast_are_reported_for_that(tmp_path):
+    saved, live = [torch.ones(2, 2).to(torch.float8_e4m3fn) for _ in range(2)], torch.zeros(2, 4)
+    with pytest.warns(UserWarning):
+        assert restored(list(live.chunk(2, 1)), saved, tmp_path).different == ["0", "1"]
+    assert torch.equal(live, torch.ones(2, 4))
+
+
+def test_many_windows_are_compared_in_little_room(tmp_path):
+    saved, live = np.random.rand(40_000), np.zeros(40_000)
+    recordable.save([sliding_window_view(saved, 1000), saved[-1:] + 1], tmp_path)
+    tracemalloc.start()
+    with pytest.warns(UserWarning):
+        report = recordable.restore([sliding_window_view(live, 1000, writeable=True), live[-1:]], tmp_path)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert report.different == ["0" if live[-1] != saved[-1] else "1"] and peak < 10_000_000

@@ -35,7 +35,7 @@ from recordable.paths import TreePath
 
 
 def _address(array: np.ndarray) -> int:
-    try:  # This takes a quarter of the time, but only a writable row-major array of numbers.
+    try:  # This takes a quarter of the time, but works only for a writable row-major array of numbers.
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError, BufferError):
         return int(array.__array_interface__["data"][0])

@@ -23,7 +23,15 @@ from recordable.codecs.python.identity import is_of_the_process, says_who
 from recordable.codecs.python.state import attributes_of, native_base, set_attributes
 from recordable.engine.codec import ArrayCodec, Codec, Matcher
 from recordable.engine.elements import Elements, at_risk
-from recordable.engine.live import are_equal, is_array, is_state, is_trained, is_unchanged, reachable
+from recordable.engine.live import (
+    are_equal,
+    are_equal_arrays,
+    is_array,
+    is_state,
+    is_trained,
+    is_unchanged,
+    reachable,
+)
 from recordable.engine.placement import Moves, device_of
 from recordable.engine.plan import Assemble, Entries, Keep, TakeOver, Turn, Update, Value
 from recordable.engine.registry import codec_by_type, codec_for
@@ -142,13 +150,13 @@ class _Adoption:
         return _form(live) == _form(twin) and self._can_hold(live, twin)
 
     def _can_hold(self, live: Any, twin: Any) -> bool:
-        """Not one that repeats elements, nor a second one over the same memory, as in an uncopied `state_dict`."""
+        """An expanded array cannot, nor a second one over the same memory, as in an uncopied `state_dict`."""
         if not getattr(getattr(live, "flags", None), "writeable", True):
             return False
         if not ((ours := _elements(live)) and (theirs := _elements(twin))):
             return True
-        repeats = ours.layout.may_repeat and not ours.lie_like(theirs)
-        return not repeats and self._by_elements.setdefault(ours, theirs) == theirs
+        is_expanded = 0 in ours.layout.strides and ours.layout.strides != theirs.layout.strides
+        return not is_expanded and self._by_elements.setdefault(ours, theirs) == theirs
 
     def _updates(self, pair: _Pair) -> Iterator[Update]:
         live, twin, path, codec = pair.live, pair.twin, pair.path, _codec_of(pair.live)
@@ -308,11 +316,11 @@ def _elements(value: Any) -> Elements | None:
 
 
 def _likeness(ours: Elements, pair: _Pair) -> Hashable:
-    return (theirs := _elements(pair.twin)) and ours.lie_like(theirs)
+    return (theirs := _elements(pair.twin)) and ours.likeness_to(theirs)
 
 
 def _compare(live: Any, twin: Any, path: TreePath) -> Findings:
-    return Findings(different=[] if are_equal(live, twin) else [path])
+    return Findings(different=[] if are_equal_arrays(live, twin) else [path])
 
 
 def _identity(value: Any) -> Hashable:
