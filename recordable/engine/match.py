@@ -83,7 +83,6 @@ class TreeMatcher:
         """The ids of live arrays and tensors that give way to stored ones of another shape."""
         self.holds = Holdings()
         """What the live objects hold, as long as none has changed."""
-        self._may_change = holders_of(lambda each: self.is_paired(each) or id(each) in self.adopted)
         self._leads_to_state, self._built_by_then = leads_to_state(self.bound.built), 0
         self._supplied_deeply: dict[bool, dict[int, object]] = {False: {}, True: {}}
         self._targets: list[object] = []
@@ -93,6 +92,9 @@ class TreeMatcher:
         self._first_sources: dict[Hashable, Tagged] = {}
         self._first_targets: dict[Hashable, object] = {}
         self._paired: set[int] = set()
+        # A cycle through `self` would leave the whole plan to the collector.
+        paired, adopted = self._paired, self.adopted
+        self._may_change = holders_of(lambda each: id(each) in paired or id(each) in adopted)
         self._left_out: list[object] = []
         self._left_alone: dict[int, object] = {}
         self._exclusions = SharedExclusions(scope.selection)

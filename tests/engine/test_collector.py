@@ -47,3 +47,15 @@ def test_a_worker_that_starts_during_a_restore_has_its_collector(tmp_path):
     recordable.restore(live := Forking(), tmp_path)
     live.worker.join()
     assert live.worker.exitcode == 1
+
+
+def test_a_restore_leaves_the_collector_nothing_for_each_item(tmp_path):
+    recordable.save(state := [{"number": [number]} for number in range(2000)], tmp_path)
+    recordable.restore(state, tmp_path)
+    gc.collect()
+    gc.disable()
+    try:
+        recordable.restore(state, tmp_path)
+        assert gc.collect() < 2000
+    finally:
+        gc.enable()
