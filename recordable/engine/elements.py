@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from recordable.format.arrays import StoredArray, reach
@@ -33,6 +34,10 @@ class Elements(NamedTuple):
     def at(cls, address: int, device: Hashable, array: Any, strides: tuple[int, ...], unit: int) -> Elements:
         """The strides count in `unit` bytes."""
         return cls(address, _layout(device, array.dtype, array.shape, strides, unit))
+
+    def bounds(self) -> tuple[int, int]:
+        low, high = self.layout.reach
+        return self.address + low, self.address + high
 
     def likeness_to(self, other: Elements) -> Hashable:
         """Return a key that views share if they overlap just as their `other`s do. None if the strides differ."""
@@ -65,24 +70,24 @@ def at_risk(
 
     Those that overlap are safe only if their sources overlap in the same way, which `likeness` tells.
     """
-    for group in _overlapping(targets):
+    for group in runs((*each[0].bounds(), each[0].layout.device, each) for each in targets):
         if len(group) > 1 or group[0][0].layout.may_repeat:
             keys = {likeness(*each) for each in group}
             if len(keys) > 1 or None in keys:
                 yield from (target for _, target in group)
 
 
-def _overlapping(targets: Iterable[tuple[Elements, T]]) -> Iterator[list[tuple[Elements, T]]]:
-    ordered = sorted(targets, key=lambda each: each[0].address + each[0].layout.reach[0])
-    ordered.sort(key=lambda each: each[0].layout.device)
-    group, device, end = list[tuple[Elements, T]](), "", 0
-    for each in ordered:
-        address, layout = each[0]
-        if address + layout.reach[0] >= end or layout.device != device:
-            if group:
-                yield group
-            group, device, end = [], layout.device, 0
-        group.append(each)
-        end = max(end, address + layout.reach[1])
-    if group:
-        yield group
+def runs(placed: Iterable[tuple[int, int, str, T]]) -> list[list[T]]:
+    """Group the things whose ranges of memory overlap. Each comes after its start, its end and its device."""
+    ordered = sorted(placed, key=itemgetter(0))
+    ordered.sort(key=itemgetter(2))
+    found: list[list[T]] = []
+    last_device, last_end = "", 0
+    for start, end, device, thing in ordered:
+        if start >= last_end or device != last_device:
+            found.append([thing])
+            last_device, last_end = device, end
+        else:
+            found[-1].append(thing)
+            last_end = max(last_end, end)
+    return found

@@ -12,6 +12,7 @@ from operator import attrgetter, itemgetter
 
 from recordable.checkpoint.plan import File, Part, PlacedTensor, Span, WritePlan
 from recordable.engine.builder import Array, RecordBuilder
+from recordable.engine.elements import runs
 from recordable.engine.encoder import TreeEncoder
 from recordable.engine.memory import memory_at
 from recordable.format.arrays import is_modest, place
@@ -116,19 +117,8 @@ def lay_out(arrays: Iterable[Array]) -> list[File]:
 
 def overlapping(arrays: list[Array]) -> Iterator[list[Array]]:
     """The groups of arrays that share memory."""
-    placed = [(*a.bounds(), index, a.device) for index, a in enumerate(arrays) if a.address and a.data.nbytes]
-    placed.sort(key=itemgetter(0))
-    placed.sort(key=itemgetter(3))
-    runs: list[list[int]] = []
-    last_device, last_end = "", 0
-    for start, end, index, device in placed:
-        if start >= last_end or device != last_device:
-            runs.append([index])
-            last_device, last_end = device, end
-        else:
-            runs[-1].append(index)
-            last_end = max(last_end, end)
-    for run in runs:
+    placed = [(*a.bounds(), a.device, index) for index, a in enumerate(arrays) if a.address and a.data.nbytes]
+    for run in runs(placed):
         if len(run) > 1 or (arrays[run[0]].strides and _repeats_elements(arrays[run[0]])):
             group = [arrays[index] for index in sorted(run)]
             if not _merely_interleaved(group):

@@ -101,9 +101,8 @@ class NdarrayCodec(ArrayCodec):
             matcher.supply(live.tolist(), deeply=True)
             # Built from a copy of the node, so that its items refer to live objects, itself included.
             return matcher.add(Update(path, live, np.copyto, (Build(node.with_fields()),)))
-        if (elements := self.elements_of(live)) and (
-            other := matcher.first_source(elements, node)
-        ) is not node:
+        elements = self.elements_of(live)
+        if elements and (other := matcher.first_source(elements, node)) is not node:
             first, second = matcher.load(other, node)
             is_same = first.astype(second.dtype).tobytes() == second.tobytes()
             return Keep(live) if is_same else matcher.mismatch(live, path, TIED_BUT_DIFFERENT)
