@@ -48,6 +48,8 @@ if TYPE_CHECKING:
     from recordable.tools.public import convert, export
     from recordable.tools.public import copy as copy
 
+__version__ = "1.1.0"
+
 _refuse_another_stores()
 
 _MODULES = {
