@@ -135,12 +135,16 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> object:
+def _import(name: str) -> object:
     for module, names in _MODULES.items():
         if name in names:
             globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
             return value
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # A checker that saw it would accept any misspelled name.
+    __getattr__ = _import
 
 
 def __dir__() -> list[str]:

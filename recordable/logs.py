@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+from recordable.tracebacks import is_internal
+
 _held: ContextVar[list[str] | None] = ContextVar("held warnings", default=None)
 
 
@@ -21,9 +21,7 @@ def warn(message: str) -> None:
         held.append(message)
         return
     frame, level = sys._getframe(), 1
-    while frame.f_back and (
-        frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_globals.get("__name__") == "contextlib"
-    ):
+    while frame.f_back and is_internal(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 from recordable.paths import PathSpec, Selector
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 Where: TypeAlias = str | os.PathLike[str]
 Device: TypeAlias = "str | int | torch.device"
 Aliases: TypeAlias = Mapping[str, Any]
+Provided: TypeAlias = Mapping[Any, object]
+"""By `PathSpec`. With that as its type of key, a checker would refuse a `dict[str, ...]`."""
+BinaryFile: TypeAlias = IO[bytes] | io.BufferedIOBase | io.RawIOBase
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +60,7 @@ def options(
     *,
     trusted: Iterable[str] = (),
     aliases: Aliases | None = None,
-    provide: Mapping[PathSpec, object] | None = None,
+    provide: Provided | None = None,
     allow_pickle: bool | None = None,
     allow_code: bool | None = None,
     device: Device | None = None,

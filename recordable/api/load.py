@@ -5,8 +5,9 @@ from __future__ import annotations
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
+from recordable.api.arguments import refuse_open_file
 from recordable.api.open import context_for, read, reading, sole_root
 from recordable.api.select import meanings, narrow_loaded, narrowed, sole_meaning
 from recordable.checkpoint.handle import Checkpoint
@@ -22,7 +23,18 @@ from recordable.format.nodes import container_base, has_field
 from recordable.format.records import Tagged
 from recordable.logs import listed, warn
 from recordable.paths import PathSpec, Selector, show
-from recordable.settings import Aliases, Device, Options, Where, check_switches, passed_on, resolve
+from recordable.settings import (
+    Aliases,
+    BinaryFile,
+    Device,
+    Options,
+    Provided,
+    Where,
+    check_switches,
+    passed_on,
+    resolve,
+)
+from recordable.tracebacks import short_traceback
 from stores import locate
 
 
@@ -127,6 +139,7 @@ def _check_are_gaps(specs: Sequence[PathSpec], at: Selector | None, gaps: Sequen
             warn(f"{problem} It is not used.")
 
 
+@short_traceback
 def load(
     where: Where,
     *,
@@ -136,7 +149,7 @@ def load(
     device: Device | None = None,
     trusted: Iterable[str] = (),
     aliases: Aliases | None = None,
-    provide: Mapping[PathSpec, object] | None = None,
+    provide: Provided | None = None,
     allow_pickle: bool | None = None,
     allow_code: bool | None = None,
     mmap: bool | None = None,
@@ -177,6 +190,7 @@ def load(
         >>> list(recordable.load("exp", at="model", plain=True))
         ['weight', 'bias']
     """
+    refuse_open_file(where, "load", "loads")
     call = _Load.of(
         at,
         only,
@@ -194,8 +208,9 @@ def load(
     return read(location, call.run, unchecked=call.options.mmap, any_folder=True)
 
 
+@short_traceback
 def loads(
-    data_or_file: bytes | bytearray | memoryview | BinaryIO,
+    data_or_file: bytes | bytearray | memoryview | BinaryFile,
     *,
     at: PathSpec | None = None,
     only: Iterable[PathSpec] | None = None,
@@ -203,7 +218,7 @@ def loads(
     device: Device | None = None,
     trusted: Iterable[str] = (),
     aliases: Aliases | None = None,
-    provide: Mapping[PathSpec, object] | None = None,
+    provide: Provided | None = None,
     allow_pickle: bool | None = None,
     allow_code: bool | None = None,
 ) -> Any:
@@ -252,5 +267,5 @@ def loads(
         allow_pickle=allow_pickle,
         allow_code=allow_code,
     )
-    with reading("the stream"), open_stream(file) as checkpoint:
+    with reading("the stream"), open_stream(cast(BinaryIO, file)) as checkpoint:
         return call.run(checkpoint)

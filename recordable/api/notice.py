@@ -27,7 +27,7 @@ _FLAGS = {"training", "_metadata", "_is_hf_initialized", "_weight_conversions", 
 
 def notice(outcome: Outcome, target: object, *, attributes: bool, is_resume: bool = False) -> str:
     """Return the warning, which is empty if there is no need for one."""
-    sentences, places, holds = [], _Places(target), Holdings()
+    sentences, places, holds = [], Places(target), Holdings()
     if kept := _by_weight(outcome.different, places):
         sentences.append(f"These are not as they were saved: {_listed(kept)}.")
         if not attributes and any(_is_attribute_of_a_module(places, path) for path in kept):
@@ -56,7 +56,7 @@ def _listed(paths: Sequence[TreePath]) -> str:
     return listed(list(dict.fromkeys(map(show, paths))))
 
 
-def _by_weight(paths: Sequence[TreePath], places: _Places) -> list[TreePath]:
+def _by_weight(paths: Sequence[TreePath], places: Places) -> list[TreePath]:
     """Tensors and optimizers come first, and bookkeeping not at all."""
     values = {path: places.along(path)[-1] for path in paths if not (path and path[-1] in _FLAGS)}
     weighty = {path: value for path, value in values.items() if codec_for(type(value)).tag != "torch.device"}
@@ -64,12 +64,12 @@ def _by_weight(paths: Sequence[TreePath], places: _Places) -> list[TreePath]:
     return sorted(weighty, key=lambda path: (path[-1:] == ("requires_grad",), not has_tensors(weighty[path])))
 
 
-def _is_attribute_of_a_module(places: _Places, path: TreePath) -> bool:
+def _is_attribute_of_a_module(places: Places, path: TreePath) -> bool:
     *holders, value = places.along(path)
     return any(map(is_module, holders)) and (path[-1] == "requires_grad" or not is_trained(value))
 
 
-class _Places:
+class Places:
     """Looks up paths in the target. A great many may pass through one long container."""
 
     def __init__(self, target: object) -> None:

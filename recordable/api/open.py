@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from recordable.api import foreign
 from recordable.check import hooks
 from recordable.checkpoint import folders
 from recordable.checkpoint.handle import Checkpoint, Commit
@@ -203,13 +204,13 @@ def _why_not(location: Location, listing: Sequence[Entry]) -> RecordableError:
         return NoManifestError(
             f"{location} holds no checkpoint: it has no manifest-*.json.",
             file=location,
-            remedy="Check the path, or, if an older program wrote it, use `recordable convert`.",
+            remedy=foreign.about_folder(location, listing),
         )
     if (local := location.local_path) and local.is_file():
         return NotFoundError(
             f"{location} is a file, and a checkpoint is a folder.",
             file=location,
-            remedy="Use `loads` on what `dump` wrote, and `recordable convert` on what `torch.save` wrote.",
+            remedy=foreign.about_file(location),
         )
     return NotFoundError(f"There is no checkpoint at {location}.", file=location, remedy="Check the path.")
 

@@ -7,6 +7,7 @@ import io
 from dataclasses import dataclass
 
 from recordable.api.load import rebuild
+from recordable.api.misfit import check_fit
 from recordable.api.open import context_for, sole_root
 from recordable.api.save import dumps
 from recordable.api.select import sole_meaning
@@ -64,7 +65,7 @@ class Preparation:
     def __init__(
         self, context: LoadContext, node: Node, request: RestoreRequest, collective: Collective
     ) -> None:
-        checkpoint, self._collective = context.checkpoint, collective
+        checkpoint, self._collective, self._at = context.checkpoint, collective, request.at
         self._targets = [(request.target, node), *_generators(checkpoint, request)]
         holders = Holders.of(checkpoint.records)
         self._saved_ranks = holders.size
@@ -109,6 +110,7 @@ class Preparation:
             trial.match_all(self._targets[:1])
             matcher.scope = dataclasses.replace(scope, selection=survey.result())
         matcher.match_all(self._targets)
+        check_fit(matcher, self._at)
         is_everything = scope.is_whole and not matcher.plan.unexpected
         # A rank reads only its share.
         checked = check(matcher, checks_the_rest=is_everything and not scope.is_collective)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from recordable.api.arguments import check_order, is_path
 from recordable.api.notice import notice
 from recordable.api.open import read, reading
 from recordable.api.prepare import Preparation, RestoreRequest
@@ -19,6 +20,7 @@ from recordable.logs import warn
 from recordable.paths import PathSpec, Rule, Selector
 from recordable.selection import Selection, refuse_idle
 from recordable.settings import Aliases, Where, check_switches, passed_on, resolve
+from recordable.tracebacks import short_traceback
 from stores import Location, locate
 
 
@@ -76,6 +78,7 @@ def _check_same(location: Location, versions: Sequence[object]) -> None:
         )
 
 
+@short_traceback
 def restore(
     target: object,
     where: Where,
@@ -115,7 +118,8 @@ def restore(
         A `RestoreReport` of all that is not as it was saved. One warning names what could change results.
 
     Raises:
-        MismatchError: The checkpoint does not fit the target. The message lists every difference.
+        MismatchError: The checkpoint does not fit the target. The message lists every difference, or names
+            the entry that does fit.
         NotFoundError: The folder holds no checkpoint, or a path matches nothing.
         CorruptError: A file is missing or damaged. The message says if the target is partly filled.
         UntrustedError: Loading would run code that you have not allowed.
@@ -129,6 +133,7 @@ def restore(
         >>> state["step"]
         100
     """
+    check_order("restore(target, where)", target, where, is_path)
     check_switches(strict=strict, attributes=attributes, distributed=distributed)
     options = resolve(
         trusted=trusted, aliases=aliases, allow_pickle=allow_pickle, storage_options=storage_options

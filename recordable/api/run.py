@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
+import reprlib
 import signal
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, SupportsIndex
 
+from recordable.api.arguments import check_order
 from recordable.api.as_built import AsBuilt
 from recordable.api.forewarning import Forewarnings
 from recordable.api.notice import notice
@@ -41,6 +43,7 @@ from recordable.runs.schedule import Schedule
 from recordable.runs.unattended import Failures
 from recordable.selection import Selection
 from recordable.settings import Options, Where, check_switches, resolve
+from recordable.tracebacks import short_traceback
 from stores import locate
 
 
@@ -79,6 +82,7 @@ class Run:
 
     _rules_class: type[Retention] = Retention
 
+    @short_traceback
     def __init__(
         self,
         where: Where,
@@ -120,7 +124,7 @@ class Run:
         self._forewarnings = Forewarnings()
         self._as_built: AsBuilt | None = None
         self._resume_options = Options()
-        self._report: RestoreReport | None = None
+        self._report = RestoreReport()
 
     def __repr__(self) -> str:
         return f"Run({str(self._folder)!r})"
@@ -128,9 +132,11 @@ class Run:
     def __enter__(self) -> Self:
         return self
 
+    @short_traceback
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @short_traceback
     def path(self, step: Which) -> str:
         """Give the place of a step's checkpoint, whether or not it has been saved.
 
@@ -155,6 +161,7 @@ class Run:
         catalog = self._catalog_to_read()
         return str(catalog.find(_which(step), catalog.timeline(self._known_mirror()))[0].folder)
 
+    @short_traceback
     def steps(self) -> list[int]:
         """List the finished steps, once any background save is done.
 
@@ -173,6 +180,7 @@ class Run:
         self.wait()
         return self._catalog.numbers(self._known_mirror(), is_pruning=self._has_saved)
 
+    @short_traceback
     def load(self, which: Which = "latest", **keywords: Any) -> Any:
         """Rebuild a step's state, without setting its global RNG state.
 
@@ -197,6 +205,7 @@ class Run:
         self.wait()
         return load_step(self._catalog_to_read(), self._known_mirror, _which(which), keywords)
 
+    @short_traceback
     def resume(
         self,
         state: object,
@@ -240,6 +249,8 @@ class Run:
             >>> recordable.Run("run").resume(state), state
             (100, {'weight': tensor([1., 1.])})
         """
+        if step is not None:
+            check_order("run.resume(state, step)", state, step, _is_which)
         check_switches(strict=strict, attributes=attributes)
         self._resume_options = resolve()
         selection, rules = Selection.parse(only, exclude), Rule.parse_all(rename)
@@ -266,10 +277,11 @@ class Run:
         return resumed.step or 0
 
     @property
-    def report(self) -> RestoreReport | None:
-        """The report of the last `resume`, which is empty on a new run. None before the first."""
+    def report(self) -> RestoreReport:
+        """The report of the last `resume`. It is empty before the first, and on a new run."""
         return self._report
 
+    @short_traceback
     def save(
         self,
         step: int,
@@ -298,6 +310,7 @@ class Run:
             >>> recordable.inspect(run.path(100)).metrics
             {'loss': 0.25}
         """
+        check_order("run.save(step, state)", state, step, _is_which)
         collective, request = self._collective(), functools.partial(_checked, step, metrics or {})
         note = self._as_built.note(state) if self._as_built else {}
         content = Content(state, generators=RngState(), settings=note)
@@ -314,6 +327,7 @@ class Run:
                 self._mirror.finish()
             collective.on_rank0(hooks.saved, self._folder, operator.index(step), state)
 
+    @short_traceback
     def wait(self) -> None:
         """Wait until the background save, if there is one, is durable. It does not wait for the mirror.
 
@@ -328,6 +342,7 @@ class Run:
         """
         self._writer.wait()
 
+    @short_traceback
     def close(self) -> None:
         """Wait for the background save and the mirror, free the save's buffer, and put back the signal handlers.
 
@@ -413,6 +428,10 @@ class _RunCodec(Codec):
         replace_node(node, encoder.gap("it is a Run"))
 
 
+def _is_which(value: object) -> bool:
+    return isinstance(value, str | SupportsIndex)
+
+
 def _which(which: Any) -> Which:
     return which if isinstance(which, str) and which in ("latest", "best") else _step_number(which)  # type: ignore[return-value]
 
@@ -422,7 +441,7 @@ def _step_number(step: Any) -> int:
         number = operator.index(step)
     except TypeError:
         raise TypeError(
-            f"A step is a whole number (or, to read one, 'latest' or 'best'), not {step!r}."
+            f"A step is a whole number (or, to read one, 'latest' or 'best'), not {reprlib.repr(step)}."
         ) from None
     if isinstance(step, bool) or not 0 <= number < 10**18:
         raise ValueError(f"A step is a whole number from 0 on, not {step!r}.")

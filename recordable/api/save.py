@@ -14,8 +14,9 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
+from recordable.api.arguments import check_order, is_path, refuse_open_file
 from recordable.api.forewarning import Forewarnings, warn_of_dropped_records
 from recordable.api.stamp import stamp
 from recordable.check import hooks
@@ -39,7 +40,8 @@ from recordable.format import layout
 from recordable.format.layout import SaveId
 from recordable.format.manifest import FileInfo, Manifest
 from recordable.logs import human_size, log
-from recordable.settings import Options, Where, check_switches, resolve
+from recordable.settings import BinaryFile, Options, Where, check_switches, resolve
+from recordable.tracebacks import short_traceback
 from stores import Location, locate
 from stores.system import native
 
@@ -233,6 +235,7 @@ def _save_nested(content: Content, folder: Path, options: Options, outer: nested
                 output.write(chunk)
 
 
+@short_traceback
 def save(
     obj: object,
     where: Where,
@@ -268,14 +271,17 @@ def save(
         >>> recordable.load("exp")["step"]
         100
     """
+    check_order("save(obj, where)", obj, where, is_path)
+    refuse_open_file(where, "save", "dump")
     check_switches(distributed=distributed)
     keywords = {"metadata": metadata, "replace": replace, "pickle_fallback": pickle_fallback, "code": code}
     save_content(Content(obj), where, distributed=distributed, storage_options=storage_options, **keywords)
 
 
+@short_traceback
 def dump(
     obj: object,
-    file: BinaryIO,
+    file: BinaryFile,
     *,
     metadata: Mapping[str, object] | None = None,
     pickle_fallback: bool | None = None,
@@ -299,6 +305,7 @@ def dump(
         ...     recordable.loads(file)
         {'weight': tensor([1., 1.])}
     """
+    check_order("dump(obj, file)", obj, file, lambda each: hasattr(each, "write"))
     if not hasattr(file, "write") or isinstance(file, io.TextIOBase):
         raise TypeError("`dump` writes to a file opened with 'wb'. To write to a path, use `save`.")
     scratch = Scratch()
@@ -307,12 +314,13 @@ def dump(
         with storage_errors("write the stream"):
             with uncollected():
                 plan = pack(encode(Content(obj), context))
-            write_stream(stamp(plan, context), file)
+            write_stream(stamp(plan, context), cast(BinaryIO, file))
     finally:
         scratch.clear()
     Forewarnings().after_encoding(context)
 
 
+@short_traceback
 def dumps(
     obj: object, *, metadata: Mapping[str, object] | None = None, pickle_fallback: bool | None = None
 ) -> bytes:

@@ -14,6 +14,7 @@ from recordable.errors import CorruptError, NotFoundError, problem_of, storage_e
 from recordable.runs.history import History, is_run
 from recordable.runs.timeline import loss
 from recordable.settings import Where, resolve
+from recordable.tracebacks import short_traceback
 from stores import Location, locate
 
 
@@ -28,6 +29,7 @@ class Verdict:
     faults: Sequence[CorruptError] = ()
 
 
+@short_traceback
 def verify(where: Where, *, storage_options: Mapping[str, Any] | None = None) -> None:
     """Check the integrity of every byte of a checkpoint, or of all steps of a run.
 

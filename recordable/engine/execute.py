@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from recordable.engine.accounting import Consumption, unaccounted
-from recordable.engine.codec import MISSING, UNEXPECTED
 from recordable.engine.fill import fill
 from recordable.engine.global_rng import generators_preserved
 from recordable.engine.live import is_immutable, is_unchanged
@@ -24,7 +23,6 @@ from recordable.engine.plan import (
     Pending,
     Refill,
     Replace,
-    RestorePlan,
     TakeOver,
     Update,
     Value,
@@ -35,7 +33,6 @@ from recordable.errors import CorruptError, MismatchError, RecordableError, is_o
 from recordable.format.nodes import PLAIN, is_plain, view_of
 from recordable.format.records import follow
 from recordable.format.scan import scan
-from recordable.paths import show
 
 PARTLY_FILLED = "The target is partly filled: restore it again before use."
 
@@ -55,9 +52,8 @@ class CheckedPlan:
 
 
 def check(matcher: TreeMatcher, *, checks_the_rest: bool) -> CheckedPlan:
-    """Raise for all mismatches at once. Then build the new values, and see that the tensor files are there."""
+    """For a plan that fits: build the new values, and see that the tensor files are there."""
     plan = matcher.plan
-    _raise_for_differences(plan, matcher.scope.is_strict)
     values = list(values_in(plan.operations))
     copies = [each for each in plan.operations if isinstance(each, CopyInto)]
     updates = [each for each in plan.operations if isinstance(each, Update)]
@@ -144,20 +140,6 @@ def _update(calls: Iterable[tuple[Update, list[Any]]]) -> Findings:
             found.different += result.different
             found.replaced += result.replaced
     return found
-
-
-def _raise_for_differences(plan: RestorePlan, strict: bool) -> None:
-    problems = list(plan.problems)
-    if strict:
-        problems += [(path, MISSING) for path in plan.missing]
-        problems += [(path, UNEXPECTED) for path in plan.unexpected]
-    if problems:
-        lines = dict.fromkeys(f"  {show(path)}: {problem}\n" for path, problem in problems)
-        raise MismatchError(
-            "The checkpoint does not fit the target, which is unchanged:\n" + "".join(lines),
-            path=show(problems[0][0]),
-            remedy="Choose parts with `only` or `exclude`; strict=False allows missing and extra names.",
-        )
 
 
 def _resolve(value: Any, matcher: TreeMatcher, assembled: dict[Value, Any]) -> Any:

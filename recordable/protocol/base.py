@@ -7,7 +7,7 @@ import inspect
 import posixpath
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Self, TypeAlias, TypeVar, cast
 
 from recordable.api.load import rebuild
 from recordable.api.open import context_for, read, sole_root
@@ -26,10 +26,13 @@ from recordable.format.scan import scan
 from recordable.format.tags import Kind
 from recordable.names import full_classname
 from recordable.settings import Where, options, resolve
+from recordable.tracebacks import short_traceback
 from recordable.trust.importer import trusting
 from stores import Location, locate
 
 T = TypeVar("T", bound=type)
+S = TypeVar("S")
+R = TypeVar("R")
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 
@@ -45,6 +48,7 @@ def _wrap(method: Method, name: str, through_library: Callable[..., Any]) -> Cal
     folder_keyword = parameters[1].name if len(parameters) > 1 else ""
     takes_options = not method.is_builtin and any(each.name == "storage_options" for each in parameters)
 
+    @short_traceback
     @functools.wraps(method.function)
     def wrapper(receiver: Any, *positional: Any, **keywords: Any) -> Any:
         cls = receiver if name == "load" else type(receiver)
@@ -153,6 +157,11 @@ def _ignoring_class(static: Callable[..., Any]) -> Callable[..., Any]:
     return lambda cls, restore_dir, *positional, **keywords: static(restore_dir, *positional, **keywords)
 
 
+def _open_ended(method: Callable[[S, Any], R]) -> Callable[Concatenate[S, ...], R]:
+    """For type checkers: an override may take just a `Path`, and a call may add `storage_options`."""
+    return cast(Callable[..., R], method)
+
+
 @public
 @_checkable
 class Recordable(_Base):
@@ -179,6 +188,7 @@ class Recordable(_Base):
         ['the', 'cat']
     """
 
+    @_open_ended
     def save(self, output_dir: Path | str) -> bool:
         """Save this object as the checkpoint in a folder, with the promises of `recordable.save`.
 
@@ -201,6 +211,7 @@ class Recordable(_Base):
         return True
 
     @classmethod
+    @_open_ended
     def load(cls, restore_dir: Path | str) -> Self:
         """Rebuild an instance from a folder, as `recordable.load` does.
 

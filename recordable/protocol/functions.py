@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+from recordable.api.arguments import check_order, is_path
 from recordable.api.load import rebuild
 from recordable.api.open import IncompleteError, context_for, read, sole_root
 from recordable.api.save import save_content
@@ -22,6 +23,7 @@ from recordable.format import layout
 from recordable.format.nodes import container_base, entries, has_field, walk
 from recordable.protocol.base import StorageOptions, load_checked, read_record
 from recordable.settings import Where, options, passed_on, resolve
+from recordable.tracebacks import short_traceback
 from recordable.trust.importer import Importer
 from stores import Location, locate
 
@@ -30,6 +32,7 @@ IsWanted: TypeAlias = Callable[[Any], bool]
 _BARE_RECORD = re.compile(rf"{BARE_MAPPING}(-\d+)?{re.escape(layout.RECORD_SUFFIX)}")
 
 
+@short_traceback
 def runtime_import(name: str) -> Any:
     """Import a class or function by its dotted name, following the `aliases` of any `options` block.
 
@@ -53,6 +56,7 @@ def runtime_import(name: str) -> Any:
     return importer.aliased(name) or importer.import_name(name)
 
 
+@short_traceback
 def runtime_load_recordable(dir: Where, *, storage_options: StorageOptions = None) -> Any:
     """Load the Recordable in a folder, whatever its class.
 
@@ -78,6 +82,7 @@ def runtime_load_recordable(dir: Where, *, storage_options: StorageOptions = Non
         return load_checked(dir, has_save_and_load, "Recordable")
 
 
+@short_traceback
 def runtime_load_recordable_module(dir: Where, *, storage_options: StorageOptions = None) -> Any:
     """Load the `nn.Module` in a folder, whatever its class.
 
@@ -105,6 +110,7 @@ def runtime_load_recordable_module(dir: Where, *, storage_options: StorageOption
         return load_checked(dir, lambda cls: issubclass(cls, nn.Module), "torch.nn.Module")
 
 
+@short_traceback
 def save_recordable_mapping(
     output_dir: Where, records: Mapping[Any, Any], *, storage_options: StorageOptions = None
 ) -> bool:
@@ -129,10 +135,12 @@ def save_recordable_mapping(
         >>> recordable.load("exp/encoder")
         Linear(in_features=4, out_features=2, bias=True)
     """
+    check_order("save_recordable_mapping(output_dir, records)", records, output_dir, is_path)
     save_content(Content(records, bare_name=BARE_MAPPING), output_dir, storage_options=storage_options)
     return True
 
 
+@short_traceback
 def runtime_load_recordable_mapping(
     restore_dir: Where, accepted_keys: Iterable[Any] = (), *, storage_options: StorageOptions = None
 ) -> dict[Any, Any]:

@@ -44,7 +44,7 @@ def job(where, state, *, after_resume=lambda state: None, **keywords):
 
 
 def test_an_ordinary_resume_has_nothing_to_say(tmp_path):
-    assert Run(tmp_path).report is None
+    assert Run(tmp_path).report == RestoreReport()
     assert [job(tmp_path, build()) for _ in range(3)] == [RestoreReport()] * 3
 
 
