@@ -4,6 +4,7 @@ CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 GPU_PYTHON ?= $(BIN)/python
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
+NPM := $(shell command -v npm)
 LAYER := $(VENV)/bigframes
 SITE_PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
@@ -13,7 +14,7 @@ demo: $(VENV)/core-installed
 	$(BIN)/python examples/demo/demo.py
 
 # One thread a worker: the tests' tensors are tiny, and more threads only fight over the cores.
-test: $(VENV)/all-installed $(VENV)/bigframes-installed
+test: $(VENV)/all-installed $(VENV)/bigframes-installed $(if $(NPM),$(VENV)/pyright-installed)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -rfEs
 
 test-quick: $(VENV)/all-installed
@@ -55,6 +56,11 @@ $(VENV)/gpu-installed: $(VENV)/core-installed
 # One call, so that s3fs and moto agree on a botocore.
 $(VENV)/all-installed: setup.cfg $(CONSTRAINTS) requirements-dev.txt | $(BIN)/python
 	$(INSTALL) --editable '.[all]' --requirement requirements-dev.txt
+	touch $@
+
+# Its makers publish it on npm. Without npm, the test of the types runs mypy alone.
+$(VENV)/pyright-installed: | $(BIN)/python
+	$(NPM) install --silent --no-save --prefix $(VENV)/pyright pyright@1.1.414
 	touch $@
 
 # Not in requirements-dev.txt, since it needs a newer torch than `make test-oldest` has.
