@@ -1,17 +1,20 @@
 """Objects that link to each other in a long chain, and that one container also holds side by side.
 
 An object is stored where it is first met, so such a chain would nest as deeply as it is long. Once the walk is
-deep, it refers ahead to the item of that container instead.
+deep, it refers ahead to the item of that container instead. If the container turns out to be left out, the item
+is stored at its first mention.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Mapping, Sequence, Sized
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple, TypeGuard
 
 from recordable.engine.builder import Fields, RecordBuilder, Seen
+from recordable.engine.leeway import Gaps
 from recordable.engine.live import chooses_state, held_by
 from recordable.engine.registry import codec_for
 from recordable.errors import UnsupportedError
@@ -23,40 +26,40 @@ _NEAR_THE_TOP = 6
 _CONTAINERS = (list, tuple, deque, dict, OrderedDict, defaultdict, set, frozenset)
 
 
-class _Mention(NamedTuple):
+class Mention(NamedTuple):
+    """A reference ahead, with all that it takes to store the object there after all."""
+
     obj: object
+    node: Fields
     builder: RecordBuilder
     path: TreePath
-    node: Fields
+    depth: int
+    gaps: Gaps
+    splits_records: bool
 
 
 class Chains:
-    def __init__(self, deep: float = MAX_DEPTH // 2) -> None:
-        self.deep = deep
+    def __init__(self) -> None:
+        self.deep: float = MAX_DEPTH // 2
         """The depth from which the walk refers ahead."""
         self.roots: list[object] = []
-        self.mentions: list[_Mention] = []
+        self.mentions: list[Mention] = []
         self._items: dict[int, tuple[object, set[int]]] = {}
 
-    def refer_ahead(
-        self, obj: object, around: Sequence[object], builder: RecordBuilder, path: TreePath
-    ) -> Fields | None:
-        """Return a node for `resolve` to complete, unless the object is best stored right here.
-
-        `around` are the objects that are being encoded, the innermost last.
-        """
+    def has_a_better_place(self, obj: object, around: Sequence[object]) -> bool:
+        """`around` are the objects that are being encoded, the innermost last."""
         holders = (each for each in around if _is_long(each) and id(obj) in self._items_of(each))
         home = self._homes.get(id(obj)) or next(holders, None)
-        if home is None or home is around[-1]:
-            return None
-        self.mentions.append(mention := _Mention(obj, builder, path, {"$": "ref"}))
-        return mention.node
+        return home is not None and home is not around[-1]
 
-    def resolve(self, stored: Mapping[int, Seen]) -> None:
-        for obj, builder, path, node in self.mentions:
-            if (seen := stored.get(id(obj))) is None:  # Its container was left out.
-                raise too_deep(path)
-            node.update(builder.reference(seen.builder, seen.node))
+    def resolve(self, stored: Mapping[int, Seen]) -> Iterator[Mention]:
+        """Complete the references, and make no further ones. Yield those whose objects were not stored after all."""
+        self.deep = math.inf
+        for mention in self.mentions:
+            if seen := stored.get(id(mention.obj)):
+                mention.node.update(mention.builder.reference(seen.builder, seen.node))
+            else:
+                yield mention
 
     @functools.cached_property
     def _homes(self) -> dict[int, object]:

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from recordable.engine.builder import Mark
-from recordable.engine.chains import Chains
 from recordable.engine.context import SaveContext
 from recordable.engine.encoder import TreeEncoder
 from recordable.engine.registry import codec_by_type, codec_for
-from recordable.errors import UnsupportedError
 from recordable.format import layout, strict_json
 from recordable.format.manifest import Manifest, StepInfo
 from recordable.names import full_classname
@@ -45,21 +40,7 @@ class Content:
 
 def encode(content: Content, context: SaveContext, *, nested_at: TreePath | None = None) -> TreeEncoder:
     """Return the encoder, which then holds the records and the arrays. No array's bytes are copied."""
-    before, first = Mark(*context.tables), TreeEncoder(context, nested_at, chains := Chains())
-    try:
-        return _encode(content, first)
-    except UnsupportedError:
-        # A link may be storable only where it is first met, so try again with no references ahead. That asks
-        # objects for their state twice, which a `save` may not bear, nor a `state_dict` that waits for all ranks.
-        if chains.mentions and not (first.has_called_save or context.is_collective):
-            before.roll_back()
-            with suppress(UnsupportedError):
-                return _encode(content, TreeEncoder(context, nested_at, Chains(deep=math.inf)))
-        raise
-
-
-def _encode(content: Content, encoder: TreeEncoder) -> TreeEncoder:
-    context = encoder.context
+    encoder = TreeEncoder(context, nested_at)
     metadata = context.options.metadata or {}
     if not isinstance(metadata, Mapping):
         raise TypeError(f"`metadata` is a dict, not a {type(metadata).__name__}.")

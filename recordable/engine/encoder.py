@@ -23,7 +23,7 @@ from recordable.engine.builder import (
     is_mapping,
     replace_node,
 )
-from recordable.engine.chains import Chains, too_deep
+from recordable.engine.chains import Chains, Mention, too_deep
 from recordable.engine.codec import Codec, Folder, Unstorable
 from recordable.engine.context import SaveContext
 from recordable.engine.leeway import Gaps, Leeway
@@ -57,9 +57,7 @@ class _Waiting(NamedTuple):
 
 
 class TreeEncoder:
-    def __init__(
-        self, context: SaveContext, nested_at: TreePath | None = None, chains: Chains | None = None
-    ) -> None:
+    def __init__(self, context: SaveContext, nested_at: TreePath | None = None) -> None:
         self.context, self._is_nested = context, nested_at is not None
         self.manifest = Manifest("", "")
         """What is known of it before the files are laid out."""
@@ -78,11 +76,9 @@ class TreeEncoder:
         self.folders = FolderNames()
         self._open: list[object] = []
         """The objects that are being encoded, the innermost last."""
-        self._chains = chains or Chains()
+        self._chains = Chains()
         self._cache: dict[tuple[Callable[..., Any], int], tuple[Any, type]] = {}
         self._unbuilt: set[int] = set()
-        self.has_called_save = False
-        """Whether an object's own `save` has run, which may do more than write."""
 
     def add_root(self, obj: object, *, folder: str = "", codec: Codec | None = None) -> RecordBuilder:
         self._chains.roots.append(obj := codec_for(type(obj)).unwrap(obj))
@@ -90,16 +86,13 @@ class TreeEncoder:
 
     def walk(self) -> None:
         """Encode the roots, and all that they hold."""
-        # Every entry of a mapping is reserved before any is encoded. So a scheduler that is listed
-        # before its optimizer refers to the optimizer's record instead of swallowing it.
-        while self._waiting:
-            batch, self._waiting = self._waiting, []
-            for waiting in sorted(batch, key=lambda each: not each.codec.goes_first):
-                self._encode_record(waiting)
+        self._encode_waiting()
+        for mention in self._chains.resolve(self.seen):
+            self._encode_at(mention)
+        self._encode_waiting()
         for finish, obj, node, builder, path in self._at_the_end:
             self._builder, self.path = builder, list(path)
             finish(obj, node, self)
-        self._chains.resolve(self.seen)
         self._mark_ties()
 
     def records(self) -> list[str]:
@@ -139,8 +132,8 @@ class TreeEncoder:
             return {"$": "record", "record": self._builder.relative(builder.file)}
         # What a constructor is given has to be whole by then, which a reference ahead would not ensure.
         can_wait = len(self._open) >= self._chains.deep and codec.has_identity and not self._unbuilt
-        if can_wait and (ahead := self._chains.refer_ahead(value, self._open, self._builder, (*self.path,))):
-            return ahead
+        if can_wait and self._chains.has_a_better_place(value, self._open):
+            return self._refer_ahead(value)
         return self._fill(value, codec, _blank(codec))
 
     # These two use no comprehension, whose frames would bring the deepest tree to Python's own limit.
@@ -384,19 +377,18 @@ class TreeEncoder:
         self._waiting.append(_Waiting(obj, codec, builder, self._leeway.gaps))
         return builder
 
+    def _encode_waiting(self) -> None:
+        # Every entry of a mapping is reserved before any is encoded. So a scheduler that is listed
+        # before its optimizer refers to the optimizer's record instead of swallowing it.
+        while self._waiting:
+            batch, self._waiting = self._waiting, []
+            for waiting in sorted(batch, key=lambda each: not each.codec.goes_first):
+                self._encode_record(waiting)
+
     def _encode_record(self, waiting: _Waiting) -> None:
         obj, codec, self._builder, self._leeway.gaps = waiting
         self.path = list(self._builder.place)
-        self.has_called_save |= codec.declared.kind is Kind.CUSTOM_SAVE
-        try:
-            self._builder.root = obj if is_json(obj) else self._fill(obj, codec, self._builder.root)
-        except Unstorable as failure:
-            raise UnsupportedError(
-                f"Cannot store {show(failure.path or ())}: {failure}.",
-                path=show(failure.path or ()),
-                remedy="Leave it out, add support for its type with `recordable.register`, or pass "
-                "pickle_fallback=True.",
-            ) from failure.__cause__
+        self._builder.root = obj if is_json(obj) else self._fill_or_refuse(obj, codec, self._builder.root)
 
     def _encode_inner_record(self, waiting: _Waiting) -> None:
         outer = self._builder, self.path
@@ -404,6 +396,33 @@ class TreeEncoder:
             self._encode_record(waiting)
         finally:
             self._builder, self.path = outer
+
+    def _refer_ahead(self, value: object) -> Fields:
+        place = self._builder, tuple(self.path), len(self._open)
+        mention = Mention(value, {"$": "ref"}, *place, self._leeway.gaps, self._leeway.splits_records)
+        self._chains.mentions.append(mention)
+        return mention.node
+
+    def _encode_at(self, mention: Mention) -> None:
+        """Store an object in the place of a reference to it."""
+        obj, node, self._builder, path, depth, self._leeway.gaps, splits_records = mention
+        self.path, self._open = list(path), [None] * depth
+        replace_node(node, {"$": (codec := codec_for(type(obj))).tag})
+        # It is too late for an object around it to become a gap, so this one does.
+        with self.scope(allows_gaps=mention.gaps.is_caught or None, splits_records=splits_records):
+            self._fill_or_refuse(obj, codec, node)
+        self._open = []
+
+    def _fill_or_refuse(self, value: object, codec: Codec, node: Any) -> Any:
+        try:
+            return self._fill(value, codec, node)
+        except Unstorable as failure:
+            raise UnsupportedError(
+                f"Cannot store {show(failure.path or ())}: {failure}.",
+                path=show(failure.path or ()),
+                remedy="Leave it out, add support for its type with `recordable.register`, or pass "
+                "pickle_fallback=True.",
+            ) from failure.__cause__
 
     def _fill(self, value: object, codec: Codec, node: Any) -> Any:
         gaps = self._leeway.gaps

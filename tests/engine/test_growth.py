@@ -20,6 +20,7 @@ from torch import nn
 import recordable
 from recordable.engine import fill, unpack
 from recordable.format import strict_json
+from tests.distributed.launch import on_ranks
 
 
 @dataclasses.dataclass
@@ -262,19 +263,6 @@ class Session:
         pass
 
 
-@pytest.mark.parametrize("lost", ["locks", "the list"])
-def test_nor_does_it_need_what_turns_out_to_be_a_gap(lost, tmp_path):
-    nodes = chain(70)
-    for node in nodes:
-        node.lock = threading.Lock()
-    locks, index = [node.lock for node in nodes], argparse.Namespace(nodes=nodes, lock=threading.Lock())
-    session = Session(head=nodes[0], beside=locks if lost == "locks" else index)
-    with warnings.catch_warnings(action="ignore"):
-        recordable.save(session, tmp_path)
-    stored = recordable.load(tmp_path, at="head" + "/next" * 69 + "/value")
-    assert stored == 69
-
-
 class Draining:
     calls = 0
 
@@ -286,12 +274,60 @@ class Draining:
         return cls()
 
 
-def test_a_second_try_at_a_chain_calls_no_save_again(tmp_path):
+def with_gaps(lost, shift=0):
+    """A chain of 70, beside a container of its links or their parts that turns out to be, or to hold, a gap."""
+    nodes, locks = chain(70, shift), [threading.Lock() for _ in range(70)]
+    for node, lock in zip(nodes, locks, strict=True):
+        node.lock = argparse.Namespace(lock=lock) if lost == "locks in a library's objects" else lock
+    listed = {"the links": nodes, "their lists": [node.data for node in nodes]}.get(lost)
+    beside = argparse.Namespace(listed=listed, lock=threading.Lock()) if listed else locks
+    nodes[-1].again = nodes[-2].data
+    return {"queue": Draining(), "session": Session(head=nodes[0], beside=beside)}, nodes
+
+
+LOST = ["locks", "locks in a library's objects", "the links", "their lists"]
+
+
+@pytest.mark.filterwarnings("ignore:Saved without")
+@pytest.mark.parametrize("lost", LOST)
+def test_nor_does_it_need_what_turns_out_to_be_a_gap(lost, tmp_path):
+    saved, _ = with_gaps(lost)
+    recordable.save(saved | {"long": chain(300)}, tmp_path)
+    assert saved["queue"].calls == 1
+    assert recordable.load(tmp_path, at="session/head" + "/next" * 69 + "/value") == 69
+    live, nodes = with_gaps(lost, shift=5)
+    assert recordable.restore(live, tmp_path, exclude=["long"], attributes=True) == recordable.RestoreReport()
+    assert_chained(nodes)
+    assert nodes[-1].again is nodes[-2].data
+
+
+def save_and_restore_with_gaps(folder):
+    for lost in LOST:
+        with warnings.catch_warnings(action="ignore"):
+            recordable.save(with_gaps(lost)[0], folder, distributed=True)
+        live, nodes = with_gaps(lost, shift=5)
+        recordable.restore(live, folder, attributes=True, distributed=True)
+        assert_chained(nodes)
+
+
+@pytest.mark.slow
+def test_nor_with_several_ranks(tmp_path):
+    on_ranks(2, save_and_restore_with_gaps, tmp_path)
+
+
+def test_a_link_that_cannot_be_stored_is_named(tmp_path):
     nodes = chain(70)
+    nodes[60].lock = threading.Lock()
+    index = Session(index=argparse.Namespace(nodes=nodes, lock=threading.Lock()))
+    with pytest.raises(recordable.UnsupportedError, match=r"Cannot store head/next.*/lock"):
+        recordable.save({"head": nodes[0], "session": index}, tmp_path)
+
+
+def test_a_chain_whose_container_is_a_gap_keeps_to_the_limit(tmp_path):
+    nodes = chain(130)
     session = Session(head=nodes[0], index=argparse.Namespace(nodes=nodes, lock=threading.Lock()))
-    with pytest.raises(recordable.UnsupportedError):
-        recordable.save({"queue": (queue := Draining()), "session": session}, tmp_path)
-    assert queue.calls == 1
+    with pytest.raises(recordable.UnsupportedError, match="nests over 100 levels"):
+        recordable.save(session, tmp_path)
 
 
 class Summary:

@@ -43,13 +43,14 @@ class _Builtin(Codec):
 
 @codec
 class ListCodec(_Builtin):
-    """Its node is a JSON array, which is tagged only when something else refers to it."""
+    """Its node is a JSON array, unless something refers to it or it takes a reference's place. Then it is tagged."""
 
     tag = "list"
     types = (list,)
 
     def encode(self, obj: list[Any], node: Any, encoder: Encoder) -> None:
-        node += encoder.encode_items(obj)
+        items = node if isinstance(node, list) else node.setdefault("items", [])
+        items += encoder.encode_items(obj)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         items = decoder.remember(node, [])
