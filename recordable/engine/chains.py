@@ -53,7 +53,7 @@ class Chains:
         return home is not None and home is not around[-1]
 
     def resolve(self, stored: Mapping[int, Seen]) -> Iterator[Mention]:
-        """Complete the references, and make no further ones. Yield those whose objects were not stored after all."""
+        """Complete the references, and make no more. Yield those whose objects were not stored after all."""
         self.deep = math.inf
         for mention in self.mentions:
             if seen := stored.get(id(mention.obj)):

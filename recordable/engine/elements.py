@@ -1,16 +1,18 @@
-"""Where the elements of arrays lie, and which arrays could overwrite each other."""
+"""Where the elements of arrays lie in memory, and which arrays overlap."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from recordable.format.arrays import StoredArray, reach
 
 T = TypeVar("T")
+
+_AS_IN_MEMORY = False, False
 
 
 class Layout(NamedTuple):
@@ -22,6 +24,8 @@ class Layout(NamedTuple):
     reach: tuple[int, int]
     may_repeat: bool
     """Whether two elements could be at one address, as in an expanded tensor or the windows of an `unfold`."""
+    signs: tuple[bool, bool]
+    """Whether the values are the conjugates, and the negatives, of what is in memory. torch has such views."""
 
 
 class Elements(NamedTuple):
@@ -33,15 +37,16 @@ class Elements(NamedTuple):
     @classmethod
     def at(cls, address: int, device: Hashable, array: Any, strides: tuple[int, ...], unit: int) -> Elements:
         """The strides count in `unit` bytes."""
-        return cls(address, _layout(device, array.dtype, array.shape, strides, unit))
+        signs = (array.is_conj(), array.is_neg()) if hasattr(array, "is_conj") else _AS_IN_MEMORY
+        return cls(address, _layout(device, array.dtype, array.shape, strides, unit, signs))
 
     def bounds(self) -> tuple[int, int]:
         low, high = self.layout.reach
         return self.address + low, self.address + high
 
     def likeness_to(self, other: Elements) -> Hashable:
-        """Return a key that views share if they overlap just as their `other`s do. None if the strides differ."""
-        is_alike = other.layout.strides == self.layout.strides
+        """Return a key that views share if they overlap just as their `other`s do. None if the layouts differ."""
+        is_alike = (other.layout.strides, other.layout.signs) == (self.layout.strides, self.layout.signs)
         return (other.layout.device, other.address - self.address) if is_alike else None
 
     def likeness_to_stored(self, stored: StoredArray) -> Hashable:
@@ -49,32 +54,29 @@ class Elements(NamedTuple):
         shape, size = stored.shape, stored.itemsize
         strides = stored.strides or [size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         steps = zip(shape, strides, self.layout.strides, strict=True)
-        is_alike = all(was == now for length, was, now in steps if length > 1)
+        is_alike = self.layout.signs == _AS_IN_MEMORY and all(
+            was == now for length, was, now in steps if length > 1
+        )
         return (stored.view or stored, stored.chunks[0].offset - self.address) if is_alike else None
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(device: Hashable, dtype: Any, shape: Sequence[int], steps: Sequence[int], unit: int) -> Layout:
+def _layout(
+    device: Hashable,
+    dtype: Any,
+    shape: Sequence[int],
+    steps: Sequence[int],
+    unit: int,
+    signs: tuple[bool, bool],
+) -> Layout:
     strides = tuple(step * unit for step in steps)
     may_repeat, covered = False, dtype.itemsize
     for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
         may_repeat |= length > 1 and stride < covered
         covered += stride * (length - 1)
-    return Layout(str(device), dtype, shape, strides, reach(shape, strides, dtype.itemsize), may_repeat)
-
-
-def at_risk(
-    targets: Iterable[tuple[Elements, T]], likeness: Callable[[Elements, T], Hashable]
-) -> Iterator[T]:
-    """Yield the targets that may not keep the values that they are given, as `w` and `w.T` may not.
-
-    Those that overlap are safe only if their sources overlap in the same way, which `likeness` tells.
-    """
-    for group in runs((*each[0].bounds(), each[0].layout.device, each) for each in targets):
-        if len(group) > 1 or group[0][0].layout.may_repeat:
-            keys = {likeness(*each) for each in group}
-            if len(keys) > 1 or None in keys:
-                yield from (target for _, target in group)
+    return Layout(
+        str(device), dtype, shape, strides, reach(shape, strides, dtype.itemsize), may_repeat, signs
+    )
 
 
 def runs(placed: Iterable[tuple[int, int, str, T]]) -> list[list[T]]:

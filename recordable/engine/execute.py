@@ -13,6 +13,7 @@ from recordable.engine.fill import fill
 from recordable.engine.global_rng import generators_preserved
 from recordable.engine.live import is_immutable, is_unchanged
 from recordable.engine.match import TreeMatcher
+from recordable.engine.overlaps import overwritten
 from recordable.engine.plan import (
     Assemble,
     AsStored,
@@ -119,7 +120,9 @@ def _apply(checked: CheckedPlan) -> Findings:
         fill(checked.copies, checked.matcher)
         if checked.checks_the_rest:
             checked.matcher.context.checkpoint.check_the_rest()
-        return _update(checked.calls)
+        found = _update(checked.calls)
+        found.different += overwritten(checked.copies, checked.calls, checked.matcher)
+        return found
     except CorruptError as error:
         remedy = " ".join(filter(None, (error.remedy, PARTLY_FILLED)))
         raise CorruptError(problem_of(error), file=error.file, remedy=remedy) from error

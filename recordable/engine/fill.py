@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from recordable.engine.codec import Upload
-from recordable.engine.elements import at_risk
-from recordable.engine.live import are_equal_arrays
 from recordable.engine.match import TreeMatcher
 from recordable.engine.plan import CopyInto
 from recordable.engine.registry import codec_for, codec_named
@@ -18,21 +16,9 @@ def fill(copies: Sequence[CopyInto], matcher: TreeMatcher) -> None:
     """Fill tensors and arrays: straight into their memory where that is possible, else through a bounded buffer."""
     for start in range(0, len(copies), MOST_REQUESTS):
         _fill(copies[start : start + MOST_REQUESTS], matcher)
-    for copy in _overwritten(copies, matcher):
-        matcher.different(copy.path)
 
 
-def _overwritten(copies: Sequence[CopyInto], matcher: TreeMatcher) -> list[CopyInto]:
-    """Those that lack their stored values, since other elements went to the same memory."""
-    targets = ((copy.elements, copy) for copy in copies if copy.elements and copy.node.array)
-    doubtful = at_risk(targets, lambda elements, copy: elements.likeness_to_stored(_wanted(copy).stored))
-    reported = set(matcher.plan.different)  # Such as those that were cast, which cannot be compared.
-    wanted = [_wanted(copy) for copy in doubtful if copy.path not in reported]
-    stored = unpack(wanted, matcher.context.checkpoint, transient=True)
-    return [copy for copy, array in stored if not are_equal_arrays(copy.live, array)]
-
-
-def _wanted(copy: CopyInto) -> Wanted:
+def wanted_by(copy: CopyInto) -> Wanted:
     return Wanted(copy, copy.node.array, codec_named(copy.node.tag), box=copy.box)  # type: ignore[arg-type]
 
 
@@ -45,7 +31,7 @@ def _fill(copies: Sequence[CopyInto], matcher: TreeMatcher) -> None:
         if (stored := copy.node.array) is None:
             built.append((copy, codec))
             continue
-        wanted = _wanted(copy)
+        wanted = wanted_by(copy)
         if memory := codec.open_memory(copy.live, stored):
             opened.append((memory[0], memory[1], wanted))
         elif (target := codec.upload_target(copy.live)) is not None:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from recordable.engine.codec import ArrayCodec, has_state_dict
+from recordable.engine.elements import Elements
 from recordable.engine.registry import codec_for
 from recordable.format.nodes import PLAIN, are_plain
 from recordable.format.tags import Kind
@@ -113,6 +114,11 @@ def is_array(value: object) -> bool:
     return hasattr(type(value), "ndim") and hasattr(type(value), "dtype")
 
 
+def elements_of(value: object) -> Elements | None:
+    """Where the elements of a tensor or an array lie; None for anything else."""
+    return codec.elements_of(value) if isinstance(codec := codec_for(type(value)), ArrayCodec) else None
+
+
 def is_trained(value: Any) -> bool:
     return hasattr(type(value), "is_leaf") and value.is_leaf is True and value.requires_grad
 
@@ -156,8 +162,8 @@ def are_equal(live: Any, loaded: Any) -> bool:
 
 
 def are_equal_arrays(live: Any, loaded: Any) -> bool:
-    """For two of one shape, a piece at a time, since a comparison takes room even for repeated elements."""
-    if live.nbytes <= max(_COMPARED_BYTES, live.itemsize):
+    """A piece at a time, since a comparison takes room even for repeated elements."""
+    if live.shape != loaded.shape or live.nbytes <= max(_COMPARED_BYTES, live.itemsize):
         return are_equal(live, loaded)
     axis = live.shape.index(longest := max(live.shape))
     halves = ((slice(None),) * axis + (half,) for half in (slice(longest // 2), slice(longest // 2, None)))

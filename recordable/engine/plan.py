@@ -150,6 +150,14 @@ class Refill(Update):
     node: Node = None
 
 
+@dataclass(slots=True, eq=False)
+class Overwrite(Update):
+    """An update that copies its one argument, an array in memory, into the elements of a live one."""
+
+    elements: Elements | None = None
+    """As for `CopyInto`."""
+
+
 Operation: TypeAlias = CopyInto | Update
 
 

@@ -77,6 +77,80 @@ def test_so_it_is_in_an_object_that_saves_itself_unless_it_is_replaced(name, tmp
     assert report.different or report.replaced == ["own/views/0"]
 
 
+def complex_views(base):
+    return torch.view_as_complex(base.view(8, 2))
+
+
+def masked(data, mask=False):
+    return np.ma.MaskedArray(data, mask)
+
+
+class Derived(np.ndarray):
+    pass
+
+
+def square(base):
+    return base.numpy().reshape(4, 4)
+
+
+def objects(base):
+    return square(base).astype(object)
+
+
+OTHER_KINDS = {
+    "conjugated": lambda base: [both := complex_views(base), both.conj()],
+    "partly conjugated": lambda base: [both := complex_views(base), both.conj()[1:]],
+    "negated": lambda base: [(both := complex_views(base)).imag, both.conj().imag],
+    "masked": lambda base: [masked(square(base)), masked(square(base).T)],
+    "a shared mask": lambda base: [
+        masked(np.ones(16), mask := base.numpy() > 0.5),
+        masked(np.ones(16), mask),
+    ],
+    "a matrix": lambda base: [square(base), square(base).T.view(np.matrix)],
+    "records": lambda base: [base.numpy().view("f,f").view(np.recarray), base.numpy()[1:]],
+    "derived": lambda base: [square(base), square(base).T.view(Derived)],
+    "objects": lambda base: [both := objects(base), both.T],
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", OTHER_KINDS)
+def test_other_kinds_of_view_take_values_that_agree(name, tmp_path):
+    saved, live = OTHER_KINDS[name](torch.linspace(0, 1, 16)), OTHER_KINDS[name](torch.zeros(16))
+    assert restored(list(live), saved, tmp_path) == RestoreReport()
+    assert not wrong(live, saved)
+
+
+@pytest.mark.parametrize("name", OTHER_KINDS)
+def test_and_are_reported_if_they_lose_theirs(name, tmp_path):
+    saved = [OTHER_KINDS[name](torch.linspace(at, 1 - at, 16))[at] for at in (0, 1)]
+    live = OTHER_KINDS[name](torch.zeros(16))
+    with pytest.warns(UserWarning):
+        assert restored(list(live), saved, tmp_path).different == wrong(live, saved) != []
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_conjugate_cannot_hold_what_was_stored_as_a_plain_view(start, tmp_path):
+    saved, live = complex_views(torch.rand(16)), complex_views(torch.zeros(16))
+    saved, live = [saved, saved[start:]], [live, live.conj()[start:]]
+    with pytest.warns(UserWarning):
+        assert restored(live, saved, tmp_path).different == wrong(live, saved) != []
+
+
+@pytest.mark.parametrize("agrees", [True, False])
+@pytest.mark.parametrize("first", ["an entry", "another such object"])
+def test_an_object_that_saves_itself_may_share_memory_with_others(first, agrees, tmp_path):
+    def state(views):
+        return {"a": views[:1] if first == "an entry" else Saving(views[:1]), "b": Saving(views[1:])}
+
+    saved, live = VIEWS["transposed"](torch.rand(16)), VIEWS["transposed"](torch.zeros(16))
+    saved = [*map(apart if agrees else unrelated, saved)]
+    with warnings.catch_warnings(action="ignore"):
+        report = restored(state(live), state(saved), tmp_path)
+    assert ["ab".index(path[0]) for path in report.different] == [*map(int, wrong(live, saved))]
+    assert bool(report.different) != agrees
+
+
 def test_columns_that_merely_interleave_take_any_values(tmp_path):
     saved, live = [torch.rand(4), torch.rand(4)], list(torch.zeros(4, 2).unbind(1))
     assert restored(live, saved, tmp_path) == RestoreReport() and not wrong(live, saved)
@@ -98,7 +172,7 @@ def test_random_views_are_reported_exactly_when_they_are_wrong(tmp_path):
 def test_views_that_overlap_as_they_were_saved_are_not_read_again(tmp_path, monkeypatch):
     saved, live = (VIEWS["transposed"](base) + VIEWS["unfold"](base) for base in torch.rand(2, 16))
     monkeypatch.setattr(
-        "recordable.engine.fill.are_equal_arrays", lambda *_: pytest.fail("they were compared")
+        "recordable.engine.overlaps.are_equal_arrays", lambda *_: pytest.fail("they were compared")
     )
     restored(live, saved, tmp_path)
     assert not wrong(live, saved)

@@ -24,9 +24,9 @@ from recordable.engine.codec import (
     shape_difference,
 )
 from recordable.engine.elements import Elements
-from recordable.engine.live import are_equal
+from recordable.engine.live import are_equal, elements_of
 from recordable.engine.memory import memory_at
-from recordable.engine.plan import AsStored, Build, CopyInto, Keep, Update, Value
+from recordable.engine.plan import Assemble, AsStored, Build, CopyInto, Keep, Overwrite, Value
 from recordable.engine.registry import codec
 from recordable.format.arrays import StoredArray, reach
 from recordable.format.nodes import has_tag
@@ -48,6 +48,11 @@ def _memory(array: np.ndarray) -> memoryview:
 def _is_channels_last(array: np.ndarray) -> bool:
     """NumPy calls a transposed batch of gray images contiguous, but torch picks other kernels by its strides."""
     return array.ndim in (4, 5) and array.strides[1] == array.itemsize < array.strides[2]
+
+
+def overwrite(live: np.ndarray, source: Value, path: TreePath) -> Overwrite:
+    """Return the operation that fills a plain array from a value that is built, rather than read in place."""
+    return Overwrite(path, live, np.copyto, (Assemble(np.asarray, (source,)),), elements=elements_of(live))
 
 
 @codec
@@ -80,7 +85,7 @@ class NdarrayCodec(ArrayCodec):
         is_scalar = has_tag(node, "numpy.scalar") and not live.ndim and live.flags.writeable
         if is_scalar and matcher.load(node)[0].dtype == live.dtype:  # Arithmetic turns a 0-d array into one.
             matcher.pair(live, node, path)
-            return matcher.add(Update(path, live, np.copyto, (AsStored(node),)))
+            return matcher.add(overwrite(live, AsStored(node), path))
         if not has_tag(node, self.tag, ObjectArrayCodec.tag):
             return match_other_kind(live, node, path, matcher)
         # A buffer that is flattened for use, as stable-baselines3's rollouts are, is still the same buffer.
@@ -100,7 +105,7 @@ class NdarrayCodec(ArrayCodec):
         if node.tag == ObjectArrayCodec.tag:
             matcher.supply(live.tolist(), deeply=True)
             # Built from a copy of the node, so that its items refer to live objects, itself included.
-            return matcher.add(Update(path, live, np.copyto, (Build(node.with_fields()),)))
+            return matcher.add(overwrite(live, Build(node.with_fields()), path))
         elements = self.elements_of(live)
         if elements and (other := matcher.first_source(elements, node)) is not node:
             first, second = matcher.load(other, node)

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from recordable.codecs.numpy.arrays import overwrite
 from recordable.codecs.numpy.dtypes import describe
 from recordable.codecs.python.entries import match_subclass_attributes
 from recordable.codecs.python.registered import Converter
 from recordable.codecs.python.state import attributes_of, encode_state, set_attributes
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Codec, Decoder, Encoder, Folder, Matcher, Unstorable
-from recordable.engine.plan import Keep, Update, Value
+from recordable.engine.plan import Assemble, Build, Keep, Update, Value
 from recordable.engine.registry import codec
 from recordable.format.nodes import has_tag
 from recordable.format.records import Node, Tagged
@@ -38,18 +39,29 @@ class ArraySubclassCodec(Converter):
             return np.ma.MaskedArray(data["array"], **data["masking"])
         return data["array"].view({"matrix": np.matrix, "recarray": np.recarray}[data["kind"]])
 
+    def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
+        if not (has_tag(node, self.tag) and self.can_refill(live, node)):
+            return matcher.replace(live, node, path)
+        matcher.pair(live, node, path)
+        loaded = Build(node.with_fields())
+        matcher.add(overwrite(np.asarray(live), loaded, path))
+        if isinstance(live, np.ma.MaskedArray):
+            if live.mask is not np.ma.nomask:  # Other arrays may share it.
+                matcher.add(overwrite(live.mask, Assemble(np.ma.getmaskarray, (loaded,)), path))
+            matcher.add(Update(path, live, _set_masking, (loaded,)))
+        return Keep(live)
+
     def can_refill(self, live: Any, node: Tagged) -> bool:
         data = node["data"]
         is_alike = data["kind"] == type(live).__name__ and data["array"].get("dtype") == describe(live.dtype)
         return bool(is_alike and data["array"]["shape"] == list(live.shape) and live.flags.writeable)
 
-    def refill(self, live: Any, loaded: Any) -> None:
-        np.copyto(np.asarray(live), np.asarray(loaded))
-        if isinstance(live, np.ma.MaskedArray):
-            live.soften_mask()
-            live.mask, live.fill_value = loaded.mask, loaded.fill_value
-            if loaded.hardmask:
-                live.harden_mask()
+
+def _set_masking(live: Any, loaded: Any) -> None:
+    live.soften_mask()
+    live.mask, live.fill_value = loaded.mask, loaded.fill_value
+    if loaded.hardmask:
+        live.harden_mask()
 
 
 @codec

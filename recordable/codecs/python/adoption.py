@@ -22,10 +22,9 @@ from recordable.codecs.python.generators import GeneratorCodec
 from recordable.codecs.python.identity import is_of_the_process, says_who
 from recordable.codecs.python.state import attributes_of, native_base, set_attributes
 from recordable.engine.codec import ArrayCodec, Codec, Matcher
-from recordable.engine.elements import Elements, at_risk
+from recordable.engine.elements import Elements
 from recordable.engine.live import (
     are_equal,
-    are_equal_arrays,
     is_array,
     is_state,
     is_trained,
@@ -33,9 +32,8 @@ from recordable.engine.live import (
     reachable,
 )
 from recordable.engine.placement import Moves, device_of
-from recordable.engine.plan import Assemble, Entries, Keep, TakeOver, Turn, Update, Value
+from recordable.engine.plan import Assemble, Entries, Keep, Overwrite, TakeOver, Turn, Update, Value
 from recordable.engine.registry import codec_by_type, codec_for
-from recordable.engine.report import Findings
 from recordable.errors import raise_if_out_of_memory
 from recordable.format.nodes import PLAIN
 from recordable.format.tags import Kind
@@ -127,8 +125,6 @@ class _Adoption:
             count = len(self._taken)
             pair.updates += self._updates(pair)
             pair.updates += self._moving(self._taken[count:], pair, moves)
-        for pair in at_risk(((own, each) for each in pairs if (own := _elements(each.live))), _likeness):
-            pair.updates.append(Update(pair.path, pair.live, _compare, (pair.twin, pair.path), Turn.COMPLETE))
         if self._refers_to_twin() or any(map(self._loses_weights, self._displaced)):
             raise _Disagreement
         return pairs
@@ -164,7 +160,7 @@ class _Adoption:
             yield Update(path, live, codec.set, (codec.get(twin),))
             return
         if isinstance(codec, ArrayCodec):
-            yield Update(path, live, codec.copy_into, (twin,))
+            yield Overwrite(path, live, codec.copy_into, (twin,), elements=_elements(live))
         elif isinstance(live, _CONTAINERS):
             yield Update(path, live, _refill, (self._entries(_items(live), _items(twin), path), twin))
         current, attributes = attributes_of(live), _attributes(twin)
@@ -313,14 +309,6 @@ def _unwrapped(value: Any) -> Any:
 
 def _elements(value: Any) -> Elements | None:
     return codec.elements_of(value) if isinstance(codec := _codec_of(value), ArrayCodec) else None
-
-
-def _likeness(ours: Elements, pair: _Pair) -> Hashable:
-    return (theirs := _elements(pair.twin)) and ours.likeness_to(theirs)
-
-
-def _compare(live: Any, twin: Any, path: TreePath) -> Findings:
-    return Findings(different=[] if are_equal_arrays(live, twin) else [path])
 
 
 def _identity(value: Any) -> Hashable:

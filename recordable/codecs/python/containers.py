@@ -43,7 +43,7 @@ class _Builtin(Codec):
 
 @codec
 class ListCodec(_Builtin):
-    """Its node is a JSON array, unless something refers to it or it takes a reference's place. Then it is tagged."""
+    """Its node is a JSON array, which is tagged only to carry an id, or in the place of a reference ahead."""
 
     tag = "list"
     types = (list,)
