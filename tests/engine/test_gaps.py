@@ -1,6 +1,8 @@
 import functools
+import multiprocessing
 import threading
 import types
+import warnings
 
 import pytest
 import torch
@@ -133,3 +135,25 @@ def test_a_method_bound_from_a_partial_is_a_gap(tmp_path):
     recordable.save(layer, tmp_path)
     assert [path.split("/")[0] for path in recordable.inspect(tmp_path).gaps] == ["forward"]
     assert recordable.restore(layer, tmp_path) == NOTHING_TO_REPORT
+
+
+def test_a_pipe_is_never_stored_as_its_file_descriptor(tmp_path):
+    first, second = multiprocessing.Pipe()
+    with pytest.raises(recordable.UnsupportedError, match="connection to another process"):
+        recordable.dumps({"pipe": first})
+    with pytest.warns(UserWarning, match="Saved without pipe"):
+        recordable.save(types.SimpleNamespace(pipe=first, count=3), tmp_path)
+    live, descriptor = types.SimpleNamespace(pipe=second, count=0), second.fileno()
+    recordable.restore(live, tmp_path)
+    assert (live.pipe, second.fileno(), live.count) == (second, descriptor, 3)
+
+
+def test_a_restore_keeps_a_pipe_that_release_1_0_stored(tmp_path):
+    stale = type("Connection", (), {"__module__": "multiprocessing.connection"})()
+    vars(stale).update(_handle=999, _readable=True, _writable=True)
+    with warnings.catch_warnings(action="ignore"):
+        recordable.save({"pipe": stale}, tmp_path)
+    first, second = multiprocessing.Pipe()
+    recordable.restore({"pipe": first}, tmp_path)
+    first.send("still open")
+    assert second.recv() == "still open"

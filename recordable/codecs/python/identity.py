@@ -15,6 +15,7 @@ _WHOLE = {
     ("accelerate", "PartialState"),
     ("accelerate", "AcceleratorState"),
     ("torch", "DeviceMesh"),
+    ("multiprocessing", "_ConnectionBase"),  # Release 1.0 stored its file descriptor.
     ("lightning", "ClusterEnvironment"),
     ("lightning_fabric", "ClusterEnvironment"),
 }

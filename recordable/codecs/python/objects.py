@@ -31,7 +31,14 @@ from recordable.errors import UntrustedError, raise_if_out_of_memory
 from recordable.format.nodes import has_tag
 from recordable.format.records import Node, Tagged
 from recordable.format.tags import Kind
-from recordable.names import full_classname, importable_name, module_name, package_of, stored_package_of
+from recordable.names import (
+    full_classname,
+    importable_name,
+    inherits,
+    module_name,
+    package_of,
+    stored_package_of,
+)
 from recordable.paths import TreePath
 from recordable.trust.origins import is_own_code
 
@@ -42,6 +49,7 @@ class _Traits(NamedTuple):
     is_ours: bool
     has_own_state: bool
     is_dataset: bool
+    is_connection: bool
 
 
 def _traits(cls: Any) -> _Traits:
@@ -49,6 +57,7 @@ def _traits(cls: Any) -> _Traits:
         is_ours=bool(stored_package_of(cls) or is_own_code(package_of(module_name(cls)))),
         has_own_state=chooses_state(cls),
         is_dataset=issubclass(cls, getattr(sys.modules.get("torch.utils.data"), "Dataset", ())),
+        is_connection=inherits(cls, "multiprocessing", "_ConnectionBase"),
     )
 
 
@@ -95,8 +104,10 @@ class ObjectCodec(StatefulCodec):
         is_new = make is _NEW and arguments[0] is cls
         if not (is_new or make is cls) or items.count(None) < len(items):
             raise Unstorable(f"it is a {full_classname(cls)}, which only pickle knows how to rebuild")
+        is_ours, has_own_state, is_dataset, is_connection = encoder.per_class(_traits, cls)
+        if is_connection:  # Its state is a file descriptor, which a loaded one would write to, and close.
+            raise Unstorable("it is a connection to another process", is_code=True)
         self.encode_class(cls, node, encoder)
-        is_ours, has_own_state, is_dataset = encoder.per_class(_traits, cls)
         # A hole in the middle of another library's object is of no use: there the whole object is the gap.
         keeps_gaps = is_ours or has_state_dict(obj)
         with encoder.scope(allows_gaps=None if keeps_gaps else False, allows_code_gaps=True):
