@@ -23,6 +23,7 @@ _LANDMARKS = {
     "PIL": "ImageFile",
     "accelerate": "big_modeling",
     "bigframes": "core.blocks",
+    "dateutil": "relativedelta",
     "diffusers": "configuration_utils",
     "einops": "_torch_specific",
     "gymnasium": "envs.registration",

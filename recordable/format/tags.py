@@ -222,18 +222,22 @@ _declare("config.tree", Kind.OPAQUE, _CLASS | _STATE, config=_TEXT)
 _declare("config.file", Kind.OPAQUE, _CLASS | _STATE, main=_TEXT, includes=_PART, files=_fact([[str, str]]))
 
 # NumPy.
-_declare("numpy.array", Kind.ARRAY, _ELEMENTS, dtype=_DTYPE)
+_METADATA = _optional(dtype_metadata=_LIST)
+_declare("numpy.array", Kind.ARRAY, _ELEMENTS, _METADATA, dtype=_DTYPE)
 _declare(
     "numpy.objects",
     Kind.ARRAY,
     _optional(items=_ITEMS, attributes=_NAMED),
+    _METADATA,
     dtype=_DTYPE,
     shape=_SHAPE,
     order=_TEXT,
 )
 _declare("numpy.derived", Kind.OBJECT, _CLASS | _STATE, array=_PART)
-_declare("numpy.scalar", Kind.VALUE, _optional(value=_PART, bytes=_TEXT), dtype=_DTYPE)
-_declare("numpy.dtype", Kind.VALUE, value=_DTYPE)
+_declare(
+    "numpy.scalar", Kind.VALUE, _optional(value=_PART, bytes=_TEXT, is_record=_FLAG), _METADATA, dtype=_DTYPE
+)
+_declare("numpy.dtype", Kind.VALUE, _METADATA, value=_DTYPE)
 _declare("numpy.seed_sequence", Kind.VALUE, value=_PART)
 _declare("numpy.generator", Kind.OBJECT, bits=_PART)
 
@@ -295,6 +299,7 @@ _declare(
     schema=_PART,
     parts=_fact([str]),
 )
+_declare("dateutil.zone", Kind.VALUE, value=_PART)
 _declare("gymnasium.object", Kind.OBJECT, type=_TEXT, attributes=_NAMED)
 _declare("lightning.part pytorch_lightning.part", Kind.OBJECT, _CLASS | _STATE)
 _declare(

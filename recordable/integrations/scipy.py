@@ -1,4 +1,4 @@
-"""SciPy's sparse matrices, as the arrays that they consist of, and its frozen distributions."""
+"""SciPy's sparse matrices, as the arrays that they consist of, its frozen distributions, and its ufuncs."""
 
 from __future__ import annotations
 
@@ -97,6 +97,7 @@ add(DistributionCodec(), when=_is_frozen_distribution)
 allow(
     "scipy",
     rf"sparse\._[a-z]{{3}}\.({'|'.join(_CLASSES)})",
+    r"special\.(\w+|_logsumexp\.(softmax|log_softmax|logsumexp))",  # Only ufuncs are defined right there.
     r"interpolate\._bsplines\._?BSpline",
     r"_(lib|external)\.array_api_compat\.numpy\._aliases\.asarray",  # A BSpline holds it.
 )

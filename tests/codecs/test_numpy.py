@@ -1,9 +1,12 @@
+import textwrap
+import threading
+
 import numpy as np
 import pytest
 import torch
 
 import recordable
-from tests.codecs.likeness import assert_same, copy_of, restored
+from tests.codecs.likeness import NOTHING_TO_REPORT, assert_same, copy_of, restored
 
 DTYPES = [
     *(np.dtype(code) for code in "?bBhHiIlLefdgFDG"),
@@ -119,3 +122,89 @@ def test_numpys_functions_are_stored_by_name():
     ]
     with pytest.raises(recordable.UnsupportedError, match="cannot be imported"):
         recordable.dumps([np.frompyfunc(abs, 1, 1)])
+
+
+ENUM = np.dtype("i1", metadata={"enum": {"cat": 0, "dog": np.int8(1)}})
+TEXT = np.dtype("O", metadata={"vlen": str})
+ANNOTATED = {
+    "an enum": ENUM,
+    "strings": TEXT,
+    "ragged rows": np.dtype("O", metadata={"vlen": np.dtype(ENUM), "of": np.float32}),
+    "bytes": np.dtype("S3", metadata={"h5py_encoding": "utf-8"}),
+    "dates": np.dtype("M8[s]", metadata={"zone": "UTC"}),
+    "fields": np.dtype([("a", "f8"), ("b", [("c", ENUM, (2,))])], align=True, metadata={"version": 2}),
+    "fields with objects": np.dtype([("a", ENUM), ("b", TEXT)]),
+}
+
+
+def annotations(dtype):
+    parts = [dtype.base] if dtype.subdtype else [dtype[name] for name in dtype.names or ()]
+    return repr([dtype, dtype.metadata and dict(dtype.metadata), *map(annotations, parts)])
+
+
+@pytest.mark.parametrize("name", ANNOTATED)
+def test_a_dtype_keeps_its_metadata(name, tmp_path):
+    array = np.zeros((2, 3), dtype := ANNOTATED[name])
+    recordable.save([dtype, array, array.T, np.ma.array(array)], tmp_path)
+    for options in ({}, {"mmap": True}):
+        bare, *arrays = recordable.load(tmp_path, **options)
+        assert {*map(annotations, (bare, *(each.dtype for each in arrays)))} == {annotations(dtype)}
+        assert np.shares_memory(*arrays[:2]) or dtype.hasobject
+    assert recordable.load(tmp_path, plain=True)[1].dtype == dtype
+    live = [dtype, np.ones((2, 3), dtype), np.ones((3, 2), dtype), np.ma.array(np.ones((2, 3), dtype))]
+    assert recordable.restore(list(live), tmp_path) == NOTHING_TO_REPORT
+    assert np.array_equal(live[1], array)
+
+
+def test_so_does_a_row_and_one_of_a_record_array_stays_a_record():
+    rows = np.zeros(2, ANNOTATED["fields"])
+    plain, record = copy_of([rows[0], rows.view(np.recarray)[0]])
+    assert annotations(plain.dtype) == annotations(rows.dtype) and type(plain) is np.void
+    assert record.a == 0 and record.dtype["b"]["c"].base.metadata == ENUM.metadata
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, np.ma.array])
+def test_an_array_with_other_metadata_is_filled_and_reported(wrap, tmp_path):
+    live = wrap(np.zeros(2, np.dtype("i1", metadata={"enum": {"dog": 0}})))
+    with pytest.warns(UserWarning):
+        assert restored({"labels": live}, {"labels": wrap(np.ones(2, ENUM))}, tmp_path).different == [
+            "labels"
+        ]
+    assert live.tolist() == [1, 1]
+
+
+def test_what_metadata_shares_with_the_state_is_restored(tmp_path):
+    def state(names):
+        return {"labels": np.zeros(2, np.dtype("i1", metadata={"enum": names})), "names": names}
+
+    restored(state(names := {"cat": 1}), state({"cat": 0}), tmp_path)
+    assert names == {"cat": 0}
+
+
+@pytest.mark.parametrize("value", [threading.Lock(), textwrap.TextWrapper, np.ones(2)])
+def test_metadata_that_is_not_plain_is_left_out_with_a_warning(value):
+    with pytest.warns(UserWarning, match="without its metadata"):
+        assert copy_of(np.ones(2, np.dtype("f4", metadata={"note": value}))).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda n: np.rec.array([(n, 2.0), (3, n)], names="a,b"), lambda n: np.full((1, 2), n).view(np.matrix)],
+    ids=["records", "a matrix"],
+)
+def test_a_masked_array_keeps_the_class_of_its_data(make, tmp_path):
+    saved, live = np.ma.array(make(1), hard_mask=True), np.ma.array(make(5))
+    saved[..., 1] = np.ma.masked
+    assert restored([live], [saved], tmp_path) == NOTHING_TO_REPORT
+    for array in (live, recordable.load(tmp_path)[0]):
+        assert type(array.data) is type(saved.data) and array.hardmask
+        assert (array.mask.tolist(), array.data.tolist()) == (saved.mask.tolist(), saved.data.tolist())
+
+
+class Measured(np.ndarray):
+    pass
+
+
+def test_any_other_class_under_a_mask_is_left_out_with_a_warning():
+    with pytest.warns(UserWarning, match="masked Measured"):
+        assert copy_of(np.ma.array(np.ones(2).view(Measured), mask=[0, 1])).tolist() == [1, None]

@@ -57,6 +57,7 @@ NEEDS = {
     "trainer": ["transformers", "accelerate"],
     "transformers": ["transformers"],
     "unplugged": ["gymnasium", "stable_baselines3"],
+    "zones": ["dateutil"],
 }
 LEAST_VERSIONS = {
     "keras": ("keras", "3.15"),

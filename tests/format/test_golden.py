@@ -67,6 +67,8 @@ DIGESTS = {
     "trainer": "2f31ce2d757650d0151dd272f4de762c",
     "transformers": "ec89d8201da072abc4e5dfead15992ce",
     "unplugged": "3dc041d3c3fa3c479863c4323a4df2a4",
+    "annotated": "899c08d5bb2203147e63978fa735e8ee",
+    "zones": "436af1df6f69a9d3ca56fede853dd153",
 }
 
 NEVER_A_NODE = {"tokenizers.object", "transformers.object", "transformers.trainer"}

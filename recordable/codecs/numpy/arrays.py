@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from recordable.checkpoint.strided import Strided, copy_in_tiles
-from recordable.codecs.numpy.dtypes import describe, dtype_from, raw_dtype
+from recordable.codecs.numpy.dtypes import annotated, describe, dtype_from, raw_dtype, stored_dtype
+from recordable.codecs.numpy.metadata import compare_metadata, store_metadata
 from recordable.codecs.python.entries import match_other_kind
 from recordable.engine.builder import Fields
 from recordable.engine.codec import (
@@ -62,6 +63,7 @@ class NdarrayCodec(ArrayCodec):
 
     def encode(self, obj: np.ndarray, node: Fields, encoder: Encoder) -> None:
         node["dtype"], node["shape"] = describe(obj.dtype), list(obj.shape)
+        store_metadata(obj.dtype, node, encoder)
         if obj.dtype.hasobject or not obj.itemsize:
             encoder.retag(node, ObjectArrayCodec.tag)["order"] = "F" if np.isfortran(obj) else "C"
             if obj.dtype.names is None:
@@ -79,7 +81,7 @@ class NdarrayCodec(ArrayCodec):
             array.strides = obj.strides
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        return decoder.array(node)
+        return annotated(decoder.array(node), node, decoder)
 
     def match(self, live: np.ndarray, node: Node, path: TreePath, matcher: Matcher) -> Value:
         is_scalar = has_tag(node, "numpy.scalar") and not live.ndim and live.flags.writeable
@@ -101,6 +103,7 @@ class NdarrayCodec(ArrayCodec):
             if not np.can_cast(dtype, live.dtype, "same_kind" if dtype.kind in "fc" else "safe"):
                 return matcher.mismatch(live, path, f"stored as {dtype}, but the target has {live.dtype}")
             matcher.different(path)
+        compare_metadata(live, node, path, matcher)
         matcher.pair(live, node, path)
         if node.tag == ObjectArrayCodec.tag:
             matcher.supply(live.tolist(), deeply=True)
@@ -163,7 +166,7 @@ class ObjectArrayCodec(Codec):
     tag = "numpy.objects"
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        dtype, shape = dtype_from(node["dtype"]), node["shape"]
+        dtype, shape = stored_dtype(node, decoder), node["shape"]
         if "items" not in node:
             fields = decoder.decode_fields(node["attributes"])
             shape = next(iter(fields.values())).shape[: len(shape)] if fields else shape

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from recordable.codecs.numpy.metadata import METADATA, metadata_in, store_metadata
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Codec, Decoder, Encoder, Unstorable
+from recordable.engine.live import are_equal
 from recordable.engine.registry import add, codec
 from recordable.format.records import Tagged
 
-NUMBER_NAMES = {np.dtype(code): np.dtype(code).str for code in "?bBhHiIqQefdFD"}
+_NUMBER_NAMES = {np.dtype(code): np.dtype(code).str for code in "?bBhHiIqQefdFD"}
 """The usual dtypes, for which a state may ask a great many times."""
 
 
 def describe(dtype: np.dtype[Any]) -> Any:
     """A dtype as JSON: a string, or for a structured one the dict or pair that `np.dtype` takes."""
-    if name := NUMBER_NAMES.get(dtype):
+    if name := _NUMBER_NAMES.get(dtype):
         return name
     if dtype.names is not None and dtype.fields is not None:
         fields = [dtype.fields[name] for name in dtype.names]
@@ -33,13 +36,30 @@ def describe(dtype: np.dtype[Any]) -> Any:
     return dtype.str
 
 
-def dtype_from(described: Any) -> np.dtype[Any]:
+def dtype_from(described: Any, metadata: Sequence[Any] = ()) -> np.dtype[Any]:
+    """The reverse of `describe`, and of `metadata_in`."""
+
+    def part(position: int, inner: Any) -> np.dtype[Any]:
+        return dtype_from(inner, [[at[1:], each] for at, each in metadata if at[:1] == [position]])
+
     if isinstance(described, dict):
-        described = described | {"formats": [dtype_from(each) for each in described["formats"]]}
+        described = described | {"formats": [part(*each) for each in enumerate(described["formats"])]}
     elif isinstance(described, list):
-        described = dtype_from(described[0]), tuple(described[1])
+        described = part(0, described[0]), tuple(described[1])
     dtype: np.dtype[Any] = np.dtype(described)
+    for at, each in metadata:
+        if not at:
+            dtype = np.dtype(dtype, metadata=each)
     return dtype
+
+
+def stored_dtype(node: Tagged, decoder: Decoder, field: str = "dtype") -> np.dtype[Any]:
+    return dtype_from(node[field], decoder.decode(node.get(METADATA)) or ())
+
+
+def annotated(array: Any, node: Tagged, decoder: Decoder) -> Any:
+    """Give an array that was read from bytes the metadata of its dtype."""
+    return array.view(stored_dtype(node, decoder)) if METADATA in node else array
 
 
 def raw_dtype(described: Any) -> np.dtype[Any]:
@@ -55,6 +75,9 @@ class ScalarCodec(Codec):
 
     def encode(self, obj: np.generic, node: Fields, encoder: Encoder) -> None:
         node["dtype"] = describe(obj.dtype)
+        store_metadata(obj.dtype, node, encoder)
+        if isinstance(obj, np.record):
+            node["is_record"] = True
         if obj.dtype.hasobject:
             raise Unstorable("it is a row of a structured array that holds objects")
         is_readable = obj.dtype.kind in "biu" or (obj.dtype.kind == "f" and obj.itemsize <= 8)
@@ -66,7 +89,10 @@ class ScalarCodec(Codec):
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
         if "value" in node:
             return dtype_from(node["dtype"]).type(decoder.decode(node["value"]))
-        return np.frombuffer(bytearray.fromhex(node["bytes"]), raw_dtype(node["dtype"]))[0]
+        array = annotated(
+            np.frombuffer(bytearray.fromhex(node["bytes"]), raw_dtype(node["dtype"])), node, decoder
+        )
+        return (array.view(np.recarray) if node.get("is_record") else array)[0]
 
     def are_equal(self, live: Any, loaded: Any) -> bool:
         return repr(live) == repr(loaded)
@@ -81,12 +107,13 @@ class DtypeCodec(Codec):
 
     def encode(self, obj: np.dtype[Any], node: Fields, encoder: Encoder) -> None:
         node["value"] = describe(obj)
+        store_metadata(obj, node, encoder)
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        return dtype_from(node["value"])
+        return stored_dtype(node, decoder, "value")
 
     def are_equal(self, live: Any, loaded: Any) -> bool:
-        return bool(live == loaded)
+        return bool(live == loaded) and are_equal(metadata_in(live), metadata_in(loaded))
 
 
 add(ScalarCodec(), when=lambda cls: issubclass(cls, np.generic))

@@ -8,6 +8,7 @@ import numpy as np
 
 from recordable.codecs.numpy.arrays import overwrite
 from recordable.codecs.numpy.dtypes import describe
+from recordable.codecs.numpy.metadata import compare_metadata
 from recordable.codecs.python.entries import match_subclass_attributes
 from recordable.codecs.python.registered import Converter
 from recordable.codecs.python.state import attributes_of, encode_state, set_attributes
@@ -17,7 +18,10 @@ from recordable.engine.plan import Assemble, Build, Keep, Update, Value
 from recordable.engine.registry import codec
 from recordable.format.nodes import has_tag
 from recordable.format.records import Node, Tagged
+from recordable.logs import warn
 from recordable.paths import TreePath
+
+_VIEWS = {"matrix": np.matrix, "recarray": np.recarray}
 
 
 @codec
@@ -28,21 +32,40 @@ class ArraySubclassCodec(Converter):
     def folder(self, obj: Any) -> Folder:
         return Folder.NEVER
 
+    def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
+        if isinstance(obj, np.ma.MaskedArray) and obj.baseclass not in (
+            np.ndarray,
+            np.memmap,
+            *_VIEWS.values(),
+        ):
+            name = (
+                obj.baseclass.__name__
+            )  # Its class could need trust, and its attributes could be unstorable.
+            warn(f"Saved a masked {name} as a plain masked array. Save its `data` and `mask` instead.")
+        super().encode_structure(obj, node, encoder)
+
     def to_data(self, obj: Any) -> Any:
         data = {"kind": type(obj).__name__, "array": np.asarray(obj)}
         if isinstance(obj, np.ma.MaskedArray):
-            data["masking"] = {"mask": obj.mask, "fill_value": obj.fill_value, "hard_mask": obj.hardmask}
+            fill = obj.fill_value
+            if isinstance(fill, np.void) and fill.dtype.hasobject:  # Such a row is storable only in an array.
+                fill = np.array(fill)
+            data["masking"] = {"mask": obj.mask, "fill_value": fill, "hard_mask": obj.hardmask}
+            if obj.baseclass in _VIEWS.values():
+                data["base"] = obj.baseclass.__name__
         return data
 
     def from_data(self, data: Any, version: int) -> Any:
-        if "masking" in data:
-            return np.ma.MaskedArray(data["array"], **data["masking"])
-        return data["array"].view({"matrix": np.matrix, "recarray": np.recarray}[data["kind"]])
+        if "masking" not in data:
+            return data["array"].view(_VIEWS[data["kind"]])
+        array = data["array"].view(_VIEWS[data["base"]]) if "base" in data else data["array"]
+        return np.ma.MaskedArray(array, **data["masking"])
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
         if not (has_tag(node, self.tag) and self.can_refill(live, node)):
             return matcher.replace(live, node, path)
         matcher.pair(live, node, path)
+        compare_metadata(live, node["data"]["array"], path, matcher)
         loaded = Build(node.with_fields())
         matcher.add(overwrite(np.asarray(live), loaded, path))
         if isinstance(live, np.ma.MaskedArray):

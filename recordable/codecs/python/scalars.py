@@ -17,6 +17,7 @@ from recordable.engine.builder import Fields
 from recordable.engine.codec import Codec, Decoder, Encoder, Unstorable
 from recordable.engine.registry import add
 from recordable.format.records import Tagged
+from recordable.names import inherits
 
 
 class Scalar(Codec):
@@ -45,13 +46,18 @@ def scalar(
 
 def _write_time(value: dt.datetime | dt.time) -> Any:
     text = value.replace(tzinfo=None).isoformat()
+    if isinstance(value, dt.datetime) and inherits(type(value.tzinfo), "dateutil", "tzlocal"):
+        text = value.isoformat()  # With its offset, since that zone may be another one where it is loaded.
     return [text, value.tzinfo, value.fold] if value.tzinfo or value.fold else text
 
 
 def _time_reader(kind: Any) -> Callable[[Any], Any]:
     def read(value: Any) -> Any:
         text, zone, fold = (value, None, 0) if isinstance(value, str) else value
-        return kind.fromisoformat(text).replace(tzinfo=zone, fold=fold)
+        stored = kind.fromisoformat(text)
+        moment = stored.replace(tzinfo=zone, fold=fold)
+        has_moved = stored.tzinfo is not None and stored.utcoffset() != moment.utcoffset()
+        return stored.astimezone(zone) if has_moved else moment
 
     return read
 

@@ -23,9 +23,9 @@ _MASKED = (
 
 
 def _write_zone(zone: Any) -> Any:
-    """Those of pytz, which pandas 2 uses, and of dateutil have no state that could be stored."""
+    """Those of pytz, which pandas 2 uses, and of dateutil go by their offset or their name, if they have one."""
     library = package_of(type(zone).__module__)
-    if library not in ("pytz", "dateutil"):
+    if library not in ("pytz", "dateutil") or type(zone).__name__ == "tzlocal":
         return zone
     if (offset := zone.utcoffset(None)) is not None:
         return dt.timezone(offset)
@@ -33,7 +33,7 @@ def _write_zone(zone: Any) -> Any:
     try:
         zoneinfo.ZoneInfo(name)
     except (ValueError, LookupError):
-        raise Unstorable(f"the time zone {zone!r} has no name") from None
+        return zone
     return {"library": library, "name": name}
 
 
