@@ -123,7 +123,7 @@ class RecordBuilder:
         return strict_json.is_text(value)
 
     def take_all(self, values: Collection[Any]) -> bool:
-        """The same, quickly, for many values of one type. If it returns False, each needs a look of its own."""
+        """The same, quickly, for many values of one type. If it returns False, `take` each by itself."""
         kinds = set(map(type, values))
         self.has_many_numbers |= not kinds.isdisjoint((int, float))
         if kinds == {float}:

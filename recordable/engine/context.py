@@ -54,7 +54,7 @@ class SaveContext:
 
     @property
     def tables(self) -> tuple[dict[Any, Any] | list[Any], ...]:
-        """Those that speak of what is stored, and so have to forget what is dropped again."""
+        """Those that describe what is stored, and so are rolled back when a value becomes a gap."""
         names = self.classes, self.namesakes, self.restored_classes
         return *names, self.gaps, self.cautions, self.pickled, self.external
 

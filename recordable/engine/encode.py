@@ -30,7 +30,7 @@ class Content:
     generators: object = None
     run: StepInfo | None = None
     settings: Mapping[TreePath, tuple[str, str]] = field(default_factory=dict)
-    """The entries of the step's note, by the paths that they are about."""
+    """The hashes of the settings as the script built them, by their paths, for `resume` to compare."""
 
     @property
     def class_name(self) -> str:
@@ -63,7 +63,7 @@ def encode(content: Content, context: SaveContext, *, nested_at: TreePath | None
 
 
 def _stored_settings(content: Content, context: SaveContext) -> dict[str, str]:
-    """Nothing is noted of what lies in a gap."""
+    """A setting inside a gap is not stored, so neither is its hash."""
     return dict(
         entry
         for path, entry in content.settings.items()

@@ -110,7 +110,7 @@ class TreeMatcher:
             targets[0][0], self.context, self.plan.operations, self.bound.built
         )
         self._leads_to_state.doubt()  # What is another rank's has been cut from the nodes since.
-        # A survey may have replaced the selection since this matcher was made.
+        # Selectors with a `*` are resolved by a trial match, which has replaced the selection since `__init__`.
         self._exclusions = SharedExclusions(self.scope.selection, targets[0][0])
         for index, (live, node) in enumerate(targets):  # Selectors are for the first alone.
             self._targets.append(live)

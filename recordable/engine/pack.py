@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, itemgetter
+from types import SimpleNamespace
 
 from recordable.checkpoint.plan import File, Part, PlacedTensor, Span, WritePlan
 from recordable.engine.builder import Array, RecordBuilder
@@ -68,9 +69,9 @@ class _Tensors:
         placed, end = [], self._start
         for dtype, elements, nbytes, name, home, builder, is_frozen in self._rows:
             start, end = end, end + nbytes
-            place = "/".join([*map(str, (home or builder).place), name.removesuffix(":storage")])
+            where = "/".join([*map(str, (home or builder).place), name.removesuffix(":storage")])
             is_parameter = is_frozen is not None
-            placed.append(PlacedTensor(start, end, elements or dtype, self._path, name, place, is_parameter))
+            placed.append(PlacedTensor(start, end, elements or dtype, self._path, name, where, is_parameter))
         return placed
 
 
@@ -141,8 +142,6 @@ def _merely_interleaved(group: list[Array]) -> bool:
     start, end = _span(group)
     if is_modest(end - start, sum(array.data.nbytes for array in group)) or len(group) > _MOST_COMPARED:
         return False
-    from types import SimpleNamespace
-
     import numpy as np
 
     def outline(array: Array) -> np.ndarray:  # Only its addresses are used, never its elements.

@@ -31,7 +31,7 @@ class GlobalCodec(Codec):
     has_identity = False
 
     def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
-        qualname = getattr(obj, "__qualname__", "it")
+        qualname = getattr(obj, "__qualname__", None) or getattr(obj, "__name__", "it")
         if isinstance(obj, types.FunctionType):
             load_plugin(package_of(module_name(obj)))
         if special := variant(GlobalCodec.tag, obj):

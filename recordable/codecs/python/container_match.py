@@ -84,7 +84,7 @@ def _refill_at_once(live: Any, node: Node, path: TreePath, matcher: Matcher) -> 
 
 
 def _may_hold_state(items: Node, matcher: Matcher) -> bool:
-    """A long container is often a record by itself, which then tells without a look at each item."""
+    """A long container is often a record by itself, which knows the answer without visiting each item."""
     first = next(walk(items), None)
     return first is not None and not first.record.is_just_data and matcher.holds_state(items)
 

@@ -81,7 +81,7 @@ def match_other_kind(array: Any, node: Node, path: TreePath, matcher: Matcher) -
 def is_keyed_by_ids(node: Node) -> bool:
     """Whether it is like `{id(parameter): average}`, whose keys mean nothing in another process.
 
-    They are known by their look, which is that of an address on Linux.
+    Such keys are recognized by their values, which are those of addresses on Linux.
     """
     if type(node) is dict or container_base(node) != "dict":  # A JSON object's keys are strings.
         return False

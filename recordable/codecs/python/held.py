@@ -25,7 +25,7 @@ def has_own_state(value: Any) -> bool:
     return is_its_own or is_state(value, counts_arrays=False) or is_trained(value)
 
 
-def set_attribute(owner: object, name: str, value: object) -> None:
+def _set_attribute(owner: object, name: str, value: object) -> None:
     set_attributes(owner, {name: value})
 
 
@@ -52,12 +52,11 @@ class Held:
         live: Any,
         node: Node,
         path: TreePath,
-        put: Callable[[Any, str, Any], object] = set_attribute,
+        put: Callable[[Any, str, Any], object] = _set_attribute,
     ) -> None:
         """Give the attribute that `path` ends in its stored value, whatever that is. `live` may be `ABSENT`."""
-        self.search(
-            live, node, path
-        )  # By itself, so that an optimizer is filled even if its neighbours aren't.
+        # In an attempt of its own, so that an optimizer is filled even if its neighbours aren't.
+        self.search(live, node, path)
         is_local = has_tag(node := follow(node), "torch.device") or has_kind(node, Kind.GAP, Kind.PICKLE)
         is_same = is_plain(node) and type(live) is type(node) and live == node
         if not (is_local or is_same or has_own_state(live)):

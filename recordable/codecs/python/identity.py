@@ -26,7 +26,7 @@ _FIELDS: dict[tuple[str, str], Collection[str]] = {
     ("transformers", "TrainingArguments"): ("distributed_state", "local_rank", "_n_gpu", "_setup_devices"),
 }
 _NAMES = {name for _, name in (*_WHOLE, *_FIELDS)}
-_REASON = "it is this process's own"
+_REASON = "it belongs to this process"
 
 
 def _listed(value: object) -> list[tuple[str, str]]:
@@ -73,6 +73,6 @@ def warn_if_anothers(built: object, node: Tagged, decoder: Decoder) -> None:
         if any(each not in (None, -1) and not has_tag(each, "gap") for each in stored):
             context.warn_once(
                 "identity",
-                f"A {type(built).__name__} has been made as the first rank saved it, and so takes this process for "
-                "that rank. Create it before you restore, and it keeps its own.",
+                f"A {type(built).__name__} has been made as the first rank saved it, so it has that rank's "
+                "number. Create it before you restore, so that it keeps the rank of this process.",
             )

@@ -136,6 +136,8 @@ class ObjectCodec(StatefulCodec):
             raise UntrustedError(
                 f"{node.record.path} passes arguments to {node['class']}, which takes none here.",
                 file=node.record,
+                remedy="If the class has changed since, pass `aliases` with one that has its earlier "
+                "`__reduce__` or `__getnewargs__`.",
             )
         stored = fields.get("call") or fields.get("new")
         arguments = decoder.decode_items(stored) if stored else ()

@@ -24,7 +24,7 @@ class PickleCodec(Codec):
             import cloudpickle
         except ImportError as error:
             raise UnsupportedError(
-                "pickle_fallback=True needs cloudpickle.", remedy="Install the extra `pickle`."
+                "pickle_fallback=True needs cloudpickle.", remedy="Run `pip install cloudpickle`."
             ) from error
         outside: list[object] = []
 

@@ -65,7 +65,10 @@ class Converter(StatefulCodec):
         with encoder.scope(allows_gaps=None if has_state_dict(obj) else False, splits_records=False):
             data = self.to_data(obj)
             if data is obj:
-                raise UnsupportedError(f"The `encode` registered for {node['type']} returned its argument.")
+                raise UnsupportedError(
+                    f"The `encode` registered for {node['type']} returned its argument.",
+                    remedy="Return the data that `decode` needs, such as a dict of its attributes.",
+                )
             with encoder.ingredients_of(obj):
                 node["data"] = encoder.encode_here(data)
 
@@ -136,17 +139,19 @@ REGISTERED_AS: dict[type, type[RegisteredCodec]] = {object: RegisteredCodec}
 def register(
     cls: type[T], encode: Callable[[T], Any], decode: Callable[[Any, int], T], *, version: int = 1
 ) -> None:
-    """Support a type that you don't own. The loading program must register it too.
+    """Add support for a type that cannot be stored otherwise. The loading program must register it too.
 
     Args:
         cls: The type. Its subclasses are not included.
-        encode: `encode(obj)` returns anything that can be stored, tensors included.
-        decode: `decode(data, version)` builds the object from that, given the version that it was saved in.
-        version: Raise it when the data changes. A program that registers a lower one refuses the checkpoint.
+        encode: `encode(obj)` returns the object's data: anything that can be stored, tensors included.
+        decode: `decode(data, version)` builds the object from that data. It gets the `version` that was
+            registered when the data was saved.
+        version: Increase it when the form of the data changes. A program that registers a lower version
+            refuses the checkpoint.
 
     Raises:
         TypeError: `cls` is not a class, or `encode` or `decode` is not callable.
-        ValueError: `version` is below 1, or `cls` is one of the types that the format is built of.
+        ValueError: `version` is below 1, or `cls` is a basic type such as `int`, `str`, `list` or `dict`.
 
     Example:
         >>> from ipaddress import IPv4Network

@@ -142,7 +142,7 @@ def hand_over_state_dict(live: Any, node: Node, path: TreePath, matcher: Matcher
 def _compare_bare_state(
     current: Any, node: Node, path: TreePath, matcher: Matcher
 ) -> list[tuple[TreePath, str]]:
-    """Only its names say whose state it is, and a scheduler, for one, would take any dict."""
+    """Only its keys show whose `state_dict` it is, so they must agree: a scheduler would accept any dict."""
     doubts = []
     for place, problem in compare_state(current, node, path, matcher):
         if len(place) > len(path) + 1 or problem not in (MISSING, UNEXPECTED):
