@@ -22,7 +22,7 @@ _SIMPLE_TYPES = (dict, list, tuple, bytes, str, int, float, bool)
 
 def metadata_in(dtype: np.dtype[Any]) -> list[Any]:
     """Return `[positions, metadata]` for each dtype that has any. The positions lead to it through the fields."""
-    found = [[[], dict(dtype.metadata)]] if dtype.metadata else []
+    found: list[Any] = [[[], dict(dtype.metadata)]] if dtype.metadata else []
     for position, part in enumerate(_parts(dtype)):
         found += [[[position, *below], metadata] for below, metadata in metadata_in(part)]
     return found

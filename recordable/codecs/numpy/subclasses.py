@@ -69,8 +69,8 @@ class ArraySubclassCodec(Converter):
         loaded = Build(node.with_fields())
         matcher.add(overwrite(np.asarray(live), loaded, path))
         if isinstance(live, np.ma.MaskedArray):
-            if live.mask is not np.ma.nomask:  # Other arrays may share it.
-                matcher.add(overwrite(live.mask, Assemble(np.ma.getmaskarray, (loaded,)), path))
+            if isinstance(mask := live.mask, np.ndarray):  # Other arrays may share it.
+                matcher.add(overwrite(mask, Assemble(np.ma.getmaskarray, (loaded,)), path))
             matcher.add(Update(path, live, _set_masking, (loaded,)))
         return Keep(live)
 
