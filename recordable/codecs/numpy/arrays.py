@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from recordable.checkpoint.strided import Strided, copy_in_tiles
-from recordable.codecs.numpy.dtypes import describe, dtype_from, raw_dtype
+from recordable.codecs.numpy.dtypes import annotated, describe, dtype_from, raw_dtype, stored_dtype
+from recordable.codecs.numpy.metadata import compare_metadata, store_metadata
 from recordable.codecs.python.entries import match_other_kind
 from recordable.engine.builder import Fields
 from recordable.engine.codec import (
@@ -24,9 +25,9 @@ from recordable.engine.codec import (
     shape_difference,
 )
 from recordable.engine.elements import Elements
-from recordable.engine.live import are_equal
+from recordable.engine.live import are_equal, elements_of
 from recordable.engine.memory import memory_at
-from recordable.engine.plan import AsStored, Build, CopyInto, Keep, Update, Value
+from recordable.engine.plan import Assemble, AsStored, Build, CopyInto, Keep, Overwrite, Value
 from recordable.engine.registry import codec
 from recordable.format.arrays import StoredArray, reach
 from recordable.format.nodes import has_tag
@@ -50,6 +51,11 @@ def _is_channels_last(array: np.ndarray) -> bool:
     return array.ndim in (4, 5) and array.strides[1] == array.itemsize < array.strides[2]
 
 
+def overwrite(live: np.ndarray, source: Value, path: TreePath) -> Overwrite:
+    """Return the operation that fills a plain array from a value that is built, rather than read in place."""
+    return Overwrite(path, live, np.copyto, (Assemble(np.asarray, (source,)),), elements=elements_of(live))
+
+
 @codec
 class NdarrayCodec(ArrayCodec):
     tag = "numpy.array"
@@ -57,6 +63,7 @@ class NdarrayCodec(ArrayCodec):
 
     def encode(self, obj: np.ndarray, node: Fields, encoder: Encoder) -> None:
         node["dtype"], node["shape"] = describe(obj.dtype), list(obj.shape)
+        store_metadata(obj.dtype, node, encoder)
         if obj.dtype.hasobject or not obj.itemsize:
             encoder.retag(node, ObjectArrayCodec.tag)["order"] = "F" if np.isfortran(obj) else "C"
             if obj.dtype.names is None:
@@ -74,13 +81,13 @@ class NdarrayCodec(ArrayCodec):
             array.strides = obj.strides
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        return decoder.array(node)
+        return annotated(decoder.array(node), node, decoder)
 
     def match(self, live: np.ndarray, node: Node, path: TreePath, matcher: Matcher) -> Value:
         is_scalar = has_tag(node, "numpy.scalar") and not live.ndim and live.flags.writeable
         if is_scalar and matcher.load(node)[0].dtype == live.dtype:  # Arithmetic turns a 0-d array into one.
             matcher.pair(live, node, path)
-            return matcher.add(Update(path, live, np.copyto, (AsStored(node),)))
+            return matcher.add(overwrite(live, AsStored(node), path))
         if not has_tag(node, self.tag, ObjectArrayCodec.tag):
             return match_other_kind(live, node, path, matcher)
         # A buffer that is flattened for use, as stable-baselines3's rollouts are, is still the same buffer.
@@ -96,11 +103,12 @@ class NdarrayCodec(ArrayCodec):
             if not np.can_cast(dtype, live.dtype, "same_kind" if dtype.kind in "fc" else "safe"):
                 return matcher.mismatch(live, path, f"stored as {dtype}, but the target has {live.dtype}")
             matcher.different(path)
+        compare_metadata(live, node, path, matcher)
         matcher.pair(live, node, path)
         if node.tag == ObjectArrayCodec.tag:
             matcher.supply(live.tolist(), deeply=True)
             # Built from a copy of the node, so that its items refer to live objects, itself included.
-            return matcher.add(Update(path, live, np.copyto, (Build(node.with_fields()),)))
+            return matcher.add(overwrite(live, Build(node.with_fields()), path))
         elements = self.elements_of(live)
         if elements and (other := matcher.first_source(elements, node)) is not node:
             first, second = matcher.load(other, node)
@@ -158,7 +166,7 @@ class ObjectArrayCodec(Codec):
     tag = "numpy.objects"
 
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        dtype, shape = dtype_from(node["dtype"]), node["shape"]
+        dtype, shape = stored_dtype(node, decoder), node["shape"]
         if "items" not in node:
             fields = decoder.decode_fields(node["attributes"])
             shape = next(iter(fields.values())).shape[: len(shape)] if fields else shape
