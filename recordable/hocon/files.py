@@ -14,10 +14,13 @@ from typing import Any, NoReturn
 from pyhocon import ConfigTree
 
 from recordable.errors import CorruptError, NotFoundError, StorageError, UnsupportedError, UntrustedError
-from recordable.hocon.parser import parse_bytes, require_tree
+from recordable.hocon import formats
+from recordable.hocon.parser import decode, parse_hocon, require_tree
 
 # Counts repeats: thirty small files that each include the next one twice would never finish.
 MAX_INCLUDES = 1000
+
+_INCLUDE = re.compile(rb'^[^#/\n]*\binclude\s*("|\w+\s*\()', re.IGNORECASE | re.MULTILINE)
 
 Includes = dict[str, dict[str, list[str]]]
 
@@ -38,7 +41,7 @@ class Bundle:
 def parse(
     conf_file: Path, *, confined_to: Path | None = None, includes: Includes | None = None
 ) -> ConfigTree:
-    """Parse and resolve a config file as pyhocon does, whatever its byte-order mark and line ends.
+    """Parse and resolve a file of HOCON, JSON, TOML or flat YAML, whatever its byte-order mark and line ends.
 
     For a stored bundle, pass its folder as `confined_to`, and its `includes`. Then an include of a URL,
     a package or a file outside that folder is an `UntrustedError`.
@@ -48,10 +51,16 @@ def parse(
 
 
 def bundle(conf_file: Path, *, confined_to: Path | None = None, includes: Includes | None = None) -> Bundle:
-    """Gather a config file and its includes, with no substitution resolved. The keywords are `parse`'s."""
-    reader = _Reader(confined_to, includes, refuse=_untrusted if confined_to else _unsupported)
+    """Gather a file of any format and, if it is HOCON, the files that it includes. The keywords are `parse`'s."""
+    reader = _Reader(confined_to, includes, refuse=_untrusted if confined_to else _unsupported, gathers=True)
     main = _locate(conf_file)
-    require_tree(reader.load(main), str(conf_file))
+    try:
+        reader.load(main)
+    except CorruptError:
+        # A file in another format is complete as it is. Broken HOCON would be stored without its includes.
+        is_hocon = main.suffix in (".conf", ".hocon") and _INCLUDE.search(reader.files[main])
+        if is_hocon or reader.found:
+            raise
     top = os.path.commonpath([path.parent for path in reader.files])
     names = {path: path.relative_to(top).as_posix() for path in reader.files}
     return Bundle(
@@ -67,7 +76,8 @@ def bundle(conf_file: Path, *, confined_to: Path | None = None, includes: Includ
 def parse_stored(data: bytes, name: str) -> ConfigTree:
     """Parse the `config.conf` of an older program. It was written from a tree, so it may include nothing."""
     refuse = partial(_untrusted, name)
-    return require_tree(parse_bytes(data, name, find=refuse, load=refuse, refuse=refuse, resolve=True), name)
+    parsed = parse_hocon(decode(data, name), name, find=refuse, load=refuse, refuse=refuse, resolve=True)
+    return require_tree(parsed, name)
 
 
 def _untrusted(source: object, target: object) -> NoReturn:
@@ -93,13 +103,17 @@ def _locate(path: Path) -> Path:
 
 
 class _Reader:
-    """Follows the includes of one config, and remembers what it read."""
+    """Follows the includes of one config, and remembers what it read. One that `gathers` needs no values."""
 
     def __init__(
-        self, folder: Path | None, includes: Includes | None, refuse: Callable[[Path, str], NoReturn] | None
+        self,
+        folder: Path | None,
+        includes: Includes | None,
+        refuse: Callable[[Path, str], NoReturn] | None,
+        gathers: bool = False,
     ) -> None:
         self.folder = Path(os.path.realpath(folder)) if folder else None
-        self.refuse = refuse
+        self.refuse, self.gathers = refuse, gathers
         self.recorded = _recorded(self.folder, includes) if self.folder and includes else {}
         self.files: dict[Path, bytes] = {}
         self.found: dict[Path, dict[str, list[Path]]] = {}
@@ -118,9 +132,13 @@ class _Reader:
         self.count += 1
         if path not in self.files:
             self.files[path] = self._read(path)
-        return parse_bytes(
-            self.files[path],
-            f"{path} (included from {chain[0]})" if chain else str(path),
+        name = f"{path} (included from {chain[0]})" if chain else str(path)
+        text = decode(self.files[path], name)
+        if other := formats.reader_for(text, path.suffix):
+            return ConfigTree() if self.gathers else formats.parse_with(other, text, name, resolve=resolve)
+        return parse_hocon(
+            text,
+            name,
             find=partial(self._find, path),
             load=partial(self.load, chain=(*chain, path)),
             refuse=partial(self.refuse, path) if self.refuse else None,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import codecs
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
 from typing import Any, NoReturn
@@ -18,8 +19,8 @@ from recordable.errors import CorruptError, NotFoundError, RecordableError
 _LOCK = threading.RLock()
 
 
-def parse_bytes(
-    data: bytes,
+def parse_hocon(
+    text: str,
     name: str,
     *,
     find: Callable[[str], list[Path]],
@@ -58,14 +59,10 @@ def parse_bytes(
     }
     parse = FunctionType(original.__code__, names, argdefs=original.__defaults__)
 
-    with _LOCK:
+    with _LOCK, parse_errors(name):
         white_space = ParserElement.DEFAULT_WHITE_CHARS
         try:
-            return parse(Parser, _decode(data), resolve=resolve)
-        except RecordableError:
-            raise
-        except Exception as error:  # Bad input makes pyhocon raise nearly any built-in error.
-            raise CorruptError(f"Cannot parse {name}: {_cause(error)}.", file=name) from error
+            return parse(Parser, text, resolve=resolve)
         finally:
             ParserElement.set_default_whitespace_chars(white_space)  # pyhocon skips this on an error.
 
@@ -78,9 +75,20 @@ def require_tree(parsed: Any, name: str) -> ConfigTree:
     return parsed
 
 
-def _decode(data: bytes) -> str:
+@contextmanager
+def parse_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except RecordableError:
+        raise
+    except Exception as error:  # Bad input makes pyhocon raise nearly any built-in error.
+        raise CorruptError(f"Cannot parse {name}: {_cause(error)}.", file=name) from error
+
+
+def decode(data: bytes, name: str) -> str:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig")
+    with parse_errors(name):
+        text = data.decode("utf-16" if wide else "utf-8-sig")
     return text.replace("\r\n" if "\n" in text else "\r", "\n")
 
 

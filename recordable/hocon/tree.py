@@ -60,7 +60,7 @@ def _items(mapping: dict[Any, Any]) -> list[tuple[Any, Any]]:
     return list(OrderedDict.items(mapping) if isinstance(mapping, OrderedDict) else mapping.items())
 
 
-def _set_root(tree: ConfigTree, root: bool) -> None:
+def set_root(tree: ConfigTree, root: bool) -> None:
     tree.root = root
     if root:  # pyhocon looks up every key of a root here when it resolves substitutions.
         tree.history = {key: [value] for key, value in _items(tree)}
@@ -130,7 +130,7 @@ def _decode(node: Any, depth: int) -> Any:
     tree = ConfigTree()
     for key, value in node.items():
         tree[key[1:] if set(key) == {"$"} else key] = _decode(value, depth + 1)
-    _set_root(tree, tag == "root")
+    set_root(tree, tag == "root")
     return tree
 
 
@@ -166,5 +166,5 @@ def _fill(live: Any, saved: Any, filled: set[int]) -> Any:
         for key, value in new:
             live[key] = _fill(old.get(key), value, filled)
     if kind is ConfigTree:
-        _set_root(live, saved.root)
+        set_root(live, saved.root)
     return live

@@ -1,4 +1,4 @@
-"""The records that hold HOCON configs."""
+"""The records that hold configs."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ class ConfigFileRecordable(Recordable):
     """A config file as it was written, with the local files that it includes. Nothing is substituted.
 
     Args:
-        conf_file: The path of a HOCON file. It is read at each save.
+        conf_file: The path of a config file in any format. It is read at each save.
 
     Example:
         >>> from pathlib import Path
@@ -104,7 +104,7 @@ class ConfigFileRecordable(Recordable):
         self._origin = _Origin(file)
 
     def get_config(self) -> ConfigTree:
-        """Parse the file, with the substitutions that this process's environment gives.
+        """Parse the file as HOCON, JSON, TOML or flat YAML. Substitutions use this process's environment.
 
         Returns:
             A pyhocon `ConfigTree`.
@@ -112,6 +112,8 @@ class ConfigFileRecordable(Recordable):
         Raises:
             NotFoundError: The file does not exist.
             CorruptError: It does not parse.
+            UnsupportedError: It is nested YAML, or uses another feature of YAML such as anchors. Read it with
+                `OmegaConf.load(record.conf_file)` instead.
 
         Example:
             >>> from pathlib import Path
