@@ -14,22 +14,23 @@ from pyhocon import ConfigSubstitution, ConfigValues
 
 from recordable.errors import UnsupportedError
 
-_BLANK = r"(?:\s|#.*)*+"  # White space and comments.
-_QUOTED = r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\n]|'')*+'"""
+# `(?>...)` never backtracks. Python before 3.11.5 mismatches the shorter `(...)*+`.
+_BLANK = r"(?>(?:\s|#.*)*)"  # White space and comments.
+_QUOTED = r""""(?:[^"\\\n]|\\.)*"|'(?>(?:[^'\n]|'')*)'"""
 _SUBSTITUTION = r"\$\{(\??)([^{}\n]+)\}"
 
 # "Plain" is YAML's word for a scalar without quotes. It ends before ": " or " #".
 _PLAIN_START = r"""(?![\s,\[\]{}#&*!|>'"%@`]|[-?:](?!\S))"""
-_PLAIN = rf"{_PLAIN_START}(?:[^\s:]|:(?=\S)|[ \t]++(?=[^\s#]))++"
+_PLAIN = rf"{_PLAIN_START}(?:[^\s:]|:(?=\S)|[ \t]++(?=[^\s#]))+"
 _PLAIN_IN_BRACKETS = (
-    rf"(?!\?){_PLAIN_START}(?:{_SUBSTITUTION}|[^\s:,\[\]{{}}]|:(?=[^\s,\[\]{{}}])|[ \t]++(?=[^\s#,\]}}]))++"
+    rf"(?!\?){_PLAIN_START}(?:{_SUBSTITUTION}|[^\s:,\[\]{{}}]|:(?=[^\s,\[\]{{}}])|[ \t]++(?=[^\s#,\]}}]))+"
 )
-_KEY = rf"({_QUOTED}|(?!<<){_PLAIN_START}(?:[^\s:,\[\]{{}}]|[ \t]++(?![#:]))++)[ \t]*:(?!\xa0)"
+_KEY = rf"({_QUOTED}|(?!<<){_PLAIN_START}(?:[^\s:,\[\]{{}}]|[ \t]++(?![#:]))+)[ \t]*:(?!\xa0)"
 _NESTED = rf"-(?!\S)|{_KEY}(?!\S)"
 
 # What tells the two formats apart. pyhocon would take the first line of a YAML block for a string.
 _HOCON_START = r"""include\s+("|\w+\()|[\w.-]+ *(\+?=(?!\S*: )|\{)"""
-_LABEL = rf"""(?:(?:{_QUOTED}) *|(?:(?!//)[^\n"#=:,\[\]{{}}])++):"""  # Cannot be part of a HOCON comment.
+_LABEL = rf"""(?:(?:{_QUOTED}) *|(?:(?!//)[^\n"#=:,\[\]{{}}])+):"""  # Cannot be part of a HOCON comment.
 _BLOCK_COLLECTION = rf"(?:[ \t]+[&!]\S*)*(?=[ \t]*$|[ \t]+#){_BLANK}(?:-|{_LABEL})(?!\S)"
 _BLOCK_TEXT = r" +[|>][-+\d]*(?: +#.*| *)\n+\1 "
 _BLOCK = re.compile(rf"^( *+){_LABEL}(?:{_BLOCK_COLLECTION}|{_BLOCK_TEXT})", re.MULTILINE)

@@ -15,7 +15,7 @@ from recordable.hocon import flat_yaml
 from recordable.hocon.parser import parse_errors
 from recordable.hocon.tree import set_root
 
-_STRING = r'("(?:[^"\\\n]|\\.)*+")'
+_STRING = r'("(?:[^"\\\n]|\\.)*")'
 _COMMENT = re.compile(rf"{_STRING}|(?://|#).*|/\*(?s:.*?)\*/")
 _TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])")
 
