@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from recordable.codecs.torch.wrappers import PLAIN_VERSION
+from recordable.codecs.torch.private import NON_PERSISTENT, STATE_DICT_VERSIONS
+from recordable.codecs.torch.wrappers import PLAIN_VERSION, below, prefixes_of
 from recordable.format import layout
 from recordable.format.nodes import entries, has_field, has_kind, has_tag, is_tensor, walk
 from recordable.format.records import Node, Tagged, follow
 from recordable.format.tags import Kind
-
-_VERSIONS = "_metadata"
-"""The attribute of a `state_dict` that has each module's version, by which quantized layers pick their keys."""
-_UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 
 
 def state_dict_of(module: Tagged) -> Tagged | None:
@@ -22,10 +19,12 @@ def state_dict_of(module: Tagged) -> Tagged | None:
     if listing is None:
         return None
     weights = dict(entries(listing["state_dict"]))
-    prefixes = {"", *(name[: end + 1] for name in weights for end, each in enumerate(name) if each == ".")}
+    prefixes = {"", *(prefix for name in weights for prefix in prefixes_of(name))}
     versions: dict[str, Any] = dict.fromkeys(sorted(prefixes), PLAIN_VERSION)
     versions.update(entries(listing.get("versions", {})))
-    attributes = {_VERSIONS: {prefix[:-1]: dict(entries(each)) for prefix, each in versions.items()}}
+    attributes = {
+        STATE_DICT_VERSIONS: {prefix[:-1]: dict(entries(each)) for prefix, each in versions.items()}
+    }
     fields = {"class": "collections.OrderedDict", "base": "dict", "items": weights, "attributes": attributes}
     return Tagged("collection", fields, module.record)
 
@@ -81,11 +80,8 @@ def _listed_by_outer(module: Tagged) -> Tagged | None:
 
 
 def _below(outer: Tagged, prefix: str) -> Tagged:
-    def part(field: str) -> dict[str, Node]:
-        named = entries(outer.get(field, {}))
-        return {name.removeprefix(prefix): each for name, each in named if name.startswith(prefix)}
-
-    return _shell(outer, part("state_dict"), part("versions"))
+    weights, versions = (dict(entries(outer.get(field, {}))) for field in ("state_dict", "versions"))
+    return _shell(outer, below(weights, prefix), below(versions, prefix))
 
 
 def _shell(near: Tagged, weights: Mapping[str, Any], versions: Mapping[str, Any]) -> Tagged:
@@ -110,7 +106,7 @@ def _held(module: Tagged) -> Iterator[tuple[str, Node]]:
         elif "shell" in each:
             named = dict(entries(each["state_dict"]))
         else:
-            unsaved = {name for _, name in entries(each.get("attributes", {}).get(_UNSAVED_BUFFERS))}
+            unsaved = {name for _, name in entries(each.get("attributes", {}).get(NON_PERSISTENT))}
             buffers = {name: held for name, held in each.get("buffers", {}).items() if name not in unsaved}
             named = each.get("parameters", {}) | buffers
         yield from ((prefix + name, follow(held)) for name, held in named.items() if held is not None)

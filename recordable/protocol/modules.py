@@ -55,7 +55,11 @@ class RecordableTorchModule(nn.Module, Recordable):
         try:
             module.load_state_dict(state)
         except RuntimeError as error:
-            raise MismatchError(f"{file} does not fit {full_classname(cls)}(): {error}", file=file) from error
+            raise MismatchError(
+                f"{file} does not fit {full_classname(cls)}(): {error}",
+                file=file,
+                remedy="Use the version of the class that saved it.",
+            ) from error
         device = resolve().device
         return module if device is None else module.to(device)
 

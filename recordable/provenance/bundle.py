@@ -98,7 +98,7 @@ def _requirements(packages: Iterable[str], earlier: Iterable[Mapping[str, bytes]
 
 
 def _is_users(obj: object) -> bool:
-    """Whether no requirement brings it."""
+    """Whether installing the requirements would not provide it."""
     name = str(getattr(obj, "__module__", ""))
     module = sys.modules.get(name)
     return (

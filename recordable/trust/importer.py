@@ -132,7 +132,7 @@ class Importer:
         return self._allowed[name]
 
     def is_trusted(self, name: str) -> bool:
-        """Whether the caller vouches for a name, or wrote it. That is more than being on the default allowlist."""
+        """Whether the name is in `trusted`, or is the user's own code. The default allowlist does not count."""
         if self._runs_as_stored(name) or self._is_vouched_for(name) or self._in_script(name) is not None:
             return True
         if origins.is_never_own(package := package_of(name)):
@@ -148,7 +148,7 @@ class Importer:
         return self._allows_code and self._is_stored(name)
 
     def stored_package(self, name: str) -> str | None:
-        """That of the stored code, if it may run. The module of `name` has then run, if it is in there."""
+        """Return the package of the stored code if it may run, after importing the module of `name` from it."""
         if self._runs_as_stored(name):
             self.import_name(name)
         return self._code.package if self._code and self._allows_code else None

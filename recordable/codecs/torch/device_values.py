@@ -15,7 +15,7 @@ from recordable.format.records import Node, Tagged
 
 class DeviceCodec(Scalar):
     def decode(self, node: Tagged, decoder: Decoder) -> Any:
-        """In a restore it is the live one, or else goes with the tensors. Not so a key: two could become one."""
+        """A restore keeps the live device, or follows the tensors. Dict keys stay, or two could become one."""
         saved = super().decode(node, decoder)
         if decoder.device is not None or not (placement := decoder.context.placement):
             return saved

@@ -1,7 +1,7 @@
 """What a module has besides its weights: submodules, plain attributes and non-persistent buffers.
 
-They keep their live values, so that a changed dropout rate survives fine-tuning. A resume fills the optimizers
-and generators among them, and attributes=True all of them. So does any restore if they are on the meta device.
+They keep their live values, so that a changed dropout rate survives fine-tuning. A resume restores the optimizers
+and generators among them, attributes=True restores all of them, and any restore fills tensors on the meta device.
 """
 
 from __future__ import annotations
@@ -113,9 +113,8 @@ def _derive(module: nn.Module, node: Node, path: TreePath, matcher: Matcher) -> 
     elif is_derived(module, name) and _has_shape_of(live, node := follow(node)):
         action = _set_derived
     elif live is None and is_tensor(node := follow(node)) and parametrize.is_parametrized(module, name):
-        action = (
-            discard  # The older `weight_norm` kept its last result. The newer one works it out at each use.
-        )
+        # The older `weight_norm` kept its last result. The newer one works it out at each use.
+        action = discard
     else:
         return False
     matcher.add(Update(path, module, action, (name, Replace(node, path))))

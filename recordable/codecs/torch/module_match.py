@@ -19,9 +19,9 @@ from recordable.codecs.torch.memory import is_ordinary, start_together
 from recordable.codecs.torch.metadata import match_attributes
 from recordable.codecs.torch.module_attributes import is_on_meta, match_structure
 from recordable.codecs.torch.saved_weights import SavedWeights, saved_weights
-from recordable.codecs.torch.translation import memory_of, translated
+from recordable.codecs.torch.translation import tie_key, translated
 from recordable.codecs.torch.values import constant_name
-from recordable.codecs.torch.wrappers import Weights, longest_prefix, refuse_older_fsdp, unwrap
+from recordable.codecs.torch.wrappers import Weights, longest_prefix, prefixes_of, refuse_older_fsdp, unwrap
 from recordable.engine.codec import MISSING, UNEXPECTED, Matcher
 from recordable.engine.plan import (
     AsStored,
@@ -133,7 +133,7 @@ class _WeightMatch:
                 yield from ((name, problem) for at, problem in problems if at is place)
 
     def _match_parameter(self, name: str, live: nn.Parameter, node: Tagged) -> bool:
-        """See to its flag and its tie. Return whether it gives way to the weight that it was tied to."""
+        """Match `requires_grad` and weight tying. Return whether the weight that it was tied to replaces it."""
         matcher, place = self._matcher, self._at(name)
         matcher.weights_by_name.setdefault(id(self._module), {})[name] = node
         if "parameter" in node and live.requires_grad != (was_trained := "requires_grad" in node):
@@ -153,7 +153,7 @@ class _WeightMatch:
         return False
 
     def _finish_materializing(self) -> None:
-        """Its tensors come to life on the CPU, and go on to wherever its other weights are."""
+        """Its meta tensors are materialized on the CPU, and then moved to the device of its other weights."""
         tensors = [each for each in self._weights.values.values() if isinstance(each, torch.Tensor)]
         if device := next((each.device for each in tensors if not (each.is_meta or each.is_cpu)), None):
             new = list(filter(is_on_meta, (*self._module.parameters(), *self._module.buffers())))
@@ -173,7 +173,7 @@ class _WeightMatch:
                     self._matcher.different(self._at(prefix + name))
 
     def _match_handed(self, live: Any, node: Node, path: TreePath) -> Iterator[str]:
-        """See to what `load_state_dict` would pass over in silence, such as a scale that `copy_` forgets."""
+        """Report what `load_state_dict` would silently get wrong, such as a scale that `copy_` leaves out."""
         matcher = self._matcher
         if is_wrapper_like(live, node, matcher) or is_on_meta(live):
             matcher.match(live, node, path, in_place=True)
@@ -191,7 +191,7 @@ class _WeightMatch:
             matcher.mismatch(live, path, problem)
         else:
             # Its module's code may choose among the stored values of tied weights, so that is no mismatch.
-            first = matcher.first_source(memory_of(live), node)
+            first = matcher.first_source(tie_key(live), node)
             if node["dtype"] != constant_name(live.dtype) or not hold_the_same(first, node, matcher):
                 matcher.different(path)
             if node.array and is_ordinary(live):
@@ -212,7 +212,7 @@ class _WeightMatch:
         return True
 
     def _settle(self, doubts: list[tuple[str, str]]) -> None:
-        """A module with its own loading may rename or resize, so a copy of it is asked."""
+        """Report the problems, except those that a trial load into a copy shows the module's own code to handle."""
         is_settled = any(self._is_custom(name) for name, _ in doubts) and self._rehearse(doubts)
         for name, problem in doubts:
             if problem in (MISSING, UNEXPECTED):
@@ -276,7 +276,7 @@ def _custom_prefixes(module: nn.Module, weights: Weights, saved: SavedWeights) -
     """Return the submodules that get their weights from `load_state_dict`."""
     if type(module).load_state_dict is not nn.Module.load_state_dict:
         return ("",)
-    unlike = {prefix for name in weights.values.keys() ^ saved.nodes.keys() for prefix in _prefixes(name)}
+    unlike = {prefix for name in weights.values.keys() ^ saved.nodes.keys() for prefix in prefixes_of(name)}
     prefixes = [
         prefix
         for prefix, each in weights.modules.items()
@@ -305,7 +305,7 @@ def _state_dict(
     """Return the live entries, which loading leaves as they are, overlaid with the new values."""
     kept = {name: value for name, value in weights.values.items() if name not in withheld}
     # A submodule that gets nothing new is handed its own entries, which have its own version.
-    renewed = {prefix for name in values for prefix in _prefixes(name)}
+    renewed = {prefix for name in values for prefix in prefixes_of(name)}
     own = {prefix: each for prefix, each in weights.versions.items() if prefix not in renewed}
     stored = {prefix: each for prefix, each in versions.items() if prefix in renewed}
     return weights.as_state_dict(kept | values, own | stored)
@@ -333,7 +333,3 @@ def _handed_value(name: str, node: Node) -> Value:
 
 def _set_buffer(module: nn.Module, name: str, tensor: torch.Tensor, device: torch.device | None) -> None:
     setattr(module, name, tensor.to(device or tensor.device))
-
-
-def _prefixes(name: str) -> list[str]:
-    return ["", *(name[: index + 1] for index, letter in enumerate(name) if letter == ".")]

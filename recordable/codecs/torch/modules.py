@@ -170,7 +170,7 @@ class ModuleCodec(StatefulCodec):
         return {key: value for key, value in state.items() if key not in private.MODULE_CHILDREN}
 
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
-        is_of_bare_state = name == "_metadata"
+        is_of_bare_state = name == private.STATE_DICT_VERSIONS
         return is_of_bare_state or private.is_hook_table(str(name)) or private.is_mark(str(name))
 
     def settings(self, live: Any) -> Mapping[Any, Any]:

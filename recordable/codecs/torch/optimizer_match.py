@@ -209,9 +209,8 @@ def _match_tensor_settings(
     for key, value in group.items():
         if not (isinstance(value, torch.Tensor) and is_tensor(setting := follow(saved.get(key)))):
             continue
-        if (
-            matcher.first_source(("setting", id(value)), setting) is setting
-        ):  # Groups that share one may have diverged.
+        # Live groups may share one tensor where the stored groups had several.
+        if matcher.first_source(("setting", id(value)), setting) is setting:
             matcher.match(value, setting, (*path, key), always=True)
 
 

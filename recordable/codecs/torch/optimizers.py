@@ -75,9 +75,8 @@ class OptimizerCodec(StatefulCodec):
         if has_field(node, "state_dict"):
             matcher.pair(live, node, path)
             _compare_defaults(live, node, path, matcher)
-            if not type(live).__module__.startswith(
-                "torch.distributed."
-            ):  # Their attributes are this rank's.
+            # The attributes of torch's distributed optimizers describe this rank, so they stay.
+            if not type(live).__module__.startswith("torch.distributed."):
                 skipped = _left_to_load(live, is_torchs_form)
                 match_beside_state_dict(live, node, path, matcher, skipped=skipped)
         # Later, since the model may come after it.

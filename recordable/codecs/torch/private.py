@@ -1,4 +1,7 @@
-"""Every use of torch's private interface. `test_private.py` fails if one of them changes."""
+"""Every use of torch's private interface, and of the marks that other libraries leave on its modules.
+
+`test_private.py` fails if one of them changes.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +24,11 @@ MODULE_CHILDREN = {"_parameters": "parameters", "_buffers": "buffers", "_modules
 
 NON_PERSISTENT = "_non_persistent_buffers_set"
 
+STATE_DICT_VERSIONS = "_metadata"
+"""The attribute of a `state_dict` that has each module's version, by which quantized layers pick their keys."""
+
 OPTIMIZER_TRANSIENTS = ("step", "_opt_called", "_zero_grad_profile_name")
 """What schedulers and the profiler patch onto an optimizer."""
-
 
 LAST_RATES = "_last_lr"
 """Where a scheduler's `state_dict` has the rates that it last set."""
@@ -163,11 +168,11 @@ def _is_own_forward(forward: Any, state: dict[str, Any]) -> bool:
 
 
 def _unpatched_forward(forward: Any) -> Any:
-    """From before TRL added a fused loss, which only its trainers ask for."""
-    while inspect.ismethod(forward) and getattr(forward, "__globals__", {}).get("__name__", "").startswith(
-        "trl."
-    ):
-        if (inner := inspect.getclosurevars(forward).nonlocals.get("original_forward")) is None:
+    """Return the `forward` from before TRL wrapped it with a fused loss, which only its trainers use."""
+    while inspect.ismethod(forward):
+        is_trls = getattr(forward, "__globals__", {}).get("__name__", "").startswith("trl.")
+        inner = inspect.getclosurevars(forward).nonlocals.get("original_forward") if is_trls else None
+        if inner is None:
             break
         forward = inner
     return forward
@@ -241,11 +246,11 @@ def parametrize_again(module: nn.Module, names: Iterable[str]) -> None:
 
 
 def state_dict_versions(state: object) -> dict[str, Any]:
-    return getattr(state, "_metadata", {})
+    return getattr(state, STATE_DICT_VERSIONS, {})
 
 
 def set_state_dict_versions(state: Any, versions: dict[str, Any]) -> None:
-    state._metadata = versions
+    setattr(state, STATE_DICT_VERSIONS, versions)
 
 
 def mark_as_scheduled(optimizer: torch.optim.Optimizer) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import nn
 
 from recordable.codecs.torch import private
 from recordable.codecs.torch.values import constant_name
-from recordable.codecs.torch.wrappers import Weights
+from recordable.codecs.torch.wrappers import Weights, below
 from recordable.engine.codec import Matcher
 from recordable.format.nodes import entries, has_kind, walk
 from recordable.format.records import Node, Tagged, follow
@@ -41,7 +41,7 @@ def saved_weights(node: Node, matcher: Matcher) -> SavedWeights | None:
     if node.get("base") == "dict":
         if not all(type(name) is str for name, _ in entries(node)):
             return None
-        (versions,) = matcher.load(node.get("attributes", {}).get("_metadata", {}))
+        (versions,) = matcher.load(node.get("attributes", {}).get(private.STATE_DICT_VERSIONS, {}))
         by_prefix = {name and f"{name}.": each for name, each in versions.items()}
         return SavedWeights(matcher.entries(node), by_prefix)
     # A submodule's weights are listed by the outermost module around it.
@@ -52,11 +52,8 @@ def saved_weights(node: Node, matcher: Matcher) -> SavedWeights | None:
 
 
 def _listed(node: Tagged, prefix: str, matcher: Matcher) -> SavedWeights:
-    def below(named: Mapping[str, Any]) -> dict[str, Any]:
-        return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}
-
     (versions,) = matcher.load(node.get("versions", {}))
-    return SavedWeights(below(matcher.entries(node["state_dict"])), below(versions))
+    return SavedWeights(below(matcher.entries(node["state_dict"]), prefix), below(versions, prefix))
 
 
 def _prefix_of(wanted: Tagged, node: Node, visited: set[int]) -> str | None:

@@ -41,6 +41,7 @@ def local_part(tensor: Any, path: Iterable[Any] = ()) -> tuple[torch.Tensor, Box
         raise UnsupportedError(
             f"This rank's part of {show(path)} is not one plain box of it, so it cannot be stored.",
             path=show(path),
+            remedy="Shard it so that each rank has one contiguous block, or save the full tensor.",
         )
     return plain(local), boxes[0]
 

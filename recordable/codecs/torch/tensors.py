@@ -119,9 +119,8 @@ class TensorCodec(TensorAdapter):
         if not is_ordinary(live) or stored.dtype != NAMES[live.dtype]:
             return None
         in_place = memory_in_place(live := plain(live))
-        if (
-            in_place and not live.is_inference()
-        ):  # Autograd must learn that values it may have saved are gone.
+        if in_place and not live.is_inference():
+            # Autograd must learn that values it may have saved are gone.
             torch.autograd.graph.increment_version(live)
         return in_place
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from recordable.codecs.torch.saved_weights import SavedWeights
-from recordable.codecs.torch.wrappers import Weights
+from recordable.codecs.torch.wrappers import Weights, below
 from recordable.engine.codec import ArrayCodec, Matcher
 from recordable.engine.registry import codec_for
 from recordable.format.nodes import has_field, has_kind
@@ -47,15 +47,10 @@ def translated(
         return saved
     nodes, optional = saved.nodes, set[str]()
     for prefix, translate in reversed(list(_translators(weights))):  # The innermost come first.
-        inside = _below(nodes, prefix)
+        inside = below(nodes, prefix)
         place = (*path, *prefix.split(".")[:-1])
-        part = Translation(
-            weights.modules[prefix],
-            place,
-            _below(weights.values, prefix),
-            dict(inside),
-            _module_at(node, prefix),
-        )
+        live = below(weights.values, prefix)
+        part = Translation(weights.modules[prefix], place, live, dict(inside), _module_at(node, prefix))
         translate(part, matcher)
         optional.update(prefix + name for name in part.optional)
         if part.stored != inside:
@@ -76,10 +71,6 @@ def _translators(weights: Weights) -> Iterator[tuple[str, Translator]]:
             if isinstance(module, cls) and not (cls in outermost and prefix.startswith(outermost[cls])):
                 outermost[cls] = prefix
                 yield prefix, translator
-
-
-def _below(named: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    return {name.removeprefix(prefix): each for name, each in named.items() if name.startswith(prefix)}
 
 
 def _module_at(node: Node, prefix: str) -> Tagged | None:
@@ -112,12 +103,12 @@ def _stored_once(nodes: dict[str, Node], weights: Weights) -> dict[str, Node]:
     """Return the further names of tied weights, which a file such as a safetensors one leaves out."""
     if not (absent := [name for name in weights.values if name not in nodes]):
         return {}
-    present = {memory_of(each): nodes[name] for name, each in weights.values.items() if name in nodes}
-    tied = {name: memory_of(weights.values[name]) for name in absent if weights.owns(name)}
+    present = {tie_key(each): nodes[name] for name, each in weights.values.items() if name in nodes}
+    tied = {name: tie_key(weights.values[name]) for name in absent if weights.owns(name)}
     return {name: present[key] for name, key in tied.items() if key in present}
 
 
-def memory_of(value: Any) -> Hashable:
+def tie_key(value: Any) -> Hashable:
     """Return a key that is the same for tied weights."""
     codec = codec_for(type(value))
     return (isinstance(codec, ArrayCodec) and codec.elements_of(value)) or id(value)

@@ -53,7 +53,8 @@ class TorchGeneratorCodec(GeneratorCodec):
     def create(self, algorithm: str, decoder: Decoder) -> Any:
         if not exists(torch.device(algorithm)):
             raise RebuildError(
-                f"A {algorithm} generator cannot be rebuilt without one.", remedy="Leave it out with `only`."
+                f"Cannot rebuild a torch.Generator for {algorithm}, since this machine has no such device.",
+                remedy="Leave it out with `only`.",
             )
         return torch.Generator(algorithm)
 

@@ -1,4 +1,4 @@
-"""Which tensors are a model's weights, of which the ranks of a job must not lose one another's."""
+"""Which tensors are a model's weights. A distributed save must not drop a weight that differs between ranks."""
 
 from __future__ import annotations
 

@@ -84,6 +84,16 @@ class Weights:
         return own is not None and own is self.values.get(name)
 
 
+def below(named: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Return the entries of one submodule, under the names that it has for them."""
+    return {name.removeprefix(prefix): each for name, each in named.items() if name.startswith(prefix)}
+
+
+def prefixes_of(name: str) -> list[str]:
+    """Return the prefix of each module around a weight: "", "a." and "a.b." for "a.b.weight"."""
+    return ["", *(name[: index + 1] for index, letter in enumerate(name) if letter == ".")]
+
+
 def longest_prefix(name: str, prefixes: Mapping[str, object]) -> str:
     end = name.rfind(".")
     while end >= 0 and name[: end + 1] not in prefixes:
