@@ -26,6 +26,8 @@ METRICS = (Label("(metrics)"),)
 STEP = (Label("(step)"),)
 
 _ORDERED = ("", "modules", "parameters", "buffers")
+_UNORDERED = ("dict", "collections.defaultdict")
+"""The second is an optimizer's state, whose order tells only which rank held which parameter."""
 
 
 class Difference(NamedTuple):
@@ -220,7 +222,7 @@ def _reordered(a: Item, b: Item) -> Iterator[Difference]:
 
 def _order(item: Item, other: Item) -> Iterator[Hashable]:
     """The keys that both have, where their order is part of the value. As in Python, a dict's is not."""
-    if item.sort is Sort.GROUP and item.text != "dict":
+    if item.sort is Sort.GROUP and item.text not in _UNORDERED:
         for key, child in item.entries.items():
             if key in other.entries and (not isinstance(child, Item) or child.slot in _ORDERED):
                 yield key

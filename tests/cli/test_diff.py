@@ -174,6 +174,16 @@ def test_no_two_distinct_values_pass_for_equal(tmp_path, make):
         assert bool(found) == (first != second), (values[first], values[second])
 
 
+def test_the_order_in_which_an_optimizer_got_its_state_is_no_difference(tmp_path):
+    """Ranks that hold other parameters give it another order."""
+    state = experiment()
+    recordable.save(state, tmp_path / "a")
+    moments = state["optimizer"].state
+    moments[first] = moments.pop(first := next(iter(moments)))
+    recordable.save(state, tmp_path / "b")
+    assert cli("diff", tmp_path / "a", tmp_path / "b").out == "No differences\n"
+
+
 def test_damage_is_an_error_and_not_a_difference(place, tmp_path):
     save(experiment(), place)
     recordable.save(experiment(), tmp_path / "other")
