@@ -120,8 +120,8 @@ def export(
 
     Args:
         where: A checkpoint, or a run for its latest step: a local path or an fsspec URL.
-        out: The folder or file to write. A new name is a file if it ends in ".safetensors", or if the model is
-            not of transformers or PEFT.
+        out: The folder or file to write. A name that ends in ".safetensors" is a file. Any other new name is a
+            folder if the model is of transformers or PEFT, and otherwise a file, with a warning.
         at: The model, such as "model" or "model/encoder". A folder needs none if there is only one module.
         dtype: Cast the floating weights to float16, bfloat16, float32 or float64, given by name or from torch.
         replace: Overwrite the file, or write into a folder that is not empty. Its unrelated files stay.

@@ -135,8 +135,14 @@ def test_the_state_of_a_subclass_is_not_left_out_in_silence(tmp_path):
 
 def test_the_function_writes_what_the_command_does(place, tmp_path):
     save(experiment(), place)
-    cli("export", place, tmp_path / "command", "--at", "model", "--dtype", "float16")
-    export(place.url, tmp_path / "function", at=("model",), dtype=torch.half, storage_options=place.options)
+    result = cli("export", place, tmp_path / "command", "--at", "model", "--dtype", "float16")
+    assert "End the name with .safetensors" in result.err
+    with pytest.warns(
+        UserWarning, match="function is a single safetensors file. Only a model of transformers"
+    ):
+        export(
+            place.url, tmp_path / "function", at=("model",), dtype=torch.half, storage_options=place.options
+        )
     assert (tmp_path / "function").read_bytes() == (tmp_path / "command").read_bytes()
     with pytest.raises(recordable.MismatchError, match="replace=True"):
         export(place.url, tmp_path / "function", at="model", storage_options=[place.options, None])

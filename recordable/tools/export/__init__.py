@@ -23,6 +23,11 @@ from stores import Location
 if TYPE_CHECKING:
     import torch
 
+_END_WITH_A_SLASH = "For a folder that `from_pretrained` opens, end its name with /."
+_END_WITH_THE_SUFFIX = (
+    f"Only a model of transformers or PEFT can be exported to a folder. End the name with {SUFFIX}."
+)
+
 
 def export(
     source: Location,
@@ -47,19 +52,18 @@ def export(
     def write(checkpoint: Checkpoint) -> Exported:
         context = context_for(checkpoint, options)
         root, meant = outline(checkpoint), sole_meaning(selector, context) if selector.pattern else selector
-        may_be_folder = is_open and fits_a_folder(context, root, meant)
+        may_be_folder = is_ambiguous and fits_a_folder(context, root, meant)
         if is_folder or (may_be_folder and prefers_folder):
             return export_folder(sole_root(context), root, meant, destination, dtype)
         exported = export_file(context, root, meant, destination, dtype)
-        if may_be_folder:
-            warn(
-                f"{target} is a single file. For a folder that `from_pretrained` opens, end its name with /."
-            )
+        if is_ambiguous:
+            advice = _END_WITH_A_SLASH if may_be_folder else _END_WITH_THE_SUFFIX
+            warn(f"{target} is a single safetensors file. {advice}")
         return exported
 
     with storage_errors(f"export {source} to {target}"), passed_on(options):
         destination = hooks.destination(target)
         is_folder = has_slash or targets.is_folder(target) or targets.is_folder(destination)
-        is_open = not (is_folder or target.name.endswith(SUFFIX) or targets.is_file(destination))
+        is_ambiguous = not (is_folder or target.name.endswith(SUFFIX) or targets.is_file(destination))
         targets.check_is_usable(destination, is_folder, replace)
         return read(source, write)
