@@ -17,6 +17,8 @@ from recordable.outline.build import outline
 from recordable.outline.draw import Line, counted, draw, labelled
 from recordable.outline.items import Item
 from recordable.outline.literals import number, printable, shortened
+from recordable.outline.lookup import item_at
+from recordable.paths import Selector
 from recordable.settings import Where, resolve
 from recordable.trust.preview import needing_trust
 from stores import locate
@@ -65,9 +67,10 @@ class Overview:
     ranks: int
 
 
-def overview(checkpoint: Checkpoint) -> Overview:
+def overview(checkpoint: Checkpoint, at: str = "") -> Overview:
+    """`at` chooses the root of the tree. The rest is always about the whole checkpoint."""
     manifest, files = checkpoint.manifest, checkpoint.files
-    root = outline(checkpoint)
+    root = item_at(outline(checkpoint), Selector.parse(at))
     tree = draw(root)
     untrusted = needing_trust(manifest, checkpoint.local_folder)
     ranks = len(layout.rank_records(files.listing)) or 1

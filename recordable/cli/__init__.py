@@ -7,9 +7,11 @@ import importlib
 import io
 import sys
 from collections.abc import Iterable
+from typing import Annotated
 
 import typer
 
+import recordable
 from recordable.cli.failures import reported
 
 _COMMANDS = ("ls", "show", "verify", "diff", "copy", "prune", "convert", "export", "check")
@@ -20,7 +22,8 @@ def build_app(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
     app = typer.Typer(
         help="Look inside, compare, check, move and convert checkpoints, in local folders or at URLs.",
         epilog="Exits with 0 for success, 1 for damage or a difference, and 2 for anything else.",
-        callback=lambda: None,  # Without one, typer makes a lone command the whole program.
+        callback=_program,
+        rich_markup_mode=None,  # The boxed help gives each flag the type <bool>, as if it took a value.
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -30,6 +33,21 @@ def build_app(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
         module = importlib.import_module(f"{__name__}.{name}")
         app.command()(reported(getattr(module, name)))
     return app
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"recordable {recordable.__version__}")
+        raise typer.Exit
+
+
+def _program(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit."),
+    ] = False,
+) -> None:
+    """The options that come before a command."""
 
 
 def main() -> None:

@@ -23,9 +23,9 @@ CheckpointPath = Annotated[
 RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Metric = Annotated[
-    str | None, typer.Option(metavar="NAME", help="What makes a step best, if not the run's own metric.")
+    str | None, typer.Option(metavar="NAME", help="The metric that ranks the steps. Default: the run's own.")
 ]
-MetricMode = Annotated[Mode | None, typer.Option(help="Whether the metric's lowest or highest is best.")]
+MetricMode = Annotated[Mode | None, typer.Option(help="Whether the lowest or the highest value is best.")]
 AllowPickle = Annotated[
     bool, typer.Option("--allow-pickle", help="Allow unpickling, which can run any code.")
 ]
@@ -35,7 +35,9 @@ Trusted = Annotated[
 ]
 StorageOptions = Annotated[
     list[str] | None,
-    typer.Option(metavar="JSON", help="For the file system of a URL. Give it twice for two different ones."),
+    typer.Option(
+        metavar="JSON", help="fsspec options for a URL. Give it once for all paths, or once for each."
+    ),
 ]
 
 
@@ -43,7 +45,7 @@ def located(storage_options: list[str] | None, *paths: str) -> list[Location]:
     """One set of options serves all the paths; otherwise each has its own."""
     given = list(map(_parsed, storage_options or ["{}"]))
     if len(given) not in (1, len(paths)):
-        raise typer.BadParameter("give it once, or once for each path.", param_hint="--storage-options")
+        raise ValueError("Give --storage-options once, or once for each path.")
     return [locate(path, options) for path, options in zip(paths, given * len(paths), strict=False)]
 
 
@@ -54,7 +56,5 @@ def _parsed(text: str) -> dict[str, Any]:
     except ValueError:
         options = None
     if not isinstance(options, dict):
-        raise typer.BadParameter(
-            'it is a JSON object, such as {"token": "anon"}.', param_hint="--storage-options"
-        )
+        raise ValueError("""--storage-options takes a JSON object, such as '{"token": "anon"}'.""")
     return options

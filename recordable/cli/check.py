@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import textwrap
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -45,15 +44,16 @@ def check(
     if as_json:
         screen.write_json(_as_json(verdict))
     else:
-        screen.write([[], *screen.labelled_lines([(label, verdict.summary)], style)])
+        screen.say()
+        screen.write_labelled([(label, verdict.summary)], style)
         screen.write(_differences(verdict), crop=True)
-        screen.write(screen.labelled_lines(_remarks(verdict)))
+        screen.write_labelled(_remarks(verdict))
     raise typer.Exit(code)
 
 
 def _announce(text: str) -> None:
     """On standard error, among the command's own output."""
-    print(textwrap.fill(text, 80), file=sys.stderr, flush=True)
+    print(*screen.wrapped(text, min(screen.width(sys.stderr), 80)), sep="\n", file=sys.stderr, flush=True)
 
 
 def _differences(verdict: Verdict) -> Iterator[list[Piece]]:

@@ -25,15 +25,15 @@ def copy(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint or a whole run.")],
     target: Annotated[str, typer.Argument(metavar="DST", help="The folder that becomes the copy.")],
     replace: Annotated[
-        bool, typer.Option("--replace", help="Go ahead although DST holds something else.")
+        bool, typer.Option("--replace", help="Copy although DST holds another checkpoint or run.")
     ] = False,
     recheck: Annotated[
-        bool, typer.Option("--recheck", help="Read what DST has already, and mend damage.")
+        bool, typer.Option("--recheck", help="Also verify what DST already has, and repair it.")
     ] = False,
     as_json: AsJson = False,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Copy a checkpoint or a run between any stores, verified and atomically."""
+    """Copy a checkpoint or a run, verified and atomically."""
     origin, destination = located(storage_options, source, target)
     done = []
     for each in copying.copy(origin, destination, replace=replace, recheck=recheck):
@@ -42,7 +42,7 @@ def copy(
             detail = f", since {brief(each.fault, origin)}" if each.fault else ""
             size = f", {human_size(each.size)}" if each.size else ""
             screen.say(
-                "" if each.step is None else f"step {each.step}: ", _WORDING[each.outcome], size, detail
+                "" if each.step is None else f"step {each.step}: ", _WORDING[each.outcome], size + detail
             )
     if as_json:
         checkpoints = [vars(each) | {"fault": each.fault and str(each.fault)} for each in done]

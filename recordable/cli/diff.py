@@ -38,7 +38,7 @@ def diff(
     as_json: AsJson = False,
     storage_options: StorageOptions = None,
 ) -> None:
-    """List the values, entries and tensors in which two checkpoints differ."""
+    """List the values and tensors that differ between two checkpoints."""
     ours, theirs = located(storage_options, first, second)
     with uncollected():
         found = read(ours, lambda a: read(theirs, lambda b: differences(a, b, measure=largest)))

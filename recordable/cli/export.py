@@ -21,7 +21,12 @@ def export(
         str,
         typer.Argument(metavar="OUT", help="A file, such as model.safetensors, or a folder, such as model/."),
     ],
-    at: Annotated[str, typer.Option(metavar="PLACE", help="The module, such as model/encoder.")] = "",
+    at: Annotated[
+        str,
+        typer.Option(
+            metavar="ENTRY", help="The module to export, such as model/encoder.", show_default=False
+        ),
+    ] = "",
     dtype: Annotated[
         str | None, typer.Option(metavar="NAME", help="Cast the floating weights, for example to bfloat16.")
     ] = None,
@@ -31,7 +36,7 @@ def export(
     as_json: AsJson = False,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Write a model as one safetensors file, or as a folder that from_pretrained opens."""
+    """Write a model as a safetensors file or a from_pretrained folder."""
     origin, destination = located(storage_options, path, out)
     options = resolve(allow_pickle=allow_pickle, trusted=trusted or (), device="cpu")
     tensors, size = exporting.export(

@@ -11,6 +11,7 @@ from typing import Any
 
 import typer
 
+from recordable.cli import screen
 from recordable.errors import CorruptError, RecordableError, message_of
 from recordable.outline.literals import printable
 
@@ -31,7 +32,7 @@ def reported(command: Callable[..., None]) -> Callable[..., None]:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: complain("Warning", str(message))
                 command(**arguments)
-        except (typer.Exit, typer.BadParameter, BrokenPipeError):
+        except (typer.Exit, BrokenPipeError):
             raise
         except Exception as error:  # Also a class's own code, or a file system's, can fail in any way.
             complain("Error", _message(error))
@@ -54,4 +55,5 @@ def _as_flags(keyword: str, value: Any) -> str:
 
 def complain(severity: str, message: str) -> None:
     # Indenting keeps a stored line break from starting what looks like a message of its own.
-    print(f"{severity}:", "\n  ".join(map(printable, message.split("\n"))), file=sys.stderr)
+    for line in f"{severity}: {message}".replace("\n", "\n  ").split("\n"):
+        print(*screen.wrapped(printable(line), screen.width(sys.stderr), indent=2), sep="\n", file=sys.stderr)

@@ -24,22 +24,23 @@ def prune(
     keep_every: Annotated[int | None, typer.Option(min=1, metavar="N", help="Keep multiples of N.")] = None,
     metric: Metric = None,
     mode: MetricMode = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print what would be removed.")] = False,
     as_json: AsJson = False,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Remove the steps that no --keep option keeps, and abandoned attempts.
+    """Remove a run's old steps and abandoned attempts.
 
-    With no --keep option, every finished step stays. The latest always does.
+    A step stays if any --keep option selects it, and the latest always stays. With no --keep option, every
+    finished step stays.
     """
     if (metric or mode) and not keep_best:
-        raise typer.BadParameter("--metric and --mode only serve --keep-best. Give that too.")
+        raise ValueError("--metric and --mode choose the best steps, so they need --keep-best.")
     (folder,) = map(hooks.destination, located(storage_options, run))
     with storage_errors(f"read {folder}"):
         history = history_of(folder)
         rated_by = rating(history, metric, mode)
     if keep_best and None in rated_by:
-        raise typer.BadParameter("--keep-best needs --metric and --mode, where they are not the run's own.")
+        raise ValueError("--keep-best needs --metric and --mode, unless the run was saved with them.")
     plan = pruning.plan_pruning(history, Retention(keep_last, keep_best, keep_every, *rated_by))
     if not dry_run:
         pruning.prune(history, plan)

@@ -10,9 +10,9 @@ import math
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import TypeAlias
+from typing import TextIO, TypeAlias
 
 from recordable.outline.draw import labelled
 from recordable.outline.literals import printable
@@ -22,15 +22,26 @@ Piece: TypeAlias = str | tuple[str, str]
 """Text, alone or with the name of a rich style."""
 
 
-def width() -> int:
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+def width(stream: TextIO | None = None) -> int:
+    """That of standard output, or of another stream. A pipe has no limit."""
+    return shutil.get_terminal_size().columns if (stream or sys.stdout).isatty() else sys.maxsize
+
+
+def wrapped(text: str, room: int, indent: int = 0) -> list[str]:
+    """Break a line between words. A long name or path stays whole, so that it can be copied."""
+    if len(text) <= room:
+        return [text]
+    return textwrap.wrap(
+        text, room, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def say(*pieces: Piece) -> None:
     write([pieces])
 
 
-def write(lines: Iterable[Sequence[Piece]], *, crop: bool = False) -> None:
+def write(lines: Iterable[Sequence[Piece]], *, crop: bool = False, indent: int = 2) -> None:
+    """On a terminal, a line that is too long is cropped, or else goes on below with an indent."""
     styled = ([(printable(text), style) for text, style in map(_with_style, line)] for line in lines)
     if not sys.stdout.isatty():
         sys.stdout.writelines("".join(text for text, _ in line).rstrip() + "\n" for line in styled)
@@ -43,6 +54,8 @@ def write(lines: Iterable[Sequence[Piece]], *, crop: bool = False) -> None:
 
     segments, room = [], width()
     for line in styled:
+        if line and not crop:
+            line[-1] = _wrap_last(line, room, indent)
         parts = [Segment(text, Style.parse(style)) for text, style in line]
         if crop and Segment.get_line_length(parts) > room:
             parts = [*Segment.adjust_line_length(parts, room - 1), Segment("…")]
@@ -50,15 +63,15 @@ def write(lines: Iterable[Sequence[Piece]], *, crop: bool = False) -> None:
     Console().print(Segments(segments), crop=False)
 
 
-def labelled_lines(notes: Iterable[tuple[str, str]], style: str = "dim") -> Iterator[list[Piece]]:
-    """A long name is not broken, so that it can be copied."""
-    room = max(width() - len(labelled("")), 20)
-    for label, text in notes:
-        lines = [text]
-        if len(text) > room:
-            lines = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
-        for at, line in enumerate(lines):
-            yield [(labelled("" if at else label), style), line]
+def _wrap_last(line: Sequence[tuple[str, str]], room: int, indent: int) -> tuple[str, str]:
+    """The pieces before it are labels, which stay as they are."""
+    *labels, (text, style) = line
+    taken = sum(len(label) for label, _ in labels)
+    return "\n".join(wrapped("_" * taken + text, room, indent))[taken:], style
+
+
+def write_labelled(notes: Iterable[tuple[str, str]], style: str = "dim") -> None:
+    write(([(labelled(label), style), text] for label, text in notes), indent=len(labelled("")))
 
 
 def write_json(report: Mapping[str, object]) -> None:

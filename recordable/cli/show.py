@@ -22,6 +22,10 @@ from recordable.paths import show as show_path
 
 def show(
     path: CheckpointPath,
+    at: Annotated[
+        str,
+        typer.Option(metavar="ENTRY", help="Show only this part, such as model/encoder.", show_default=False),
+    ] = "",
     tensors: Annotated[bool, typer.Option("--tensors", help="Also list every tensor.")] = False,
     as_json: AsJson = False,
     storage_options: StorageOptions = None,
@@ -29,7 +33,7 @@ def show(
     """Print what a checkpoint holds, without loading it."""
     (location,) = located(storage_options, path)
     with uncollected():
-        found = read(location, overview)
+        found = read(location, lambda checkpoint: overview(checkpoint, at))
     listed = list(tensors_in(found.root)) if tensors else []
     if as_json:
         report = {name: value for name, value in vars(found.description).items() if name[0] != "_"}
@@ -41,7 +45,8 @@ def show(
         screen.write_json(report | ({"tensors": list(map(drawing.as_json, listed))} if tensors else {}))
         return
     screen.write((_styled(line.fitted(screen.width())) for line in found.tree), crop=True)
-    screen.write([[], *screen.labelled_lines(found.notes)])
+    screen.say()
+    screen.write_labelled(found.notes)
     if listed:
         screen.write([[], *_table(listed)])
 

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator
-from itertools import islice
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from recordable.format.nodes import has_field, has_tag, is_plain
+from recordable.format.nodes import has_tag, is_plain
 from recordable.logs import human_size
 from recordable.outline.items import TEXT_ROOM, Item, Sort, dtype_name, parameter_dtypes
 from recordable.outline.literals import literal, printable, shortened
+from recordable.outline.rows import Row, rows
+from recordable.outline.spelling import NAMES, spelled, tensor_kind
+from recordable.outline.visible import opens, visible
 from recordable.paths import show
 
 SAME_AS = "same as "
 
-_MOST_CHILDREN = 20
-_MOST_RECORDS = 200
 _NARROW_LINE = 80
 _LONGEST_LINE = 200
 _CONTAINERS = {"dict": "{}", "list": "[]", "tuple": "()"}
+_BRACKETS = _CONTAINERS | {"builtins.set": "{}"}
 
 
 class Line(NamedTuple):
@@ -38,11 +39,11 @@ class Line(NamedTuple):
 
 
 def draw(root: Item) -> list[Line]:
-    return list(_lines(root, "", "", "", is_open=True))
+    return list(_lines(rows(root, _fits_one_line), "", ""))
 
 
-def as_json(item: Item, *, is_open: bool = True) -> dict[str, object]:
-    """The same tree as `draw` gives, with no entry left out for lack of room."""
+def as_json(item: Item, *, is_open: bool = True, is_root: bool = True) -> dict[str, object]:
+    """The tree for scripts. No entry is left out for lack of room, and only the root lists its layers."""
     found: dict[str, object] = {"path": [str(key) for key in item.path]}
     if item.target:
         return found | {"same_as": [str(key) for key in item.target.path]}
@@ -58,10 +59,10 @@ def as_json(item: Item, *, is_open: bool = True) -> dict[str, object]:
     if item.is_module:
         found["parameters"] = dict(parameter_dtypes(item))
     if is_open or (item.text in _CONTAINERS and not found["size"]):
-        holder, keys = _visible(item)
+        holder, keys = visible(item, with_layers=is_root)
         if keys:
             found["children"] = [
-                as_json(child, is_open=_opens(item, child)) for child in map(holder.child, keys)
+                as_json(child, is_open=opens(item, child), is_root=False) for child in map(holder.child, keys)
             ]
     return found
 
@@ -86,83 +87,42 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun if count == 1 else plural}"
 
 
-def _lines(item: Item, key: str, branch: str, below: str, is_open: bool) -> Iterator[Line]:
-    holder, keys = _visible(item) if is_open else (item, ())
-    kind, detail = _kind(item), _detail(item)
-    if item.sort is Sort.GROUP and item.text in _CONTAINERS and _has_no_bytes(item):
-        preview = _preview(item)
-        fits = len(f"{branch}{key}  {preview}") <= _NARROW_LINE
-        if not keys or (fits and all(holder.child(each).sort is Sort.VALUE for each in keys)):
-            kind, detail, keys = "", preview, ()
-    yield Line(branch, *(printable(shortened(text, _LONGEST_LINE)) for text in (key, kind, detail)))
-
-    shown = [holder.child(each) for each in islice(keys, _MOST_CHILDREN)]
-    if len(keys) > len(shown) and (records := _records_in(holder)):
-        later = (records[each] for each in islice(keys, _MOST_CHILDREN, None) if each in records)
-        shown += islice(later, _MOST_RECORDS)
-    hidden = len(keys) - len(shown)
-    for child in shown:
-        is_last = child is shown[-1] and not hidden
-        fork, rail = ("└── ", "    ") if is_last else ("├── ", "│   ")
-        yield from _lines(child, str(child.path[-1]) or "''", below + fork, below + rail, _opens(item, child))
-    if hidden:
-        yield Line(f"{below}└── ", "", "", f"and {hidden:,} more")
+def _lines(row: Row, branch: str, below: str) -> Iterator[Line]:
+    item = row.item
+    kind, detail = ("", _preview(item)) if _is_inline(item) and not row.children else _in_words(item)
+    yield Line(branch, *(printable(shortened(text, _LONGEST_LINE)) for text in (row.key, kind, detail)))
+    for child in row.children:
+        fork, rail = ("└── ", "    ") if child is row.children[-1] and not row.hidden else ("├── ", "│   ")
+        yield from _lines(child, below + fork, below + rail)
+    if row.hidden:
+        yield Line(f"{below}└── ", "", "", f"and {row.hidden:,} more")
 
 
-def _has_no_bytes(item: Item) -> bool:
-    return not any(each.size for each in item.walk(with_values=False))
+def _is_inline(item: Item) -> bool:
+    """Whether it is a container that can be written as in Python, since it holds no bytes."""
+    return _has_brackets(item) and not any(each.size for each in item.walk(with_values=False))
 
 
-def _is_record(item: Item) -> bool:
-    return bool(item.file) and item.sort is Sort.GROUP
+def _has_brackets(item: Item) -> bool:
+    return item.sort is Sort.GROUP and item.text in (_BRACKETS if item.entries else _CONTAINERS)
 
 
-def _records_in(item: Item) -> dict[Hashable, Item]:
-    return {each.path[-1]: each for each in item.branches() if _is_record(each)}
+def _fits_one_line(row: Row) -> bool:
+    item = row.item
+    return (
+        _is_inline(item)
+        and all(each.sort is Sort.VALUE for each in item.branches())
+        and len(f"{'    ' * row.depth}{row.key}  {_preview(item)}") <= _NARROW_LINE
+    )
 
 
-def _opens(parent: Item, child: Item) -> bool:
-    return child.sort is Sort.GROUP and (not _is_stateful(parent) or _leads_to_record(child))
-
-
-def _is_private(item: Item) -> bool:
-    return item.slot == "attributes" and str(item.path[-1])[:1] == "_" and not _leads_to_record(item)
-
-
-def _is_stateful(item: Item) -> bool:
-    """Whether it is an object whose insides are mostly its own business."""
-    return has_field(item.node, "state_dict") or has_field(item.node, "data")
-
-
-def _leads_to_record(item: Item) -> bool:
-    return any(map(_is_record, item.walk(with_values=False)))
-
-
-def _visible(item: Item) -> tuple[Item, Collection[Hashable]]:
-    """Return the item whose children stand below this one, and their keys."""
-    if item.sort is not Sort.GROUP:
-        return item, ()
-    branches = item.branches()
-    if item.is_module:
-        if not item.path:
-            return item, [
-                each.path[-1] for each in branches if each.slot in ("modules", "parameters", "files")
-            ]
-        return item, [each.path[-1] for each in branches if each.sort is Sort.FILE or _leads_to_record(each)]
-    keys = _without(item.entries.keys(), list(filter(_is_private, branches)))
-    if not _is_stateful(item):
-        return item, keys
-    keys = _without(keys, [each for each in branches if each.is_restating])
-    only = item.child(*keys) if len(keys) == 1 else None
-    return (only, only.entries.keys()) if only and only.slot and only.text == "dict" else (item, keys)
-
-
-def _without(keys: Collection[Hashable], unwanted: list[Item]) -> Collection[Hashable]:
-    """Unless nothing would be left."""
-    if not unwanted:
-        return keys
-    hidden = {each.path[-1] for each in unwanted}
-    return [key for key in keys if key not in hidden] or keys
+def _in_words(item: Item) -> tuple[str, str]:
+    """Its kind and its detail, with none of the format's tags."""
+    if item.sort is Sort.VALUE:
+        return "", literal(item.value, _LONGEST_LINE, spelled)
+    if item.sort is Sort.TENSOR:
+        return "", f"{dtype_name(item)} {item.tensor['shape']} {tensor_kind(item.tensor)}".rstrip()
+    return NAMES.get(kind := _kind(item), kind), _detail(item)
 
 
 def _kind(item: Item) -> str:
@@ -194,8 +154,8 @@ def _detail(item: Item) -> str:
 
 def _preview(item: Item) -> str:
     """The start of a container, on one line."""
-    if item.sort is not Sort.GROUP or item.text not in _CONTAINERS:
-        return shortened(item.text if item.sort is Sort.VALUE else summary(item), _LONGEST_LINE)
+    if not _has_brackets(item):
+        return shortened(" ".join(filter(None, _in_words(item))), _LONGEST_LINE)
     if len(item.children) > 1 and all(each.resolved.sort is Sort.TENSOR for each in item.children.values()):
         return counted(len(item.children), "tensor")
     texts, length = [], 0
@@ -203,5 +163,5 @@ def _preview(item: Item) -> str:
         texts.append(f"{key}: {_preview(child)}" if item.text == "dict" else _preview(child))
         if (length := length + len(texts[-1]) + 2) > _LONGEST_LINE:
             break
-    brackets = _CONTAINERS[item.text]
+    brackets = _BRACKETS[item.text]
     return brackets[0] + ", ".join(texts) + brackets[1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -22,6 +23,9 @@ RESTATING = ("state_dict", "params", "versions", "members")
 
 TEXT_ROOM = 10_000
 """The text of a value is complete unless it is longer than this."""
+
+_PREPROCESSOR = re.compile(r"transformers(?!\.generation)\w*\..+(Tokenizer|Processor|FeatureExtractor)\w*")
+_MARKS = ({"init_kwargs", "padding_side"}, {"chat_template", "tokenizer"}, {"_processor_class"})
 
 
 class Sort(enum.StrEnum):
@@ -168,6 +172,13 @@ def parameters_of(module: Item) -> Iterator[Item]:
             ):
                 seen.add(found)
                 yield found
+
+
+def is_preprocessor(item: Item) -> bool:
+    """A tokenizer or processor of transformers is known by its name, and a user's subclass by its attributes."""
+    if not has_tag(item.node, "object", "transformers.sentencepiece"):
+        return False
+    return bool(_PREPROCESSOR.fullmatch(item.text)) or any(marks <= item.children.keys() for marks in _MARKS)
 
 
 def dtype_name(item: Item) -> str:

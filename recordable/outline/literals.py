@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 from recordable.format.nodes import PLAIN, are_plain
 from recordable.format.records import Node, Tagged
 
 _SCALAR_FIELDS = {"value", "class", "name", "dtype", "bytes", "base64", "typecode"}
+
+Spell: TypeAlias = Callable[[Tagged], str | None]
 
 
 def is_literal(node: Node) -> bool:
@@ -31,12 +34,15 @@ def sequence_of(node: Node) -> list[Node] | None:
     return node if isinstance(node, list) else None
 
 
-def literal(node: Node, room: int = sys.maxsize) -> str:
-    """Return a literal roughly as Python would write it. A text that is longer than `room` may lack its end."""
+def literal(node: Node, room: int = sys.maxsize, spell: Spell | None = None) -> str:
+    """Return a literal roughly as Python would write it. A text that is longer than `room` may lack its end.
+
+    What Python has no literal for is written with its tag, unless `spell` has other words for it.
+    """
     if type(node) in PLAIN:
         return repr(node)
     if (items := sequence_of(node)) is not None:
-        text = ", ".join(_texts(items, room))
+        text = ", ".join(_texts(items, room, spell))
         return f"[{text}]" if isinstance(node, list) else f"({text}{',' * (len(items) == 1)})"
     if not isinstance(node, Tagged):
         return "{}"
@@ -49,14 +55,16 @@ def literal(node: Node, room: int = sys.maxsize) -> str:
             return str(int(digits, 16))
         case "float", {"value": "nan" | "inf" | "-inf" as name, **rest} if not rest:
             return str(name)
-    texts = {name: literal(value, room) for name, value in node.fields.items()}
+    if spell and (spelled := spell(node)):
+        return spelled
+    texts = {name: literal(value, room, spell) for name, value in node.fields.items()}
     arguments = (text if name == "value" else f"{name}={text}" for name, text in texts.items())
     return f"{node.tag}({', '.join(arguments)})"
 
 
-def _texts(nodes: list[Node], room: int) -> Iterator[str]:
+def _texts(nodes: list[Node], room: int, spell: Spell | None) -> Iterator[str]:
     for node in nodes:
-        yield (text := literal(node, room))
+        yield (text := literal(node, room, spell))
         if (room := room - len(text)) < 0:
             return
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import recordable
+from recordable.cli import build_app
 from tests import processes
 from tests.cli.commands import SavesItself, cli, experiment, make_run, open_run
 
@@ -133,6 +134,29 @@ def test_ls_and_show_fit_80_columns(tmp_path):
     assert listed.splitlines()[0].split()[3] == "validation_metric_5"
     assert "No room for" in listed
     assert max(len(line) + len(re.findall("[漢字]", line)) for line in (listed + shown).splitlines()) <= 80
+
+
+def test_messages_wrap_at_words_on_a_terminal(local_place, tmp_path_factory):
+    make_run(local_place, range(30))
+    folder = tmp_path_factory.mktemp("a") / ("long-name" * 10)
+    for words in (["prune", local_place.url, "--keep-last", "1", "--dry-run"], ["ls", folder]):
+        piped, shown = cli(*words, code=None), without_colour(on_a_terminal(*words))
+        assert shown.split() == (piped.out + piped.err).split()
+        assert all(len(line) <= 80 or str(folder) in line for line in shown.splitlines())
+        assert shown.count("\n") > (piped.out + piped.err).count("\n")
+
+
+def test_help_fits_80_columns_whole_and_gives_no_flag_a_type():
+    for command in [[], *([each.callback.__name__] for each in build_app().registered_commands)]:
+        text = cli(*command, "--help").out
+        assert max(map(len, text.splitlines())) <= 80
+        assert not re.search(r"bool|[a-z]\.\.\.$", text, re.MULTILINE)
+
+
+def test_version_is_printed_without_importing_torch():
+    result = processes.run("-X", "importtime", "-m", "recordable", "--version")
+    assert result.stdout == f"recordable {recordable.__version__}\n"
+    assert "typer" in result.stderr and not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
 
 
 def test_progress_is_shown_on_a_terminal_only(tmp_path):

@@ -1,4 +1,5 @@
 import fractions
+import random
 import threading
 import tracemalloc
 import warnings
@@ -19,7 +20,7 @@ def test_show_gives_classes_counts_dtypes_values_and_versions(place):
     save(experiment(), place, metadata={"commit": "abc123"})
     result = cli("show", place)
     count = sum(each.numel() for each in Tied().parameters())
-    assert f"tests.cli.commands.Tied  {count} parameters, float32" in result.line("model")
+    assert f"tests.cli.commands.Tied  {count} parameters, float32" in result.line("── model")
     assert "torch.optim.adamw.AdamW" in result.line("optimizer")
     assert result.line("epoch ").endswith("epoch  7")
     assert "rate: 0.01" in result.out
@@ -44,6 +45,107 @@ def test_a_records_own_folder_shows_that_record(tmp_path):
     result = cli("show", tmp_path / "builtins.dict/model")
     assert result.out.startswith("tests.cli.commands.Tied")
     assert "optimizer" not in result.out
+
+
+def tree(*arguments):
+    return cli("show", *arguments).out.split("\n\n")[0].splitlines()
+
+
+@pytest.mark.parametrize("at", ["model/body/0", "model.body.0", "/model/body.0/", "model/*/0"])
+def test_at_takes_the_selectors_of_load(tmp_path, at):
+    recordable.save(experiment(), tmp_path)
+    assert type(recordable.load(tmp_path, at=at)) is nn.Linear
+    assert tree(tmp_path, "--at", at) == [
+        "model/body/0  torch.nn.modules.linear.Linear  20 parameters, float32, 80 B",
+        "├── weight  float32 [4, 4]",
+        "└── bias  float32 [4]",
+    ]
+    report = cli("show", tmp_path, "--at", at, "--json", "--tensors").json
+    paths = [["model", "body", "0", name] for name in ("weight", "bias")]
+    assert [each["path"] for each in report["tree"]["children"]] == paths
+    assert [each["path"] for each in report["tensors"]] == paths
+
+
+def test_at_reaches_values_ties_and_entries_that_the_tree_leaves_out(tmp_path):
+    words = {f"word{at}": at for at in range(100)}
+    recordable.save(
+        experiment() | {"words": words, "a.b": 1, "a": {"b": 2}, "rng": recordable.RngState()}, tmp_path
+    )
+    assert tree(tmp_path, "--at", "config.training.rate") == ["config/training/rate  0.01"]
+    assert tree(tmp_path, "--at", "a.b") == ["a.b  1"]
+    assert tree(tmp_path, "--at", "model/head/weight") == ["model/embedding/weight  float32 [10, 4]"]
+    assert tree(tmp_path, "--at", "rng/cuda")[0].endswith("cuda  []")
+    assert tree(tmp_path, "--at", "words")[-1] == "└── word99  99"
+    assert cli("show", tmp_path, "--at", "epoch", "--json").json["tree"] == {"path": ["epoch"], "value": 7}
+
+
+@pytest.mark.parametrize(
+    ("at", "advice"),
+    [
+        ("modle", "Did you mean model?"),
+        ("body", "Did you mean model/body?"),
+        ("model.embeding", "Did you mean model/embedding or"),
+        ("model/xyzzy", "The entries of model are embedding, body, head."),
+        ("*/weight", "matches nothing"),
+        ("weights.layer", "Did you mean weights/layer.bias?"),
+        ("model/*/weight", "matches model/embedding/weight, model/head/weight. Name one of them."),
+    ],
+)
+def test_a_wrong_at_names_the_close_paths(tmp_path, at, advice):
+    recordable.save(experiment() | {"weights": {"layer.bias": 0}}, tmp_path)
+    result = cli("show", tmp_path, "--at", at, code=2)
+    assert advice in result.err
+    assert not result.out
+
+
+@pytest.mark.slow
+def test_a_model_and_its_config_get_more_room_than_a_tokenizer(tmp_path):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
+    config = transformers.BertConfig(hidden_size=24, num_hidden_layers=1, vocab_size=50)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    recordable.save({"tokenizer": tokenizer, "model": transformers.BertModel(config)}, tmp_path)
+    _, first, second, *below = tree(tmp_path)
+    assert first.startswith("├── tokenizer") and second.startswith("└── model")
+    for text in ("BertConfig", "hidden_size  24", "vocab_size  50", "── encoder"):
+        assert sum(text in line for line in below) == 1
+    assert "padding_side" in cli("show", tmp_path, "--at", "tokenizer").out
+    assert "padding_side" in cli("show", tmp_path, "--json").out
+
+
+def test_a_deep_tree_stays_short_and_still_shows_its_models(tmp_path):
+    def counters(depth):
+        return {f"counter{at}": counters(depth - 1) for at in range(6)} if depth else 0
+
+    model = nn.Sequential(nn.Linear(2, 2))
+    model.config = {f"setting{at}": at for at in range(15)}
+    recordable.save({"loops": counters(4), "a": {"b": {"c": {"model": model}}}}, tmp_path)
+    lines = tree(tmp_path)
+    assert len(lines) < 70
+    assert lines[-2].endswith("setting14  14") and "Linear" in lines[-1]
+
+
+def test_values_read_as_in_python_and_keep_their_tags_in_json(tmp_path):
+    values = {
+        "torch.float16": torch.float16,
+        "torch.Size([2, 3])": torch.Size([2, 3]),
+        "numpy.float32(1.5)": np.float32(1.5),
+        "Fraction(1, 3)": fractions.Fraction(1, 3),
+        "(range(0, 3, 1), b'ab')": (range(3), b"ab"),
+        "{1, 2}": {1, 2},
+        "numpy.random.Generator": np.random.default_rng(0),
+        "random.Random": random.Random(0),
+    }
+    recordable.save(list(values.values()), tmp_path)
+    assert [line.split("  ")[1] for line in tree(tmp_path)[1:]] == list(values)
+    assert cli("show", tmp_path, "--json").json["tree"]["children"][0]["text"] == "torch.constant('float16')"
+
+
+def test_an_object_that_is_stored_as_a_file_takes_one_line(tmp_path):
+    pytest.importorskip("skops")
+    recordable.save([pytest.importorskip("sklearn.preprocessing").StandardScaler()], tmp_path)
+    _, line = tree(tmp_path)
+    assert "StandardScaler" in line
 
 
 def test_tensors_are_listed_with_their_ties(local_place):

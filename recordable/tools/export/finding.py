@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
@@ -10,11 +9,8 @@ from recordable.errors import MismatchError
 from recordable.format.nodes import has_field, has_kind, has_tag
 from recordable.format.tags import Kind
 from recordable.logs import listed
-from recordable.outline.items import Item, Label, Sort
+from recordable.outline.items import Item, Label, Sort, is_preprocessor
 from recordable.paths import Selector, TreePath, show
-
-_PREPROCESSOR = re.compile(r"transformers(?!\.generation)\w*\..+(Tokenizer|Processor|FeatureExtractor)\w*")
-_MARKS = ({"init_kwargs", "padding_side"}, {"chat_template", "tokenizer"}, {"_processor_class"})
 
 
 def is_pretrained(item: Item) -> bool:
@@ -41,7 +37,7 @@ def not_pretrained(root: Item, at: Selector) -> MismatchError:
     found = [show(path) for path, _ in _outermost(root.resolved, (), is_pretrained)]
     choice = f"Choose one with `at`: {listed(found)}. Or name" if found else "Name"
     return MismatchError(
-        f"Only a model of transformers or PEFT can be exported to a folder, and {at} is none.",
+        f"Only a model of transformers or PEFT can be exported to a folder, and {at} is not one.",
         path=str(at),
         remedy=f"{choice} a file to write, such as model.safetensors.",
     )
@@ -56,18 +52,11 @@ def preprocessors_near(root: Item, model: Item) -> list[list[TreePath]]:
         shared = sum(path[:depth] == model.path[:depth] for depth in range(1, len(path)))
         return -shared, len(path)
 
-    for path, item in sorted(_outermost(root.resolved, (), _is_preprocessor), key=lambda it: distance(it[0])):
+    for path, item in sorted(_outermost(root.resolved, (), is_preprocessor), key=lambda it: distance(it[0])):
         if item not in seen:
             seen.add(item)
             groups[distance(path)].append(path)
     return list(groups.values())
-
-
-def _is_preprocessor(item: Item) -> bool:
-    """The library's own are known by their names, and a user's subclasses by their attributes."""
-    if not has_tag(item.node, "object", "transformers.sentencepiece"):
-        return False
-    return bool(_PREPROCESSOR.fullmatch(item.text)) or any(marks <= item.children.keys() for marks in _MARKS)
 
 
 def _outermost(
