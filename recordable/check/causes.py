@@ -20,8 +20,8 @@ class Cause:
 
 _MISCOUNTED = Cause(
     "step",
-    "After resuming, the script repeated steps that were done. Count on from what `resume` returns, and save the "
-    "number of steps that are done.",
+    "After resuming, the script repeated steps that were done. Start the loop at the step that `resume` returns, "
+    "and save under the number of finished steps.",
 )
 
 
@@ -151,15 +151,16 @@ def _guess(findings: list[Finding], suspects: list[Suspect], has_unsaved_ranks: 
     if opaque and has_unsaved_ranks:
         return Cause(
             "ranks",
-            "One rank saves, so all resume with its generators. Give the Run distributed=True, and save on all.",
+            "Only one rank saves, so every rank resumes with that rank's RNG state. Give the Run distributed=True, "
+            "and call `save` on every rank.",
         )
     if opaque and (cause := _plain_loader(suspects)):
         return cause
     if any(each.difference.path[:1] == GENERATORS for each in opaque):
         return Cause(
             "global generators",
-            "The global random generators took another course. Seed them, and build whatever draws from them, "
-            "before `resume`. Whatever draws from them after a save has to do so after a resume too.",
+            "The global RNG state differs. Set the seeds, and build whatever draws random numbers, before "
+            "`resume`. Code that draws random numbers after a save has to run after a resume too.",
         )
     return Cause(
         "unknown",

@@ -88,7 +88,9 @@ def _copy_run(source: History, folder: Location, replace: bool, recheck: bool) -
         raise NotFoundError(f"The run in {source.folder} has no finished step yet.", file=source.folder)
     if layout.committed_save(folder.list()):
         raise MismatchError(
-            f"{folder} holds a single checkpoint, so a run cannot be copied into it.", file=folder
+            f"{folder} holds a single checkpoint, so a run cannot be copied into it.",
+            file=folder,
+            remedy="Use another folder.",
         )
     target = History(folder).refreshed()
     _check_is_earlier_copy(source, target, replace)

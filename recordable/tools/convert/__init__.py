@@ -64,8 +64,8 @@ def _read_folder(source: Source) -> tuple[str, Content]:
         if is_of_kind(source):
             return kind, Content(read(source))
     raise NotFoundError(
-        f"{source.folder} is no folder of Hugging Face, torch.distributed.checkpoint, Trainer or accelerate, "
-        "and holds no records of an older program.",
+        f"{source.folder} was not written by save_pretrained, torch.distributed.checkpoint, Trainer, "
+        "accelerate or a codenets-style program.",
         file=source.folder,
         remedy="To convert a file or a folder in it, name that.",
     )

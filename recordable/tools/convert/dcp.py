@@ -84,7 +84,7 @@ def _join(source: Source, key: str, described: Any, items: Mapping[Any, Any]) ->
         if not isinstance(shard := items[key, box.starts], FileTensor):
             if len(boxes) == 1:
                 return shard
-            problem = f"The shards of {key} in {source.folder} are no ordinary tensors."
+            problem = f"The shards of {key} in {source.folder} are not ordinary tensors."
             raise UnsupportedError(problem, path=key, file=source.folder, remedy=_RESAVE)
         if (shard.dtype, shard.shape) != (dtype, box.sizes):
             raise damaged(source.folder / _METADATA, f"does not agree with the files about {key}")

@@ -41,7 +41,7 @@ def _read_safetensors(file: SourceFile, name: Location) -> FileContent:
     try:
         header = safetensors.read_header(locate(file.path).read_bytes, file.size)
     except ValueError as error:
-        raise damaged(name, f"is no sound safetensors file: {error}") from None
+        raise damaged(name, f"is not a valid safetensors file: {error}") from None
     tensors = {}
     for tensor, offset in header.tensors:
         if (typed := safetensors.to_stored(tensor)) is None or not hasattr(torch, typed[0]):

@@ -19,7 +19,9 @@ def read_older(source: Source) -> Content | None:
     with suppress(NoManifestError):
         find(folder)
         raise MismatchError(
-            f"{folder} needs no converting.", file=folder, remedy="Use `recordable copy` to move it."
+            f"{folder} is already a checkpoint or a run, so there is nothing to convert.",
+            file=folder,
+            remedy="Use `recordable copy` to move it.",
         )
     with suppress(NoManifestError):
         content = Content(load(folder))  # type: ignore[arg-type]

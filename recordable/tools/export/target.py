@@ -90,15 +90,17 @@ def write_folder(files: Sequence[File], folder: Location) -> None:
 def _outdated(folder: Location, names: Collection[str]) -> list[str]:
     """The files of an earlier export that `from_pretrained` would mix with the new ones, its config first."""
     held = [name for name, is_subfolder in folder.walk() if not is_subfolder]
-    is_adapter = CONFIG not in names
-    if (other := CONFIG if is_adapter else ADAPTER_CONFIG) in held and other not in names:
+    other, kind = (ADAPTER_CONFIG, "an adapter") if CONFIG in names else (CONFIG, "a whole model")
+    if other in held and other not in names:
         raise MismatchError(
-            f"{folder} holds {'a whole model' if is_adapter else 'an adapter'}, and this export is none.",
+            f"{folder} holds {kind}, and this export is not one.",
             file=folder,
             remedy="Use another folder.",
         )
-    kinds = [kind for kind in (OF_A_MODEL, OF_A_PROCESSOR, OF_A_TOKENIZER) if any(map(kind.fullmatch, names))]
-    outdated = [name for name in held if name in names or any(kind.fullmatch(name) for kind in kinds)]
+    patterns = [
+        each for each in (OF_A_MODEL, OF_A_PROCESSOR, OF_A_TOKENIZER) if any(map(each.fullmatch, names))
+    ]
+    outdated = [name for name in held if name in names or any(each.fullmatch(name) for each in patterns)]
     return sorted(outdated, key=_is_config, reverse=True)
 
 

@@ -60,7 +60,7 @@ def unwritable(name: str, what: str) -> UnsupportedError:
     return UnsupportedError(
         f"The entry {name} ({what}) cannot go in a safetensors file.",
         path=name,
-        remedy="Share the checkpoint itself.",
+        remedy="Share the checkpoint itself instead of an export.",
     )
 
 
@@ -77,7 +77,7 @@ def tensor_file(path: str, weights: Mapping[str, Weight]) -> File:
 
 def floating_dtype(dtype: str | torch.dtype) -> str:
     if (name := str(dtype).removeprefix("torch.")) not in FLOATING:
-        raise ValueError(f"The dtype is one of {', '.join(FLOATING)}, not {dtype!r}.")
+        raise ValueError(f"The dtype must be one of {', '.join(FLOATING)}, not {dtype!r}.")
     return name
 
 
