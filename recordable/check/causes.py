@@ -20,7 +20,7 @@ class Cause:
 
 _MISCOUNTED = Cause(
     "step",
-    "After resuming, the script repeated steps that were done. Start the loop at the step that `resume` returns, "
+    "After resuming, the script repeated steps that were done. Start the loop from what `resume` returns, "
     "and save under the number of finished steps.",
 )
 
