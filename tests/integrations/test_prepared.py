@@ -1,5 +1,6 @@
 """The objects that accelerate's `prepare` and Fabric's `setup` return."""
 
+import functools
 import importlib
 import itertools
 import os
@@ -210,9 +211,9 @@ def test_a_stateful_prepared_loader_resumes_within_an_epoch(tmp_path, loading):
     "loading", [{}, {"use_seedable_sampler": True}, {"use_stateful_dataloader": True}], ids=str
 )
 def test_a_place_that_a_prepared_loader_cannot_go_back_to_is_warned_of_twice(tmp_path, loading):
-    with pytest.warns(UserWarning, match="loader is within an epoch.*use_stateful_dataloader"):
+    with pytest.warns(UserWarning, match="loader is in the middle of an epoch.*use_stateful_dataloader"):
         job(tmp_path, prepared_loader(**loading), 2, seed=0)
-    with pytest.warns(UserWarning, match="not as they were saved: loader/place in the epoch"):
+    with pytest.warns(UserWarning, match="not as they were saved: loader/position in the epoch"):
         job(tmp_path, prepared_loader(**loading), 2, seed=0)
 
 
@@ -225,7 +226,7 @@ def with_a_worker(*, is_reset=False, **keywords):
 
 @pytest.mark.parametrize("generator", [None, torch.Generator().manual_seed(0)], ids=["global", "own"])
 def test_the_first_pass_of_workers_that_prepare_started_is_warned_of(tmp_path, generator):
-    with pytest.warns(UserWarning, match="loader is within an epoch.*With workers"):
+    with pytest.warns(UserWarning, match="loader is in the middle of an epoch.*with workers"):
         job(tmp_path, lambda: with_a_worker(generator=generator), 2, seed=0)
 
 
@@ -242,15 +243,72 @@ class Stateless(IterableDataset):
 @pytest.mark.parametrize(
     ("make", "stop", "words"),
     [
-        (lambda: accelerator(**EXACT).prepare(DataLoader(Stateless(), 3)), 2, "reads its stream again"),
+        (lambda: accelerator(**EXACT).prepare(DataLoader(Stateless(), 3)), 2, "stream"),
         (lambda: with_a_worker(persistent_workers=True), 4, "persistent workers"),
     ],
     ids=["stream", "workers"],
 )
-def test_a_resume_that_may_draw_other_numbers_warns(tmp_path, make, stop, words):
-    job(tmp_path, make, stop, seed=0)
-    with pytest.warns(UserWarning, match=words):
-        job(tmp_path, make, stop, seed=0)
+def test_a_resume_that_may_draw_other_numbers_warns_once_and_so_do_its_saves(tmp_path, make, stop, words):
+    state, run = {"weight": DATA.clone(), "loader": make()}, recordable.Run(tmp_path)
+    with pytest.warns(UserWarning, match=f"will not be exact.*{words}") as of_saves:
+        for done, _ in enumerate(itertools.islice(state["loader"], stop), 1):
+            run.save(done, state | {"weight": DATA + done})
+    for file in Path(run.path(stop)).rglob("*.safetensors"):
+        if (DATA + stop).numpy().tobytes() in (data := file.read_bytes()):
+            file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.warns(UserWarning, match=f"passing over damage.*loader/.*{words}") as of_resume:
+        assert recordable.Run(tmp_path).resume(state | {"loader": make()}) == stop - 1
+    assert [sum(words in str(each.message) for each in caught) for caught in (of_saves, of_resume)] == [1, 1]
+
+
+def samples(folder, loader, stop, first_epoch=lambda loader: loader.iteration, batches_per_epoch=None):
+    """Read until step `stop`, with `set_epoch` before each epoch, and save there."""
+    run, read = recordable.Run(folder), []
+    done = run.resume({"loader": loader})
+    for epoch in itertools.count(first_epoch(loader)):
+        loader.set_epoch(epoch)
+        for batch in itertools.islice(loader, batches_per_epoch):
+            read += batch.flatten().tolist()
+            if (done := done + 1) == stop:
+                run.save(done, {"loader": loader})
+                return read
+
+
+def seeded(**loading):
+    torch.manual_seed(0)
+    return prepared_loader(**EXACT, **loading)()
+
+
+@pytest.mark.parametrize("dispatch_batches", [False, True])
+def test_a_loop_that_counts_from_0_again_still_finishes_the_interrupted_epoch(tmp_path, dispatch_batches):
+    make = functools.partial(seeded, dispatch_batches=dispatch_batches)
+    read = samples(tmp_path / "run", make(), 5)
+    for stop in (6, 7):
+        with pytest.warns(UserWarning, match=r"Ignored set_epoch\(0\).*middle of epoch 1"):
+            read += samples(tmp_path / "run", make(), stop, first_epoch=lambda _: 0)
+    read += samples(tmp_path / "run", make(), 16)
+    assert read == samples(tmp_path / "unbroken", make(), 16)
+
+
+def test_a_later_epoch_is_read_from_its_start_after_a_resume(tmp_path):
+    read = samples(tmp_path / "run", seeded(), 2, batches_per_epoch=2)
+    read += samples(tmp_path / "run", seeded(), 6, first_epoch=lambda _: 1, batches_per_epoch=2)
+    assert read == samples(tmp_path / "unbroken", seeded(), 6, batches_per_epoch=2)
+
+
+class InOrder(IterableDataset):
+    def __iter__(self):
+        return iter(range(20))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_is_resumed_twice_in_one_epoch_skips_no_samples(tmp_path, workers):
+    def make():
+        return accelerator(**EXACT).prepare(DataLoader(InOrder(), 2, num_workers=workers))
+
+    with pytest.warns(UserWarning, match="stream"):
+        read = [each for stop in (2, 3, 5, 10) for each in samples(tmp_path, make(), stop)]
+    assert read == list(range(20))
 
 
 def test_a_prepared_loader_loads_as_its_position(tmp_path):
@@ -338,7 +396,7 @@ def on_a_rank(folder):
         with warnings.catch_warnings(record=True, action="always") as caught:
             resumed = batches(f"{number}", make_loader, stop, 0) + batches(f"{number}", make_loader, 12, 1)
         is_exact = resumed == batches(f"unbroken {number}", make_loader, 12, 0)
-        has_warned = any("place in the epoch" in str(each.message) for each in caught)
+        has_warned = any("position in the epoch" in str(each.message) for each in caught)
         outcomes.append("warned" if has_warned else "exact" if is_exact else "silently wrong")
 
     ranked = fabric(devices=2, strategy="ddp")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, SeedableRandomSampler
@@ -20,11 +22,16 @@ from recordable.integrations._order import generators_of, samplers_of
 from recordable.logs import warn
 from recordable.paths import TreePath, show
 
-_REMEDY = (
-    "Save at the end of an epoch, or use a recordable.ResumableLoader. For most data, a DataLoaderConfiguration "
-    "with use_stateful_dataloader=True and use_seedable_sampler=True does too. With workers, also call "
-    "loader.load_state_dict({}) after `prepare`."
-)
+_LOST, _STREAM, _WORKERS = "position in the epoch", "state of the stream", "persistent workers"
+_CAUTIONS = {
+    _LOST: "is in the middle of an epoch, which will start again (save at the end of an epoch, or use a "
+    "recordable.ResumableLoader; for most data it is enough to set use_stateful_dataloader=True and "
+    "use_seedable_sampler=True, and with workers to call loader.load_state_dict({}) after `prepare`)",
+    _STREAM: "reads a stream with no `state_dict`, so samples will repeat or be missed if that stream shuffles "
+    "with the global generators (use a recordable.ResumableLoader)",
+    _WORKERS: "has persistent workers, which draw a random number when they start again (turn them off)",
+}
+"""What a restore reports as different, and what the save says of it beforehand."""
 
 
 @codec
@@ -39,10 +46,10 @@ class PreparedLoaderCodec(Codec):
 
     def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
         position = _position(obj)
-        if position["is_lost"]:
-            warn(
-                f"{_name(tuple(encoder.path))} is within an epoch, which a resume will begin again. {_REMEDY}"
-            )
+        name = (
+            f"the prepared loader at {show(tuple(encoder.path))}" if encoder.path else "the prepared loader"
+        )
+        encoder.context.cautions += [f"{name} {_CAUTIONS[each]}" for each in _shortfalls(obj, position)]
         with encoder.scope(allows_gaps=False, splits_records=False):
             node["data"] = encoder.encode_here(position)
 
@@ -56,32 +63,23 @@ class PreparedLoaderCodec(Codec):
             return matcher.wrong_kind(live, node, path)
         matcher.pair(live, node, path)
         (position,) = matcher.load(node["data"])
-        if position["is_lost"] or (position["within"] and not live.use_stateful_dataloader):
-            matcher.different((*path, "place in the epoch"))
-        _warn_if_inexact(live, position, path)
+        for each in _shortfalls(live, position):
+            matcher.different((*path, each))
         return matcher.add(LoadState(path, live, _go_to, (AsStored(node),), Turn.LOAD))
 
 
-def _name(path: TreePath) -> str:
-    return f"The prepared loader at {show(path)}" if path else "The prepared loader"
-
-
-def _warn_if_inexact(loader: Any, position: dict[str, Any], path: TreePath) -> None:
-    if (
-        position["within"]
-        and isinstance(loader.dataset, IterableDataset)
-        and not hasattr(loader.dataset, "state_dict")
-    ):
-        warn(
-            f"{_name(path)} reads its stream again up to its place, since that has no `state_dict`. If the stream "
-            "shuffles with the global generators, samples repeat and others are missed. A "
-            "recordable.ResumableLoader avoids that."
-        )
+def _shortfalls(loader: Any, position: dict[str, Any]) -> Iterator[str]:
+    """Yield what keeps this loader from resuming exactly at that position."""
+    if position["is_lost"] or (position["within"] and not loader.use_stateful_dataloader):
+        yield _LOST
+    elif position["within"] and _has_stateless_stream(loader):
+        yield _STREAM
     if loader.persistent_workers:
-        warn(
-            f"{_name(path)} starts its persistent workers again, which draws a random number, so this resume is "
-            "not bit-exact."
-        )
+        yield _WORKERS
+
+
+def _has_stateless_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset, IterableDataset) and not hasattr(loader.dataset, "state_dict")
 
 
 def _seedable(loader: Any) -> Any:
@@ -136,13 +134,42 @@ def _position(loader: Any) -> dict[str, Any]:
 def _go_to(loader: Any, position: dict[str, Any]) -> None:
     if (seedable := _seedable(loader)) and position["seed"] is not None:
         seedable.initial_seed = position["seed"]
-    loader.set_epoch(position["epoch"])
     if loader.use_stateful_dataloader:
         loader.load_state_dict(dict(position["within"] or {}))
         loader.dl_state_dict = position["within"] or {}
-        if position["within"]:
-            # This makes the iterator now. It draws a random number, and the generators are set after that.
-            loader.base_dataloader.state_dict()
+    loader.set_epoch(position["epoch"])
+    if loader.use_stateful_dataloader and position["within"]:
+        _prepare_resumed_pass(loader, position["within"])
     for role, generator in generators_of(loader).items():
         if role in position["generators"] and not (seedable and generator is seedable.generator):
             generator.set_state(position["generators"][role])
+
+
+def _prepare_resumed_pass(loader: Any, within: dict[str, Any]) -> None:
+    # This makes the iterator now. It draws a random number, and the generators are set after that.
+    loader.base_dataloader.state_dict()
+    if _has_stateless_stream(loader):
+        # torchdata counts the batches that it skips a second time, so the next resume would skip too many.
+        loader.base_dataloader._iterator._num_yielded = (
+            within["_snapshot"]["_snapshot_step"] + within["_steps_since_snapshot"]
+            if "_snapshot" in within
+            else within["_num_yielded"]
+        )
+    loader.set_epoch = functools.partial(_set_epoch_after_restore, loader, loader.iteration)
+
+
+def _set_epoch_after_restore(loader: Any, restored: int, epoch: int) -> None:
+    """Replaces `set_epoch` until the resumed pass has begun, since a position fits only its own epoch's order."""
+    if not loader.base_dataloader._initial_iter_for_state_dict:
+        vars(loader).pop("set_epoch", None)
+    elif epoch > restored:
+        loader.load_state_dict({})
+        loader.dl_state_dict = {}
+    elif epoch < restored:
+        warn(
+            f"Ignored set_epoch({epoch}), since the prepared loader was restored in the middle of epoch "
+            f"{restored}. A loop that counts from 0 again will repeat the order of earlier epochs. Count from "
+            "`loader.iteration` instead."
+        )
+        epoch = restored
+    type(loader).set_epoch(loader, epoch)
