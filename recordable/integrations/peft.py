@@ -7,14 +7,18 @@ import functools
 import inspect
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import peft
+from peft.tuners.tuners_utils import BaseTunerLayer
 
+from recordable.codecs.python.objects import ObjectCodec
+from recordable.codecs.torch.modules import ModuleCodec
 from recordable.codecs.torch.translation import TRANSLATORS, Translation
 from recordable.engine.codec import Decoder, Matcher
+from recordable.engine.registry import route
 from recordable.engine.upgrades import Upgrade, add_upgrader, amended
 from recordable.errors import RecordableError
 from recordable.format.nodes import has_kind, has_tag
@@ -38,6 +42,24 @@ allow(
     r"utils\.other\.(ModulesToSaveWrapper|TrainableTokensWrapper)",
 )
 watch_version("peft", 2)
+
+
+class LayerCodec(ModuleCodec):
+    def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
+        """peft never reads the spare keywords of a layer's constructor. They vary with its version and device."""
+        return name == "kwargs" or super().is_bookkeeping(live, name)
+
+
+class ConfigCodec(ObjectCodec):
+    types = (peft.PeftConfig,)
+
+    def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
+        """These say where it came from, like the `_name_or_path` of a model's own config."""
+        return name in ("peft_version", "base_model_name_or_path") or super().is_bookkeeping(live, name)
+
+
+def _is_layer(cls: type) -> bool:
+    return issubclass(cls, BaseTunerLayer) and package_of(module_name(cls)) == "peft"
 
 
 def translate(part: Translation, matcher: Matcher) -> None:
@@ -111,5 +133,7 @@ def _constants_set_by(constructor: Any) -> dict[str, ast.expr]:
     return found
 
 
+route(LayerCodec(), when=_is_layer)
+route(ConfigCodec())
 add_upgrader("peft", upgrade)
 TRANSLATORS[peft.PeftModel] = translate

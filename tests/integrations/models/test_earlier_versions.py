@@ -22,7 +22,7 @@ from recordable.format.manifest import Package
 from recordable.integrations.transformers.offline import offline
 from recordable.integrations.transformers.upgrade import models
 from tests.integrations.models import architectures, hugging_face
-from tests.integrations.models.earlier import parts
+from tests.integrations.models.earlier import parts, write
 
 FOLDER = Path(__file__).with_name("earlier")
 DIGESTS = {
@@ -211,6 +211,18 @@ def test_a_resumed_optimizer_follows_the_renamed_weights_with_no_warning(saved, 
     parts.step(state, following["inputs"])
     assert_gives_the_saved_output(state["model"], following)
     assert state["config"] is state["model"].config
+
+
+def test_what_a_later_peft_or_trainer_sets_in_another_way_is_not_reported(saved):
+    live = write.adapted("GPT2LMHeadModel", "CAUSAL_LM", fan_in_fan_out=True)
+    live.config.use_cache = False
+    live.generation_config.eos_token_id = [live.generation_config.eos_token_id]
+    assert recordable.restore(live, saved / "lora", at="model") == recordable.RestoreReport()
+
+    live.generation_config.eos_token_id.append(7)
+    live.peft_config["default"].lora_alpha += 1
+    with pytest.warns(UserWarning, match="not as they were saved"):
+        assert len(recordable.restore(live, saved / "lora", at="model").different) == 2
 
 
 @pytest.mark.parametrize("saved", ["4.57"], indirect=True)

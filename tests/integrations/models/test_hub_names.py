@@ -110,6 +110,19 @@ def test_a_tie_is_checked_in_a_module_that_loads_in_its_own_way(tmp_path):
         restored(build("MambaForCausalLM"), weights, tmp_path)
 
 
+def test_a_separate_head_as_in_flan_t5_is_refused_until_the_target_has_one_too(tmp_path):
+    def untie(model):
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+        return model
+
+    saved, live = untie(build("T5ForConditionalGeneration")), build("T5ForConditionalGeneration")
+    weights = hub_weights(saved, tmp_path)
+    with pytest.raises(MismatchError, match="tied to another"):
+        restored(live, weights, tmp_path)
+    assert restored(untie(live), weights, tmp_path) == RestoreReport()
+    assert_same_output(live, saved)
+
+
 def test_a_module_may_choose_among_the_stored_values_of_tied_weights(tmp_path):
     class Tied(torch.nn.Sequential):
         def load_state_dict(self, weights):

@@ -26,6 +26,9 @@ from recordable.integrations.transformers.upgrade.layers import Layer, members_o
 from recordable.names import full_classname, module_name, package_of
 from recordable.paths import TreePath
 
+_SPEED_ONLY = (*private.IMPLEMENTATIONS, "use_cache")
+"""Fields that change no result. The `Trainer` of release 5 turns the cache off, and that of release 4 does not."""
+
 
 def match_upgraded(live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> Value:
     """Fill a config or a tokenizer with what loading gives. If it cannot be loaded, the live one is reported."""
@@ -157,9 +160,7 @@ def _differences(live: Any, loaded: Any, path: TreePath) -> Iterator[TreePath]:
         elif name in vars(live):
             is_exempt = codec.is_bookkeeping(live, name) or codec.comes_to(live, name, value)
             if not (
-                is_exempt
-                or name in private.IMPLEMENTATIONS
-                or _meaning(live, name, own) == _meaning(live, name, value)
+                is_exempt or name in _SPEED_ONLY or _meaning(live, name, own) == _meaning(live, name, value)
             ):
                 yield (*path, name)
         elif value and name not in private.FORMER_FIELDS and not name.startswith("_"):
@@ -167,7 +168,9 @@ def _differences(live: Any, loaded: Any, path: TreePath) -> Iterator[TreePath]:
 
 
 def _meaning(config: Any, name: str, value: object) -> object:
-    """Versions differ in whether they have a list or a tuple, and in how they say that a field is not set."""
+    """Versions differ in whether they use a list, a tuple or one token, and in how they mark an unset field."""
+    if name == "eos_token_id" and isinstance(value, int):
+        return [value]
     if value is None and isinstance(config, GenerationConfig):
         return private.generation_defaults(config).get(name) or False
     return list(value) if isinstance(value, tuple) else value
