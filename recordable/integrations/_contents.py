@@ -1,4 +1,4 @@
-"""Types that are all content, such as frames and fitted estimators."""
+"""Types that are stored and restored as a whole, such as frames and fitted estimators."""
 
 from __future__ import annotations
 

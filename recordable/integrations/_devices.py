@@ -1,4 +1,4 @@
-"""Modules that keep a note of their device, as those of Lightning and torchmetrics do."""
+"""Modules that keep their device in an attribute, as those of Lightning and torchmetrics do."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from recordable.format.records import Tagged
 
 
 class DeviceNoteCodec(ModuleCodec):
-    """The note has to go wherever the tensors went."""
+    """After a load, `_device` has to name the device that the tensors went to."""
 
     def __init__(self, tag: str, base: type) -> None:
         self.tag, self.types = tag, (base,)

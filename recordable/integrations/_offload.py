@@ -9,4 +9,7 @@ from recordable.engine.codec import Unstorable
 
 def refuse_offloaded(model: nn.Module) -> None:
     if any(getattr(vars(each).get("_hf_hook"), "offload", False) for each in model.modules()):
-        raise Unstorable("accelerate has offloaded its weights, so they would be lost", is_essential=True)
+        raise Unstorable(
+            "accelerate has offloaded its weights, so they would be lost; load the model without offloading",
+            is_essential=True,
+        )

@@ -42,7 +42,7 @@ _ORIGIN_OF_A_CONFIG = (
     "_commit_hash",
     "_use_default_values",
 )
-"""What constructing, loading and exporting note in it. The last is a list whose order differs in each process."""
+"""Fields that constructing, loading and exporting set. The last is a list whose order differs in each process."""
 
 _BESIDE_AN_EMA = {"cur_decay_value", "temp_stored_params"}
 

@@ -39,7 +39,7 @@ _CACHES = (
     "_checked_teacher_scale",
 )
 _ORIGIN = ("_model_config", "_model_card_text", "_model_card_vars", "trust_remote_code")
-"""What loading and exporting note in a model."""
+"""Attributes that loading and exporting set."""
 _OF_THE_LAST_BATCH = ("cache", "random_states")
 """What a loss with gradient caching keeps from its forward pass for the backward pass."""
 _LOCAL_PATHS = ("template_path", "save_dir")

@@ -1,4 +1,4 @@
-"""timm's models are ordinary modules. They only need vetting, which leaves out its loaders and hub code."""
+"""timm's models are ordinary modules. They only need an allowlist, which leaves out its loaders and hub code."""
 
 from recordable.trust.allowlist import allow
 from recordable.trust.versions import watch_version

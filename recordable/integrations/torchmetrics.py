@@ -33,7 +33,7 @@ class CollectionCodec(ModuleCodec):
     types = (MetricCollection,)
 
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
-        """Which of its metrics can share their state, it finds out again at its next update."""
+        """A collection works out again at its next update which of its metrics can share their state."""
         return name in ("_groups", "_groups_checked", "_state_is_copy") or super().is_bookkeeping(live, name)
 
 

@@ -1,4 +1,4 @@
-"""torchvision's models and transforms only need vetting. Its weight enums download, so they are left out."""
+"""torchvision's models and transforms only need an allowlist. It leaves out the weight enums, which download."""
 
 from recordable.trust.allowlist import allow
 

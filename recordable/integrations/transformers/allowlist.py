@@ -1,12 +1,11 @@
-"""The parts of transformers that load unasked. No loader, pipeline, retriever or hub helper is among them."""
+"""The default allowlist for transformers. It has no loader, pipeline, retriever or hub helper."""
 
-import transformers
-
+from recordable.integrations.transformers.private import IS_RELEASE_4
 from recordable.trust.allowlist import allow
 from recordable.trust.versions import watch_version
 
 _REOPENING = "Cpm M2M100 Marian Siglip Speech2Text"
-if transformers.__version__.startswith("4."):
+if IS_RELEASE_4:
     _REOPENING += """
         Albert Barthez BertGeneration BigBird Camembert ErnieM FNet GPTSw3 MBart50 MT5 Pegasus Reformer RemBert
         SPM SpeechT5 T5 Udop XLMProphetNet XLNet

@@ -30,9 +30,8 @@ class ArgumentsCodec(ObjectCodec):
         return _without_secrets(kept) | _OF_THIS_PROCESS
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
-        if has_tag(node, self.tag) and _DEVICE in node.get(
-            "attributes", {}
-        ):  # Release 1.0 stored everything.
+        # Release 1.0 stored every attribute, the device too.
+        if has_tag(node, self.tag) and _DEVICE in node.get("attributes", {}):
             return ObjectCodec().match(live, node, path, matcher)
         own = {name: vars(live)[name] for name in _OF_THIS_PROCESS if name in vars(live)}
         matcher.add(Update(path, live, _put_back, (own, _secrets(vars(live))), Turn.CORRECT))

@@ -50,7 +50,7 @@ def without_code(config: Any) -> Iterator[None]:
 
 
 def configs_in(config: Any) -> Iterator[Any]:
-    """Yield it, and those of its parts."""
+    """Yield the config and all the configs inside it."""
     yield config
     for value in vars(config).values():
         if isinstance(value, PretrainedConfig):

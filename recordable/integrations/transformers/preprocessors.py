@@ -9,13 +9,13 @@ import transformers
 from transformers.feature_extraction_utils import FeatureExtractionMixin
 from transformers.image_processing_base import ImageProcessingMixin
 
-from recordable.codecs.python.registered import Converter
 from recordable.engine.codec import Decoder, Matcher, Unstorable
 from recordable.engine.plan import Value
 from recordable.engine.registry import add
 from recordable.engine.upgrades import earlier_version
 from recordable.format.nodes import has_tag
 from recordable.format.records import Node, Tagged
+from recordable.integrations._contents import Contents
 from recordable.integrations._entries import EntryCodec
 from recordable.integrations.tokenizers import Backend
 from recordable.integrations.transformers import private
@@ -23,7 +23,7 @@ from recordable.integrations.transformers.allowlist import REOPEN_THEIR_FILES
 from recordable.integrations.transformers.upgrade import tokenizers
 from recordable.integrations.transformers.upgrade.classes import spans_release_5
 from recordable.integrations.transformers.upgrade.settings import match_upgraded
-from recordable.names import full_classname, package_of
+from recordable.names import package_of
 from recordable.paths import TreePath
 
 _UPGRADED = (
@@ -53,12 +53,12 @@ class PreprocessorCodec(EntryCodec):
 
     def is_bookkeeping(self, live: Any, name: Hashable) -> bool:
         if isinstance(live, transformers.PreTrainedTokenizerBase):
-            return name == "deprecation_warnings"  # Those that it has given already.
+            return name == "deprecation_warnings"  # The warnings that it has already given.
         is_config = isinstance(live, transformers.PretrainedConfig | transformers.GenerationConfig)
         return is_config and name in (private.HASH_OF_THIS_PROCESS, *private.ORIGIN_OF_A_CONFIG)
 
     def comes_to(self, live: Any, name: Hashable, stored: Node) -> bool:
-        """A classifier's first loss notes the kind of its labels, and `Seq2SeqTrainer` writes the defaults in."""
+        """A classifier's first loss sets `problem_type`, and `Seq2SeqTrainer` fills in generation defaults."""
         if vars(live).get(name) is not None:
             return False
         if isinstance(live, transformers.GenerationConfig):
@@ -70,7 +70,7 @@ class PreprocessorCodec(EntryCodec):
         )
 
 
-class SentencePieceCodec(Converter):
+class SentencePieceCodec(Contents):
     """Some tokenizers drop their vocabulary when copied, and read it again from the path that it came from.
 
     A checkpoint must not depend on that file, so their `__getstate__` and `__setstate__` are passed over.
@@ -106,9 +106,6 @@ class SentencePieceCodec(Converter):
         if has_tag(node, self.tag) and earlier_version("transformers", matcher.context):
             return match_upgraded(live, node, path, matcher)
         return super().match(live, node, path, matcher)
-
-    def can_refill(self, live: Any, node: Tagged) -> bool:
-        return bool(node["type"] == full_classname(type(live)))
 
 
 def _reopens_its_files(cls: type) -> bool:

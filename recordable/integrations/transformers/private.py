@@ -16,7 +16,7 @@ CAPTURING_HOOK = "output_capturing_hook"
 """Collects hidden states. A model installs these when it is first asked for some."""
 
 HASH_OF_THIS_PROCESS = "_original_object_hash"
-"""By which a generation config knows that it was edited. Python hashes its text anew in each process."""
+"""A generation config uses this to tell whether it was edited. Python's `hash` differs in each process."""
 
 ORIGIN_OF_A_CONFIG = (
     "_name_or_path",
@@ -27,7 +27,7 @@ ORIGIN_OF_A_CONFIG = (
     "dtype",
     "sentence_transformers",
 )
-"""What `from_pretrained` and `save_pretrained` note in it, also those of sentence-transformers."""
+"""The fields that `from_pretrained` and `save_pretrained` set, in transformers and sentence-transformers."""
 
 _MODEL = "transformers.modeling_utils.PreTrainedModel"
 REQUIRE_GRADS_HOOK = f"{_MODEL}.enable_input_require_grads.<locals>.make_inputs_require_grads"
@@ -128,7 +128,7 @@ IMPLEMENTATIONS = (ATTENTION, "_experts_implementation_internal")
 """Where a config names the kernels that its model runs. Some names mean code on the hub."""
 
 KEYWORDS_OF_A_CONFIG = {"_name_or_path": "name_or_path", "_output_attentions": "output_attentions"}
-"""The private attributes that its constructor takes."""
+"""The private attributes of a config that its constructor takes, with their keywords."""
 
 FORMER_FIELDS = (
     "tie_word_embeddings",
@@ -141,13 +141,13 @@ FORMER_FIELDS = (
 """What configs once had, although their models had no use for it, or now find it in another field."""
 
 FORMER_BUFFERS = ("bias", "masked_bias", "inv_freq", "embed_positions")
-"""Non-persistent ones that layers no longer have, or have elsewhere."""
+"""Non-persistent buffers that layers no longer have, or have elsewhere."""
 
 POSITIONS = "position_embedding_type"
 """BERT and its kin now always add absolute positions."""
 
 STALE = ("vocab_size", "warnings_issued")
-"""What a layer notes but computes nothing with. Resizing the embeddings leaves the first as it was."""
+"""Attributes that a layer computes nothing with. Resizing the embeddings does not update `vocab_size`."""
 
 CONVERSIONS = "_weight_conversions"
 """How `from_pretrained` converted the weights, in objects that change with each version."""
@@ -189,7 +189,7 @@ class KeyRules:
             self._converters = [each for each in rules if isinstance(each, self._loading.WeightConverter)]
 
     def in_order(self, names: Iterable[str]) -> list[str]:
-        """Expert 10 comes after expert 9."""
+        """Sort them so that expert 10 comes after expert 9."""
         return list(names) if IS_RELEASE_4 else sorted(names, key=self._loading.dot_natural_key)
 
     def rename(self, name: str) -> tuple[str, str | None]:
@@ -231,5 +231,5 @@ def with_special_tokens_of_release_5(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def added_tokens(state: dict[str, Any]) -> dict[int, Any]:
-    """Those of a tokenizer that is written in Python, by their ids."""
+    """The added tokens of a slow tokenizer, by their ids."""
     return dict(state["_added_tokens_decoder"])

@@ -14,7 +14,9 @@ class TrainerCodec(Codec):
     tag = "transformers.trainer"
 
     def encode(self, obj: Any, node: Fields, encoder: Encoder) -> None:
-        raise Unstorable("a transformers Trainer belongs to its job; use CheckpointMixin, or save its parts")
+        raise Unstorable(
+            "a stored transformers Trainer could not resume; use CheckpointMixin, or save its parts"
+        )
 
 
 # By name, since importing the class is slow and needs accelerate.

@@ -57,7 +57,7 @@ def as_reopened(model: Any, folder: Path) -> Any:
 
 
 def differences(stored: Weights, built: Weights, hollow: Hollow) -> list[str]:
-    """Those that would change the model's results. Other classes are named alone, as the cause of the rest."""
+    """List the differences that would change results. If layers were swapped, list only those, as the cause."""
     pairs = {
         prefix: (stored.modules.get(prefix), built.modules.get(prefix))
         for prefix in stored.modules | built.modules

@@ -25,7 +25,7 @@ from recordable.tools.export.names import MODEL
 def describe_model(hollow: Hollow, folder: Path) -> Contents:
     model = hollow.model
     if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"a {type(model).__name__} is no PreTrainedModel")
+        raise TypeError(f"a {type(model).__name__} is not a PreTrainedModel")
     twin = as_reopened(model, folder)
     stored, built = Weights(model), Weights(twin)
     if found := differences(stored, built, hollow) or _broken_ties(stored, built):

@@ -65,8 +65,9 @@ def _keep_within_the_folder(part: Any) -> None:
         for name in templates:
             check_is_a_name(name, "chat template")
     # It copies the file that the vocabulary once came from, whatever is at that path by now.
-    if isinstance(part, transformers.PreTrainedTokenizerFast) or hasattr(part, "sp_model"):
-        vars(part).update((name, "") for name in ("vocab_file",) if getattr(part, name, None))
+    has_vocabulary = isinstance(part, transformers.PreTrainedTokenizerFast) or hasattr(part, "sp_model")
+    if has_vocabulary and getattr(part, "vocab_file", None):
+        vars(part)["vocab_file"] = ""
 
 
 def _keep_settings(part: object) -> None:

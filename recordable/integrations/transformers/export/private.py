@@ -31,7 +31,7 @@ def with_hub_names(model: Any, twin: Any, state: Tensors) -> Tensors:
                 save_function=lambda shard, _: written.update(shard),
             )
         return written
-    # Only conversions that `from_pretrained` makes unasked may be undone: none of a `key_mapping`.
+    # Only conversions that `from_pretrained` makes by default may be undone: none of a `key_mapping`.
     known = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(twin)
     made = getattr(model, "_weight_conversions", None)
     if made is not None and {*map(_identity, made)} <= {*map(_identity, known)}:

@@ -24,7 +24,7 @@ class Best:
         self._trainer, self._run = trainer, run
         self._evaluated: tuple[int, Mapping[str, Any]] = -1, {}
         self.kept: dict[str, Any] | None = None
-        """Its metric's value and its path."""
+        """The metric's value and the path of the best step so far."""
 
     def note_evaluation(self, metrics: Mapping[str, Any]) -> None:
         self._evaluated = self._trainer.state.global_step, metrics
@@ -49,7 +49,7 @@ class Best:
             self._take(noted)
         else:
             warn(
-                f"The best checkpoint so far, {noted['path']}, is gone. The best of the others takes its place."
+                f"The best checkpoint so far, {noted['path']}, is gone. The best remaining one is used instead."
             )
             self._take(own)
 

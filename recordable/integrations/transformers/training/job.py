@@ -41,7 +41,7 @@ class Job:
         is_own = isinstance(start, StoredStep) and not start.elsewhere
         if numbers and not is_own and (start is None or max(numbers) > step_of(start)):
             raise MismatchError(
-                f"{self._run.where} already has step {max(numbers)}, so this job would spoil that run.",
+                f"{self._run.where} already has step {max(numbers)}, and this job does not resume from it.",
                 remedy="Pass resume_from_checkpoint=True, or use another `output_dir`.",
             )
 

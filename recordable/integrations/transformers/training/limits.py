@@ -35,7 +35,7 @@ def refuse_unsupported(trainer: Any, trial: object, overriding: Iterable[tuple[t
     if found:
         raise UnsupportedError(
             f"CheckpointMixin does not support {'; '.join(found)}.",
-            remedy="Do without that, or without the mixin.",
+            remedy="Turn that off, or use the trainer without the mixin.",
         )
 
 

@@ -78,7 +78,7 @@ class CheckpointMixin(_Trainer):  # type: ignore[misc]
 
         Raises:
             UnsupportedError: The job uses DeepSpeed, FSDP or something else whose state would be lost.
-            MismatchError: The run has steps that this job would spoil, or the step does not fit the model.
+            MismatchError: The run has steps that this job does not resume from, or the step does not fit the model.
             CorruptError: The step that was named is damaged, or all steps are.
             StorageError: The disk, the service or the mirror failed.
 

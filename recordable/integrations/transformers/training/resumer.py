@@ -94,7 +94,7 @@ class Resumer(TrainerCallback):
 
 
 def _has_run_out_of_patience(callback: object) -> bool:
-    """That another callback stopped the job says nothing: its reason may have been a time limit."""
+    """Other callbacks that stopped the job do not count, since their reason may have been a time limit."""
     return isinstance(callback, EarlyStoppingCallback) and (
         callback.early_stopping_patience_counter >= max(callback.early_stopping_patience, 1)
     )

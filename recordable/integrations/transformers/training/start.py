@@ -81,7 +81,7 @@ def find_start(request: Any, run: TrainerRun, output_dir: str) -> Start | None:
 
 
 def is_stock_folder(path: str | Path) -> bool:
-    """Whether it is a whole one: `Trainer` writes this file last."""
+    """Whether it is a complete `checkpoint-N` folder. `Trainer` writes this file last."""
     return Path(path, TRAINER_STATE_NAME).is_file()
 
 
@@ -94,7 +94,10 @@ def _newest(run: TrainerRun, output_dir: str) -> Start | None:
     if run.steps():
         step = _newest_step(run)
         if stock and step_of(stock) > step_of(step):
-            warn(f"Resuming step {step_of(step)}. To take {stock.path} instead, pass that, with a new run.")
+            warn(
+                f"Resuming from step {step_of(step)} of the run, although {stock.path} is later. To resume from "
+                "that folder, pass it as `resume_from_checkpoint`, with another `output_dir`."
+            )
         return step
     if folders and not is_stock_folder(folders[0]):
         problem = f"{folders[0]} is incomplete, since it has no {TRAINER_STATE_NAME}."

@@ -40,10 +40,8 @@ class TrainerRun(Run):
             self._rules_class = TotalLimit
         super().__init__(**given)
         self.metric, self.mode = decided.get("metric"), decided.get("mode")
-        self.storage_options, self.has_interval = (
-            given.get("storage_options"),
-            given.get("interval") is not None,
-        )
+        self.storage_options = given.get("storage_options")
+        self.has_interval = given.get("interval") is not None
         self.where, self.collective = given["where"], self._collective()
         self._places = {str(self.locate(each)) for each in (given["where"], given.get("mirror")) if each}
 

@@ -25,7 +25,7 @@ def spans_release_5(context: LoadContext) -> bool:
 
 
 def class_of(node: Tagged, importer: Importer, base: type = object) -> Any:
-    """None unless it can be loaded, and is a subclass of `base`. The check of trust says why not."""
+    """Return the node's class if it can be imported and is a subclass of `base`. Otherwise return None."""
     try:
         return importer.resolve_class(node["class"], base) if "class" in node else None
     except (RebuildError, UntrustedError):

@@ -1,4 +1,4 @@
-"""What a stored model has besides its config and weights. A rebuilt one takes it over, or names it."""
+"""What a stored model has besides its config and weights. A rebuild carries it over, or warns of it."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ def dropped(
 
 
 def lost_settings(root: Layer, places: Mapping[str, str], modules: Mapping[str, nn.Module]) -> Iterator[str]:
-    """Yield those that made a stored layer compute otherwise, and that the new one has under no name."""
+    """Yield the settings that affected a stored layer's results, and that the new layer no longer has."""
     for layer in (each for each in root.walk() if each.package == "transformers"):
         prefix = layer.prefix
         while prefix not in places:  # It was merged into a layer above.
@@ -118,7 +118,7 @@ def lost_settings(root: Layer, places: Mapping[str, str], modules: Mapping[str, 
 
 
 def frequencies(layers: Sequence[Layer]) -> list[Node]:
-    """RoPE's, which versions keep under different names and in different layers."""
+    """RoPE's frequencies, which versions keep under different names and in different layers."""
     return [
         each
         for layer in layers
@@ -128,7 +128,7 @@ def frequencies(layers: Sequence[Layer]) -> list[Node]:
 
 
 def other_frequencies(twin: nn.Module, stored: Sequence[torch.Tensor]) -> list[str]:
-    """They show whether the installed version reads the config as the saving one did."""
+    """Name the RoPE frequencies that differ, a sign that the installed version reads the config differently."""
     return [
         name
         for name, new in twin.named_buffers()
@@ -148,7 +148,7 @@ def other_attention(root: Layer, config: Any) -> list[str]:
 def move_computed(
     twin: nn.Module, layers: Sequence[Layer], device: torch.device, weights: Mapping[str, Any]
 ) -> None:
-    """The tensors that the constructor made follow the weights, and a cast that all the stored ones have had."""
+    """Move the tensors that the constructor made to the weights' device, and cast them as the stored ones were."""
     stored = {each.get("dtype") for layer in layers for each in layer.tensors(persistent=False).values()}
     floating = [dtype for dtype in map(constant, filter(None, stored)) if dtype.is_floating_point]
     loaded = set(map(id, weights.values()))

@@ -29,7 +29,7 @@ from recordable.trust.importer import Importer
 
 
 def lost(layers: Sequence[Layer], importer: Importer) -> Iterator[str]:
-    """Yield what they name that is gone."""
+    """Yield a sentence for each class or function that the layers name, and that transformers no longer has."""
     for layer in layers:
         if is_lost(layer.class_name, importer):
             yield f"{layer.class_name} is gone"

@@ -58,11 +58,8 @@ def _upgrade(root: Layer, wanted: set[int], judged: set[int], decoder: Decoder) 
     judged.add(id(root.node))
     try:
         (config,) = decoder.load([root.attributes["config"]])
-    except (
-        RebuildError,
-        UntrustedError,
-    ):  # The check of the whole load says it, with all else that it lacks.
-        return {}
+    except (RebuildError, UntrustedError):
+        return {}  # The check of the whole load raises this again, together with any other such problem.
     settings = [(each, vars(each).copy()) for each in configs_in(config)]
     try:
         twin = build_twin(library_base(cls), config, root)

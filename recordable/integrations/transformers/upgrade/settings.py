@@ -78,7 +78,7 @@ def show_as_now(root: Layer, part: Translation, keys: Keys, matcher: Matcher) ->
 
 
 def _users_layers(layer: Layer | None, placed: dict[str, str]) -> dict[str, Node]:
-    """Those that have no place now, and so are reported."""
+    """The user's layers that the live model lacks. They stay in the tree, so that they are reported."""
     children = layer.children() if layer else {}
     return {
         name: each.node for name, each in children.items() if not (each.is_stock or each.prefix in placed)

@@ -49,7 +49,7 @@ def upgrade_tokenizer(node: Tagged, decoder: Decoder) -> Upgrade | None:
 
 
 def complete(tokenizer: Any) -> None:
-    """Give a loaded one the attributes that it lacks, as a new one with no vocabulary has them."""
+    """Give a loaded tokenizer the attributes that it lacks, taken from a new one with no vocabulary."""
     state = vars(tokenizer)
     for name, value in vars(_example(library_base(type(tokenizer)), state)).items():
         if name not in private.SECOND_VOCABULARY:
