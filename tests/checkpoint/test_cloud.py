@@ -26,17 +26,6 @@ from tests.servers import Fault
 from tests.stores.places import azure_place
 
 
-@pytest.fixture(params=["gcs", "s3"])
-def cloud(request):
-    return request.getfixturevalue(f"{request.param}_place")
-
-
-@pytest.fixture
-def network(cloud):
-    with servers.proxy(cloud.options["endpoint_url"]) as network:
-        yield network
-
-
 @pytest.fixture
 def no_local_disk(tmp_path, monkeypatch):
     """Any use of a temporary folder fails, and the current one has to stay empty."""
