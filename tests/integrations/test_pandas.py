@@ -137,14 +137,22 @@ def test_a_run_resumes_a_frame_as_it_was_when_a_background_save_began(tmp_path):
     assert state["table"].to_pydict() == {"a": [1]}
 
 
-@pytest.mark.parametrize("make", [pd.DataFrame, pa.table])
+@pytest.mark.parametrize("make", [pd.DataFrame, pa.table, pa.record_batch, lambda data: pa.array(data["a"])])
 def test_restore_reports_a_modules_frame_only_if_it_differs(make, tmp_path):
     module = nn.Linear(1, 1)
-    module.labels = make({"a": [1]})
+    module.labels = make({"a": [1.0, np.nan]})
     recordable.save(module, tmp_path)
     assert recordable.restore(module, tmp_path).different == []
-    for module.labels in (make({"a": [2]}), None):
+    for module.labels in (make({"a": [2.0, np.nan]}), make({"a": [1.0, 2.0]}), make({"a": [1.0]}), None):
         assert recordable.restore(module, tmp_path).different == ["labels"]
+
+
+@pytest.mark.parametrize("name", parts.tables())
+def test_a_modules_table_of_any_type_is_found_equal(name, tmp_path):
+    module = nn.Linear(1, 1)
+    module.table = parts.tables()[name]
+    recordable.save(module, tmp_path)
+    assert recordable.restore(module, tmp_path).different == []
 
 
 def test_an_unstorable_cell_fails_the_save(tmp_path):

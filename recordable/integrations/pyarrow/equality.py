@@ -26,6 +26,10 @@ def are_same_rows(first: Rows, second: Rows) -> bool:
     return not theirs and next(others, None) is None
 
 
+def are_same_tables(first: Any, second: Any) -> bool:
+    return are_same_rows(Rows(first.schema, first.to_batches()), Rows(second.schema, second.to_batches()))
+
+
 def _are_same(one: Any, other: Any) -> bool:
     """For two arrays of one type."""
     if one.equals(other):

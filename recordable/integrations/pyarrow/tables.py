@@ -11,6 +11,7 @@ from recordable.engine.codec import Folder
 from recordable.engine.registry import codec
 from recordable.integrations._contents import Replaced
 from recordable.integrations._values import value
+from recordable.integrations.pyarrow.equality import are_same_tables
 from recordable.integrations.pyarrow.parquet import (
     distinct_names,
     from_parquet,
@@ -80,6 +81,9 @@ class TableCodec(Replaced):
             [each.combine_chunks() for each in columns] if data["is_batch"] else columns, schema=schema
         )
 
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        return type(live) is type(loaded) and are_same_tables(pa.table(live), pa.table(loaded))
+
 
 @codec
 class ArrowArrayCodec(Replaced):
@@ -96,6 +100,9 @@ class ArrowArrayCodec(Replaced):
     def from_data(self, data: Any, version: int) -> Any:
         column = _from_stream(data["stream"]).column(0)
         return column if data["is_chunked"] else column.combine_chunks()
+
+    def are_equal(self, live: Any, loaded: Any) -> bool:
+        return type(live) is type(loaded) and are_same_tables(pa.table({"": live}), pa.table({"": loaded}))
 
 
 def _write_schema(schema: Any) -> bytes:
