@@ -456,6 +456,14 @@ def test_nothing_is_ever_resolved(place, resolver, tmp_path):
     assert not calls
 
 
+def test_metadata_is_resolved_unless_it_is_given_as_plain_values(monkeypatch, tmp_path):
+    monkeypatch.setenv("TOKEN", "secret")
+    cfg = create({"token": "${oc.env:TOKEN}"})
+    for metadata, stored in [(cfg, "secret"), (written(cfg), "${oc.env:TOKEN}")]:
+        recordable.save({}, tmp_path, metadata=metadata)
+        assert recordable.inspect(tmp_path).metadata == {"token": stored}
+
+
 def test_no_result_of_a_resolver_is_stored_and_none_goes_stale(resolver, tmp_path):
     secrets = iter(["hunter2", "hunter3"])
     resolver("secret", lambda: next(secrets), use_cache=True)

@@ -15,6 +15,7 @@ from torch import nn
 
 import recordable
 from recordable import Run
+from tests.checkpoint.forging import Forgery
 from tests.format import goldens
 from tests.processes import run
 
@@ -410,3 +411,14 @@ def test_an_entry_point_of_a_spec_needs_trust_like_any_name(field):
         recordable.loads(data)
     for trusted in ("textwrap.dedent", "gymnasium"):
         assert getattr(recordable.loads(data, trusted=[trusted]), field) == "textwrap:dedent"
+
+
+@pytest.mark.parametrize("field", ["attributes", "state"])
+def test_a_forged_record_cannot_say_where_an_agent_logs(field, tmp_path):
+    forgery = Forgery.of(rl_jobs.agent(sb3.PPO, POLE()))
+    record = json.loads(forgery.files[root := forgery.manifest["root"]])
+    node, logs = record["value"], {"tensorboard_log": str(tmp_path / "logs")}
+    node[field] = node[field] | logs if field == "attributes" else {"$": "dict", "pairs": [*logs.items()]}
+    folder = forgery.with_file(root, record).write(tmp_path / "forged")
+    recordable.restore(live := rl_jobs.agent(sb3.PPO, POLE()), folder, strict=False)
+    assert live.tensorboard_log is None and recordable.load(folder).tensorboard_log is None
