@@ -15,7 +15,7 @@ _CALLBACKS = (
     "|lr_monitor|model_checkpoint|model_summary|on_exception_checkpoint|rich_model_summary"
     r"|stochastic_weight_avg|timer|weight_averaging|progress\.\w+"
 )
-_VETTED = (
+_ALLOWLIST = (
     rf"callbacks\.({_CALLBACKS})\.[A-Z]\w*",
     r"callbacks\.stochastic_weight_avg\.StochasticWeightAveraging\.avg_fn",
     r"callbacks\.finetuning\.multiplicative",
@@ -32,5 +32,5 @@ def install(pl: Any, connector: type, plugin: type) -> None:
     add(LightningModuleCodec(f"{package}.module", pl.LightningModule))
     add(PartCodec(pl))
     add(TrainerCodec(pl, connector, plugin))
-    allow(package, *(rf"{inner}\.{each}" if inner else each for each in _VETTED))
+    allow(package, *(rf"{inner}\.{each}" if inner else each for each in _ALLOWLIST))
     patch(pl)

@@ -62,7 +62,7 @@ def settings(trainer: Any, pl: Any) -> dict[str, Any]:
 
 def for_this_machine(arguments: dict[str, Any], pl: Any) -> dict[str, Any]:
     if refused := _NEVER_STORED & arguments.keys():
-        raise ValueError(f"a stored trainer may not have a {refused.pop()}")
+        raise ValueError(f"a stored trainer may not have the argument {refused.pop()}")
     root, kind, count = (arguments[name] for name in ("default_root_dir", "accelerator", "devices"))
     changes: dict[str, Any] = {
         "default_root_dir": root if "://" in root or os.path.isdir(root) else os.getcwd()

@@ -1,4 +1,4 @@
-"""How a resumed fit goes on from the place of its checkpoint.
+"""How a resumed fit goes on from its checkpoint's *place*: the point in the loops that `loops.place_of` describes.
 
 Lightning resumes near that place, but not at it. It drops what was still due, such as a validation or a plateau
 scheduler's step, and it starts the next epoch's iterator before that epoch's hooks. So the resumed fit finishes the
@@ -31,7 +31,7 @@ def has_nothing_left(trainer: Any, place: dict[str, Any]) -> bool:
 
 @contextmanager
 def after_train_start(trainer: Any, action: Callable[[], None], *, even_at_max_steps: bool) -> Iterator[None]:
-    """By then a fit has done all that an unbroken one does only once, such as its sanity check."""
+    """Call `action` after `on_train_start`, when the fit has done its one-time work, such as the sanity check."""
     fit = trainer.fit_loop
 
     def on_run_start() -> None:

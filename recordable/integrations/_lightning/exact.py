@@ -24,7 +24,7 @@ _unused: WeakKeyDictionary[Any, dict[str, Any] | None] = WeakKeyDictionary()
 def with_note(
     checkpoint: dict[str, Any], trainer: Any, *, on_all_ranks: bool, is_in_handler: bool = False
 ) -> dict[str, Any]:
-    """Call it at the moment of the checkpoint. Unless all ranks do, only this one's generators are in it."""
+    """Add the note, at the moment of the save. Without `on_all_ranks`, it has only this rank's RNG state."""
     if KEY in checkpoint or "optimizer_states" not in checkpoint or not loops.has_trained(trainer):
         return checkpoint
     return checkpoint | {KEY: _unused.get(trainer) or _note(trainer, on_all_ranks, is_in_handler)}
@@ -93,7 +93,8 @@ def resuming(trainer: Any, pl: Any) -> AbstractContextManager[None]:
     else:
         warn(
             "This fit will differ from an unbroken one. Its checkpoint was not saved at the end of a batch, a "
-            "validation or an epoch, or it is of a fit that stopped within an epoch without a ResumableLoader."
+            "validation or an epoch, or it is of a fit that stopped within an epoch without a ResumableLoader. "
+            "To resume exactly, use a checkpoint from the end of an epoch."
         )
 
     def go_on() -> None:

@@ -30,7 +30,7 @@ def set_generators(state: dict[str, Any], loaders: list[Any]) -> None:
 
 
 def _generators_of(loaders: list[Any]) -> list[torch.Generator]:
-    """A loader with a state of its own answers for its generators."""
+    """A loader with a `state_dict` saves its generators itself."""
     plain = [each for each in loaders if not hasattr(each, "state_dict")]
     batchers = [getattr(each, "batch_sampler", None) for each in plain]
     samplers = [getattr(each, "sampler", None) for each in (*plain, *batchers)]

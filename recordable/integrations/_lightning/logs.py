@@ -21,7 +21,8 @@ def kind_of(logger: object) -> str | None:
 
 
 def read_logs(logger: Any) -> list[Attachment]:
-    if not kind_of(logger) or not private.has_started(logger) or "://" in logger.log_dir:
+    """For a logger that `kind_of` knows."""
+    if not private.has_started(logger) or "://" in logger.log_dir:
         return []
     folder, writer = Path(logger.log_dir), private.open_writer(logger)
     if kind_of(logger) == "CSVLogger":

@@ -52,7 +52,7 @@ def is_for_slurm(path: Any) -> bool:
 
 
 def place_of(trainer: Any) -> dict[str, Any] | None:
-    """None if the fit cannot go on exactly from where it is."""
+    """Return the epoch and the `Stage` that the fit has reached, or None if it cannot resume exactly from there."""
     fit, stage = trainer.fit_loop, _stage_of(trainer)
     if stage is None:
         return None
@@ -89,7 +89,7 @@ def training_loaders(trainer: Any) -> list[Any]:
 
 
 def metrics_of(trainer: Any, *, may_reduce: bool) -> dict[str, Any]:
-    """What schedulers and callbacks may monitor. Bringing that up to date can take all ranks."""
+    """What schedulers and callbacks may monitor. Without `may_reduce`, no other rank is needed to update it."""
     if not may_reduce:
         return dict(trainer._logger_connector._callback_metrics)
     metrics, loop, stage = dict(trainer.callback_metrics), trainer.fit_loop.epoch_loop, _stage_of(trainer)

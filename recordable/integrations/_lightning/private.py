@@ -1,6 +1,6 @@
 """Every use of Lightning's private interface, besides `patches.py` and the connector in `resume.py`.
 
-What an exact resume needs is apart too, in `loops.py`, `continuation.py`, `epoch_end.py` and `monitors.py`.
+The private names that an exact resume needs are in `loops.py`, `continuation.py`, `epoch_end.py` and `monitors.py`.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def detached_part(part: object, state: dict[str, Any], pl: Any) -> dict[str, Any
     if isinstance(part, pl.callbacks.Timer):  # Its readings are of this machine's clock.
         unread = {name: dict.fromkeys(state[name]) for name in ("_start_time", "_end_time")}
         kept |= unread | {"_offset": part.time_elapsed()}
-    if isinstance(part, pl.callbacks.StochasticWeightAveraging):  # It has to schedule the next optimizer.
+    if isinstance(part, pl.callbacks.StochasticWeightAveraging):  # The next fit has a new optimizer.
         kept |= {"_initialized": False, "_swa_scheduler": None, "n_averaged": None}
     if isinstance(part, pl.LightningDataModule):
         kept["trainer"] = None

@@ -106,12 +106,15 @@ def _is_in_the_way(location: Location) -> bool:
     if (local := location.local_path) is None:
         return is_file(location)
     # To save through the link of `save_last="link"` would overwrite the checkpoint that it names.
-    names_a_neighbour = local.is_symlink() and _is_below(Path(os.readlink(local)), local.suffix)
-    return names_a_neighbour or is_file(location) or is_sharded(location)
+    return _links_to_a_checkpoint(local) or is_file(location) or is_sharded(location)
 
 
-def _is_below(target: Path, suffix: str) -> bool:
-    return not target.is_absolute() and ".." not in target.parts and target.suffix == suffix != ""
+def _links_to_a_checkpoint(link: Path) -> bool:
+    """As Lightning's links do: by a relative path with the same suffix, in or below the link's folder."""
+    if not link.is_symlink():
+        return False
+    target = link.readlink()
+    return not target.is_absolute() and ".." not in target.parts and target.suffix == link.suffix != ""
 
 
 def _delete(location: Location) -> None:

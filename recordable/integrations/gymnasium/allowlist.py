@@ -1,4 +1,4 @@
-"""What only computes.
+"""The classes on the default allowlist: those that neither run other code nor reach files or the network.
 
 Left out are the wrappers that record video or import an array library by name, the environments that read a
 model file or need another package, and the vector environment that starts processes. Specs are in `sealed.py`.

@@ -38,11 +38,11 @@ class Traits:
     """What is special about the attributes of a class, and of its subclasses."""
 
     local: Mapping[str, Callable[[Any], object]] = field(default_factory=dict)
-    """They belong to the process. `restore` keeps the live ones, and `load` calls these with the new object."""
+    """Attributes that belong to the process, each with a function that `load` calls. `restore` keeps them."""
     volatile: tuple[str, ...] = ()
-    """They are no settings, and may take any form. `restore` replaces them rather than fill them."""
+    """Attributes that change their type or shape as the object runs. `restore` replaces rather than fills them."""
     hidden: tuple[str, ...] = ()
-    """`__getstate__` leaves them out, and so did release 1.0. If they are not stored, they are as local ones."""
+    """Attributes that `__getstate__` omits, as release 1.0 did. Where absent, they are treated as local."""
 
 
 TRAITS: dict[type, Traits] = {}
@@ -86,7 +86,7 @@ class AttributesCodec(ObjectCodec):
         if has_own_state_methods(obj):
             return super().fill(obj, node, decoder)
         local, saved = self.local(obj), node.get("attributes", {})
-        if node.tag == sealed.TAG:  # Nobody has vouched for it, so it must not say where logs go.
+        if node.tag == sealed.TAG:  # It loads without `trusted=`, so it must not say where logs go.
             saved = {name: child for name, child in saved.items() if name not in local}
         set_attributes(obj, decoder.decode_fields(saved))
         for name, make in (dict.fromkeys(_hidden(obj), none) | local).items():
@@ -118,7 +118,7 @@ class AttributesCodec(ObjectCodec):
     def is_rebound(self, live: object, node: Node) -> bool:
         """Whether an array has become something that cannot be copied into it, such as a wider dtype or a tuple.
 
-        Another size comes of another number of environments, say, and is a mismatch but for `_resizable` arrays.
+        A different size, as from another number of environments, is a mismatch, except for `_resizable` arrays.
         """
         if type(live) is not np.ndarray or has_kind(node, Kind.GAP):
             return False

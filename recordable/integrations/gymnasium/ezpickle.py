@@ -30,9 +30,9 @@ from recordable.paths import TreePath, show
 
 
 class EzPickleCodec(AttributesCodec):
-    """Stores all the attributes, or else only the arguments: half of a simulation fits no other half.
+    """Stores all the attributes, or else only the constructor's arguments, since a partial state is inconsistent.
 
-    Whether an environment is an `EzPickle` depends on a second base class, so this takes the others too.
+    `EzPickle` is a second base class, so this codec gets all environments, and passes the others to its parent.
     """
 
     def local(self, obj: object) -> dict[str, Callable[[Any], object]]:

@@ -97,7 +97,7 @@ def describe(obj: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _own_functions(obj: Any) -> list[Any]:
-    """The user's, in Keras' layers or as a loss. Before version 3.16, a config has their names but no modules."""
+    """The user's functions in Keras' layers or as a loss. Before Keras 3.16, a config lacks their modules."""
     layers = all_layers(obj) if isinstance(obj, keras.Layer) else []
     stock = (each for each in layers if package_of(type(each).__module__) == "keras")
     held = [vars(layer).get(name) for layer in stock for name in _HOLD_FUNCTIONS]
@@ -118,7 +118,7 @@ def _is_built_in(function: str) -> bool:
 
 
 def check(config: Any, custom: Mapping[str, Any], file: str) -> None:
-    """Before Keras sees a stored config."""
+    """Refuse a stored config that names anything but allowlisted or `custom` objects, before Keras reads it."""
     refused = {
         f"{symbol.module}.{symbol.name}" if symbol.module else symbol.name
         for symbol in _symbols(config)

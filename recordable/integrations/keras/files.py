@@ -53,7 +53,7 @@ def read_into(layer: Any, file: Attachment) -> None:
 
 
 def assets_of(layer: Any, folder: Path) -> dict[int, dict[str, bytes]]:
-    """Such as vocabularies, by the position of their layer. `load_weights` passes over them."""
+    """Return the layers' extra files, such as vocabularies, by the layer's position. `load_weights` skips them."""
     assets = {}
     for position, each in enumerate(private.all_layers(layer)):
         if hasattr(each, "save_assets"):

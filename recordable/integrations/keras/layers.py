@@ -27,7 +27,7 @@ def _seeds(layer: Any) -> list[Any]:
 
 
 def _shares_weights(layer: Any, encoder: Encoder) -> bool:
-    """With one that has already got a file of its own."""
+    """Whether it shares weights with a layer that has already been written to a file."""
     own = set(map(id, layer.weights))
     written = (each for each in members.stored_layers(encoder) if "state" in encoder.node_of(each))
     return any(id(weight) in own for other in written for weight in other.weights)

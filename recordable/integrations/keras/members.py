@@ -43,7 +43,7 @@ def stored_layers(encoder: Encoder) -> Iterator[Any]:
 
 
 def references(wanted: Sequence[object], kind: str, encoder: Encoder) -> list[Fields] | None:
-    """A node for each, if they all belong to models that are stored."""
+    """Return a `keras.member` node for each, or None unless they all belong to models that are stored."""
     places = {
         id(part): (owner, position)
         for owner in stored_layers(encoder)
@@ -71,7 +71,7 @@ def lend_tensors(layer: Any, node: Fields, encoder: Encoder) -> None:
 
 
 def live_member(node: Tagged, matcher: Matcher) -> Any:
-    """The counterpart of a member in the target, if its model is being restored too. For after pairing."""
+    """The counterpart of a member in the target, if its model is being restored too. Call it after pairing."""
     owner = follow(node["of"])
     live = live_member(owner, matcher) if has_tag(owner, MemberCodec.tag) else matcher.counterpart(owner)
     found = [] if live is None else parts(live, node["kind"])
@@ -100,7 +100,6 @@ def assign(variables: Sequence[Any], values: Sequence[Any]) -> None:
 
 def match_member(live: Any, node: Tagged, path: TreePath, matcher: Matcher) -> Value:
     """A layer or optimizer is restored with its model. Without that, it gets the values of a loaded one."""
-
     matcher.defer(_match_alone, live, node, path, matcher)
     return Keep(live)
 

@@ -28,6 +28,7 @@ class Parent(NamedTuple):
     keys: TreePath
     """The place in it of the part, or of the parent before it."""
     holds: bool
+    """False if what is below is a copy, which knows this parent but is not among its entries."""
 
     def values(self) -> Any:
         return plain(self.config, self.needed)
@@ -93,7 +94,7 @@ def _references(node: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _follow(node: Any, steps: list[str]) -> Any:
-    """It stops at a value, which may be an interpolation that leads on. None if the key does not exist."""
+    """Return the node that a key names, or None. It stops early at a value, which may be another interpolation."""
     for step in filter(None, steps):
         if private.raw(node) is not node:
             break

@@ -43,7 +43,7 @@ def children(node: Any) -> dict[Any, Any]:
 
 
 def child(node: Any, key: Any) -> Any:
-    """None if there is none."""
+    """Return the node at a key or position, or None."""
     content = node._value() if is_config(node) else None
     if isinstance(content, list):
         return content[key] if key in range(len(content)) else None

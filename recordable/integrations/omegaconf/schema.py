@@ -52,7 +52,7 @@ def _decode_hint(stored: Any) -> Any:
 
 
 def decode_types(stored: list[Any]) -> list[tuple[TreePath, str, Any]]:
-    """From the decoded nodes."""
+    """The inverse of `encode_types`, once the decoder has built the classes in its result."""
     return [(tuple(keys), name, _decode_hint(hint)) for keys, name, hint in stored]
 
 

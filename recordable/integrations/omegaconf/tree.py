@@ -23,7 +23,7 @@ def walk(node: Any, keys: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
 
 
 def node_at(node: Any, keys: Iterable[Any]) -> Any:
-    """None if there is none."""
+    """Return the node that the keys lead to, or None."""
     for key in keys:
         node = private.child(node, key)
     return node

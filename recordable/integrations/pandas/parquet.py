@@ -84,9 +84,8 @@ def _prepared(values: Any) -> tuple[Any, Recipe | None]:
 def _to_arrow(values: Any) -> tuple[Any, Recipe]:
     recipe = {"dtype": values.dtype}
     if isinstance(values, pd.Categorical):
-        categories = _to_arrow(pd.Series(values.categories).array)[0]
         codes = pa.array(values.codes, mask=values.codes < 0)
-        return pa.DictionaryArray.from_arrays(codes, _whole(categories), ordered=values.ordered), recipe
+        return pa.DictionaryArray.from_arrays(codes, _categories(values), ordered=values.ordered), recipe
     if isinstance(values, pd.arrays.NumpyExtensionArray) and not isinstance(values.dtype, pd.StringDtype):
         return _to_arrow(values.to_numpy())
     if values.dtype != object:
@@ -99,14 +98,16 @@ def _to_arrow(values: Any) -> tuple[Any, Recipe]:
     return pa.array(np.where(is_missing, None, values), from_pandas=False), recipe
 
 
-def _whole(column: Any) -> Any:
+def _categories(holder: Any) -> Any:
+    """Those of a categorical or its dtype, as one Arrow array."""
+    column, _ = _to_arrow(pd.Series(holder.categories).array)
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
 def _from_arrow(column: Any, recipe: Recipe) -> Any:
     dtype = recipe["dtype"]
     if isinstance(dtype, pd.CategoricalDtype):
-        categories = _whole(_to_arrow(pd.Series(dtype.categories).array)[0])
+        categories = _categories(dtype)
         codes = pc.index_in(column.cast(categories.type), value_set=categories).fill_null(-1)
         return pd.Categorical.from_codes(codes.to_numpy(), dtype=dtype)
     if not isinstance(dtype, np.dtype):

@@ -41,7 +41,7 @@ class DatasetCodec(Codec):
         return Folder.ALWAYS
 
     def stored_class(self, obj: Any) -> type:
-        """One for all, so that what was loaded can be saved in the place of what it came from."""
+        """Always the base class, so that a loaded dataset can be saved over the checkpoint that it came from."""
         base: type = ds.Dataset
         return base
 

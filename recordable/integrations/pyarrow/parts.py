@@ -52,7 +52,7 @@ def write_parts(rows: Rows, folder: Path) -> int:
 
 
 def copy_parts(paths: Sequence[Path], folder: Path) -> None:
-    """Their names show whether they are still as they were loaded."""
+    """A part's name has its checksum, which shows whether it has changed since it was loaded."""
     for number, path in enumerate(paths):
         if _name(number, shutil.copyfile(path, folder / path.name)) != path.name:
             raise damaged(path, "has changed since its dataset was loaded")
@@ -103,7 +103,7 @@ def _check_is_kept(table: Any) -> None:
 
 
 def _comes_back(table: Any) -> bool:
-    """It depends on the values, too: a `date64` loses its time of day."""
+    """Whether Parquet keeps it exactly. That depends on the values too: a `date64` loses its time of day."""
     try:
         with _writer(sink := pa.BufferOutputStream(), table.schema) as writer:
             writer.write_table(table)

@@ -37,7 +37,7 @@ def _scan(dataset: Any) -> Iterator[Any]:
 
 
 def _fragments(dataset: Any) -> tuple[Iterable[Any], Any]:
-    """With the filter that is still to be applied. Only private API tells it, and the public method refuses one."""
+    """Return a dataset's fragments and its filter. The public `get_fragments` refuses a filtered dataset."""
     condition = dataset._scan_options.get("filter")
     return dataset.get_fragments() if condition is None else dataset._get_fragments(condition), condition
 

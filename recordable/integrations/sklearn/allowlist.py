@@ -1,4 +1,4 @@
-"""The parts of scikit-learn that load unasked: estimators, and what they are configured with or hold."""
+"""The parts of scikit-learn on the default allowlist: estimators, and what they are configured with or hold."""
 
 from __future__ import annotations
 

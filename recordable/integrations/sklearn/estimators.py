@@ -1,6 +1,6 @@
 """An estimator is one skops file if that gives it back exactly. Otherwise it is stored by its attributes.
 
-Then each estimator inside it gets the same choice. So the user's own classes and functions never lie in a
+The same rule then applies to each estimator inside it. So the user's own classes and functions never lie in a
 skops file, where neither aliases nor the rules for scripts could reach them.
 """
 
@@ -136,7 +136,7 @@ def _has_large_dict(obj: Any) -> bool:
 
 
 def _names_in(data: bytes | bytearray) -> list[str]:
-    """Those beyond the estimators, containers and arrays that skops itself vouches for."""
+    """The names in a skops file, other than the estimators, containers and arrays that skops itself trusts."""
     import skops.io
 
     return list(skops.io.get_untrusted_types(data=data))

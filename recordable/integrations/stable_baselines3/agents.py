@@ -66,7 +66,7 @@ class AgentCodec(DeviceCodec):
 
 
 def _match_last_seen(agent: BaseAlgorithm, node: Tagged, path: TreePath, matcher: Matcher) -> None:
-    """Environments that are not restored go on from where they are, so the agent keeps what it has seen of them."""
+    """Restore the last observations only with the environments. Otherwise they would describe other episodes."""
     environments = (each for each in reachable(agent.env) if isinstance(each, gymnasium.Env | VecEnv))
     if all(map(matcher.is_paired, environments)):
         for name in private.LAST_SEEN:
@@ -77,7 +77,7 @@ def _match_last_seen(agent: BaseAlgorithm, node: Tagged, path: TreePath, matcher
 _AGENTS = AgentCodec(BaseAlgorithm)
 
 route(_AGENTS)
-# Otherwise `save` would be tried first. One that a subclass has written may be meant for us.
+# Otherwise the library's `save`, which pickles, would be tried first. A subclass's own `save` still is.
 route(_AGENTS, when=lambda cls: getattr(cls, "save", None) is BaseAlgorithm.save, priority=Priority.RULE)
 route(DeviceCodec(BaseBuffer))
 route(AttributesCodec(ActionNoise, BaseCallback, Distribution, RunningMeanStd, VecEnv))

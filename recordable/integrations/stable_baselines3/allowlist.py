@@ -1,7 +1,7 @@
-"""What only computes.
+"""The classes on the default allowlist: those that neither run other code nor reach files or the network.
 
 Left out are loggers, callbacks, the video recorder and the vector environment that starts processes. Agents and
-monitors are sealed, since their state says where logs go.
+monitors go through `gymnasium/sealed.py`, since their state says where logs go.
 """
 
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
