@@ -1,5 +1,7 @@
 """Optimizer state that is divided among the ranks, by `ZeroRedundancyOptimizer` or by hand."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -110,6 +112,41 @@ def each_rank_alone(where):
 
 def test_without_a_collective_zero_takes_a_folder_for_each_rank_or_consolidation(tmp_path):
     on_ranks(2, each_rank_alone, tmp_path)
+
+
+def consolidated_earlier(where, optimizer_class, settings, is_copied):
+    """Return the warnings of rank 0's saves: straight after each consolidation, and two steps later."""
+    model = stages.Model()
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), optimizer_class, lr=0.01, **settings)
+    state, warnings = {"model": model, "optimizer": optimizer}, []
+
+    def save_on_rank0():
+        with heard() as said:
+            if dist.get_rank() == 0:
+                recordable.save(state, where)
+        warnings.append(
+            any("optimizer has changed since its `consolidate_state_dict`" in each for each in said)
+        )
+
+    for _ in range(2):  # The first consolidation finds no state yet.
+        optimizer.consolidate_state_dict(to=0)
+        if is_copied:  # As it is from a GPU.
+            optimizer._all_state_dicts = copy.deepcopy(optimizer._all_state_dicts)
+        save_on_rank0()
+        stages.train(state)
+        save_on_rank0()
+    return warnings
+
+
+@pytest.mark.parametrize(
+    ("optimizer_class", "settings", "is_copied"),
+    [(torch.optim.AdamW, {}, False), (torch.optim.SGD, {"momentum": 0.9}, True)],
+)
+def test_saving_zero_warns_if_it_has_stepped_since_it_was_consolidated(
+    tmp_path, optimizer_class, settings, is_copied
+):
+    on_rank0, _ = on_ranks(2, consolidated_earlier, tmp_path, optimizer_class, settings, is_copied)
+    assert on_rank0 == [False, True, False, True]
 
 
 def by_hand(where, seed, has_all_parameters):

@@ -6,9 +6,11 @@ ranks, and into a plain optimizer.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+import math
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from recordable.codecs.python.state import blank
@@ -50,6 +52,33 @@ def _stand_in(zero: Any, *, is_whole: bool = True) -> Any:
     return stand_in
 
 
+def _has_moved_on(zero: Any) -> bool:
+    """Whether it has stepped, or was restored, since it gathered the other ranks' state.
+
+    torch does not record that, but this rank's own share then differs from its gathered copy. On the CPU that
+    copy is the live tensor itself, so the only sign there is a step count that is ahead of the other ranks'.
+    """
+    gathered = zero.state_dict()["state"]
+    parameters = (parameter for group in zero.param_groups for parameter in group["params"])
+    own = {index: state for index, each in enumerate(parameters) if (state := zero.optim.state.get(each))}
+    for index, state in own.items():
+        if any(_differs(value, gathered.get(index, {}).get(name)) for name, value in state.items()):
+            return True
+    others = [state for index, state in gathered.items() if index not in own]
+    return max(_steps(own.values()), default=0) > max(_steps(others), default=math.inf)
+
+
+def _differs(live: Any, copy: Any) -> bool:
+    """Tensors are compared by their bytes, so that a NaN equals itself."""
+    if live is not copy and all(type(each) is torch.Tensor and not each.is_sparse for each in (live, copy)):
+        return not torch.equal(*(each.cpu().contiguous().view(-1).view(torch.uint8) for each in (live, copy)))
+    return copy is None and live is not None
+
+
+def _steps(states: Iterable[Any]) -> Iterator[float]:
+    return (float(state["step"]) for state in states if state and "step" in state)
+
+
 def _paired_groups(first: Optimizer, second: Optimizer) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     return zip(first.param_groups, second.param_groups, strict=True)
 
@@ -71,6 +100,12 @@ class ZeroCodec(OptimizerCodec):
             )
             super().encode(_stand_in(obj, is_whole=False), node, encoder)
         else:
+            if _inner(obj) and _has_moved_on(obj):
+                encoder.context.cautions.append(
+                    f"{show(encoder.path)} has changed since its `consolidate_state_dict`, so the other ranks' "
+                    "state is that of an earlier step. Consolidate just before each save, or save on all ranks "
+                    "with distributed=True"
+                )
             super().encode(obj, node, encoder)
 
     def match(self, live: Any, node: Node, path: TreePath, matcher: Matcher) -> Value:
