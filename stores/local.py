@@ -18,6 +18,7 @@ from stores import system
 from stores.chunks import MIB, byte_views, exactly
 from stores.pages import read_ahead_in_huge_pages
 from stores.protocol import Entry, Stat
+from stores.remedy import with_remedy
 from stores.system import native
 
 _NO_FILE_THERE = {errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO}
@@ -173,10 +174,9 @@ def _replace(draft: str, path: str) -> None:
 
 
 def _no_rename(folder: str) -> OSError:
-    return OSError(
-        errno.ENOTSUP,
-        f"the file system of {folder} cannot rename files, which a safe save needs. If it is a mounted "
-        "bucket, use the bucket's URL instead, such as s3://bucket/folder",
+    return with_remedy(
+        OSError(errno.ENOTSUP, f"the file system of {folder} cannot rename files, which a safe save needs"),
+        "If it is a mounted bucket, use the bucket's URL instead, such as s3://bucket/folder.",
     )
 
 

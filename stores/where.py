@@ -23,7 +23,7 @@ _LOCAL = LocalStore()
 def locate(
     where: str | os.PathLike[str] | Location, storage_options: Mapping[str, Any] | None = None
 ) -> Location:
-    """The store and the path that `where` names. Touches neither the disk nor the network."""
+    """The store and the path that `where` names. Only a chain of URLs, such as an archive's, is opened for that."""
     if isinstance(where, Location):
         return where
     if not isinstance(storage_options, Mapping | None):

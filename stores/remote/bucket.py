@@ -13,8 +13,9 @@ from fsspec.asyn import sync
 
 from stores.chunks import MIB, regroup
 from stores.protocol import Entry
+from stores.remedy import with_remedy
 from stores.remote.driver import PART_SIZE, Driver
-from stores.remote.faults import MissingBucketError, is_denied, is_refusal
+from stores.remote.faults import LastingError, is_denied, is_refusal
 
 PAGE_SIZE = 1000
 
@@ -123,4 +124,6 @@ class BucketDriver(Driver):
                 bucket, prefix, deep=deep, size=size, start=start and prefix + start, token=token
             )
             return Page([key[len(prefix) :] for key in page.keys], page.next_token)
-        raise MissingBucketError(f"the bucket {bucket!r} does not exist; check its name, or create it")
+        raise with_remedy(
+            LastingError(f"the bucket {bucket!r} does not exist"), "Check its name, or create it."
+        )

@@ -6,6 +6,7 @@ import errno
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from stores.remedy import problem_and_remedy, with_remedy
 from stores.remote.credentials import redact
 
 Result = TypeVar("Result")
@@ -47,10 +48,6 @@ _LASTING_ERRNOS = {errno.EDQUOT, errno.EFBIG, errno.EINVAL, errno.ENAMETOOLONG, 
 
 class LastingError(OSError):
     """A failure that another attempt would not mend."""
-
-
-class MissingBucketError(LastingError):
-    pass
 
 
 class SourceError(Exception):
@@ -115,16 +112,19 @@ def _plain(error: Exception, message: str, doing: str) -> Exception:
     if isinstance(error, EOFError):
         return EOFError(message)
     if is_denied(error):
-        return PermissionError(errno.EACCES, f"{message} (permission denied; check the credentials)")
+        denied = PermissionError(errno.EACCES, f"{message} (permission denied)")
+        return with_remedy(denied, "Check the credentials, and the permissions that they have.")
     if isinstance(error, FileNotFoundError):
         return FileNotFoundError(errno.ENOENT, f"{doing}: no such file")
     if isinstance(error, OSError) and error.errno in _LASTING_ERRNOS:
         return OSError(error.errno, message)
-    return OSError(message)
+    _, remedy = problem_and_remedy(error)
+    return with_remedy(OSError(message), remedy) if remedy else OSError(message)
 
 
 def summary(error: BaseException) -> str:
-    return str(error) if isinstance(error, LastingError | EOFError) else f"{type(error).__name__}: {error}"
+    problem, _ = problem_and_remedy(error)
+    return problem if isinstance(error, LastingError | EOFError) else f"{type(error).__name__}: {problem}"
 
 
 def _s3_code(error: BaseException) -> str | None:

@@ -12,6 +12,7 @@ from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.arrow import ArrowFSWrapper
 
 from stores.protocol import Entry, Stat
+from stores.remedy import with_remedy
 from stores.remote.driver import Address, Driver
 from stores.remote.faults import LastingError
 from stores.remote.patience import Patience
@@ -19,7 +20,7 @@ from stores.remote.threads import layers_of
 from stores.remote.traffic import observe
 
 ARCHIVES_ARE_READ_ONLY = (
-    "an archive can only be read: save to a folder and pack that, or make one file with `recordable.dumps`"
+    "An archive can only be read: save to a folder and pack that, or make one file with `recordable.dumps`."
 )
 
 # These offer mkdir, but a file needs no folder there, and making one may create a bucket.
@@ -137,7 +138,7 @@ class GenericDriver(Driver):
 
     def _check_writable(self) -> None:
         if self._is_archive:
-            raise LastingError(ARCHIVES_ARE_READ_ONLY)
+            raise with_remedy(LastingError("it is inside an archive"), ARCHIVES_ARE_READ_ONLY)
 
     def _make_room(self, path: str) -> None:
         self._check_writable()

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from stores.remedy import with_remedy
 from stores.remote import faults
 from stores.remote.faults import LastingError, SourceError
 from stores.remote.traffic import StalledError, Watch, watching
@@ -74,13 +75,13 @@ class Patience:
         """Whether there is time for another silent attempt."""
         return not self._has_given_up() and silence + self._full <= 0.85 * self._total
 
-    def _give_up(self, error: Exception, silence: float) -> LastingError:
+    def _give_up(self, error: Exception, silence: float) -> OSError:
         if silence and not self._has_given_up():
             self._brief_until = time.monotonic() + BRIEF_ATTEMPTS * self._brief
         if isinstance(error, StalledError):
-            return LastingError(
-                f"the server took and sent no data for {silence:.3g} s. Check the network, "
-                f"or set {VARIABLE} (now {self._total:g} s) to wait longer"
+            return with_remedy(
+                LastingError(f"the server took and sent no data for {silence:.3g} s"),
+                f"Check the network, or set {VARIABLE} (now {self._total:g} s) to wait longer.",
             )
         return LastingError(f"still failing after several attempts: {faults.summary(error)}")
 

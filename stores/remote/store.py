@@ -16,6 +16,7 @@ from typing import TypeVar
 
 from stores.chunks import byte_views, exactly, scatter, spans
 from stores.protocol import Entry, Stat
+from stores.remedy import with_remedy
 from stores.remote.credentials import redact_url
 from stores.remote.driver import CONNECTIONS, PART_SIZE, Address, Driver
 from stores.remote.faults import LastingError, SourceError, http_status, is_passing, with_plain_errors
@@ -171,7 +172,8 @@ class RemoteStore:
         try:
             return self._connect(self._address, self._patience)
         except FileNotFoundError as error:  # a key file, say, which must not pass for a missing checkpoint
-            raise LastingError(f"its file system cannot start without a file: {error}") from None
+            failure = LastingError(f"its file system cannot start without a file: {error}")
+            raise with_remedy(failure, "Check the paths in storage_options.") from None
 
     def _create(self, path: str, action: Callable[[Driver], None]) -> None:
         def attempt(driver: Driver) -> None:

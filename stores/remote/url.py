@@ -12,6 +12,7 @@ import fsspec
 from fsspec.archive import AbstractArchiveFileSystem
 
 from stores.location import Location
+from stores.remedy import with_remedy
 from stores.remote.credentials import redact_url
 from stores.remote.driver import Address, Driver
 from stores.remote.faults import with_plain_errors
@@ -22,8 +23,8 @@ from stores.remote.s3 import S3Driver
 from stores.remote.store import RemoteStore
 
 _DRIVERS: dict[str, type[Driver]] = {"GCSFileSystem": GcsDriver, "S3FileSystem": S3Driver}
-_INSTALL_S3 = "pip install --upgrade s3fs"
-_INSTALL = {"s3": _INSTALL_S3, "s3a": _INSTALL_S3, "gs": "pip install gcsfs", "gcs": "pip install gcsfs"}
+_INSTALL_S3, _INSTALL_GCS = "Run `pip install --upgrade s3fs`.", "Run `pip install gcsfs`."
+_INSTALL = {"s3": _INSTALL_S3, "s3a": _INSTALL_S3, "gs": _INSTALL_GCS, "gcs": _INSTALL_GCS}
 
 
 def locate_url(url: str, options: Mapping[str, Any]) -> Location:
@@ -57,11 +58,11 @@ def _only_to_read(address: Address) -> Iterator[None]:
     """Opening a zip file to write empties it, and what is written counts only once the file is closed."""
     modes = {options.get("mode", "r") for options in (address.options, address.options.get("zip", {}))}
     if modes != {"r"}:
-        raise ValueError(f"cannot write to {redact_url(address.url)}: {ARCHIVES_ARE_READ_ONLY}")
+        raise ValueError(f"cannot write to {redact_url(address.url)}. {ARCHIVES_ARE_READ_ONLY}")
     try:
         yield
     except FileNotFoundError as error:
-        raise FileNotFoundError(errno.ENOENT, f"{error.strerror} ({ARCHIVES_ARE_READ_ONLY})") from None
+        raise with_remedy(error, f"Check the path. {ARCHIVES_ARE_READ_ONLY}") from None
 
 
 def _file_system_class(scheme: str) -> Any:
@@ -70,15 +71,15 @@ def _file_system_class(scheme: str) -> Any:
     except ValueError:
         raise ValueError(f"fsspec knows no file system for {scheme}:// URLs") from None
     except ImportError as error:
-        remedy = _INSTALL.get(scheme, str(error))
-        raise OSError(errno.ENOPROTOOPT, f"{scheme}:// URLs need a driver: {remedy}") from error
+        missing = OSError(errno.ENOPROTOOPT, f"{scheme}:// URLs need a driver")
+        raise with_remedy(missing, _INSTALL.get(scheme, str(error))) from error
 
 
 def _driver_for(cls: Any) -> type[Driver]:
     driver = next((_DRIVERS[base.__name__] for base in cls.__mro__ if base.__name__ in _DRIVERS), None)
     if driver is S3Driver and not cls.async_impl:
         # pip falls back to s3fs 0.4 when it cannot match a newer one with the installed botocore.
-        raise OSError(errno.ENOPROTOOPT, f"the installed s3fs is too old: {_INSTALL_S3}")
+        raise with_remedy(OSError(errno.ENOPROTOOPT, "the installed s3fs is too old"), _INSTALL_S3)
     return driver or GenericDriver
 
 
