@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from recordable.format.arrays import Box
+from recordable.format.arrays import Box, row_major
 
 if TYPE_CHECKING:
     import numpy as np
@@ -39,7 +39,7 @@ class Strided:
 
 def boxes(shape: Sequence[int], first: int, count: int) -> Iterator[tuple[Box, slice]]:
     """Cut a row-major range of elements into at most two boxes an axis. Each comes with its place in the range."""
-    steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    steps = row_major(shape, 1)
     done = 0
     while done < count:
         starts, sizes, position, left = [], [], first + done, count - done

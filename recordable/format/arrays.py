@@ -114,6 +114,16 @@ class StoredArray:
         is_scattered = len(self.chunks) != 1 or (self.view is not None and self.strides is not None)
         return None if is_scattered else self.chunks[0]
 
+    @property
+    def strides_in_memory(self) -> Sequence[int]:
+        """Those that it had when it was saved."""
+        return self.strides or row_major(self.shape, self.itemsize)
+
+    @property
+    def strides_in_file(self) -> Sequence[int]:
+        """Of an array that is stored in one chunk."""
+        return (self.view and self.strides) or row_major(self.shape, self.itemsize)
+
     def storage(self) -> StoredArray:
         """Return the bytes that a view is of, as an array."""
         if self.chunks[0].box:
@@ -138,7 +148,7 @@ class StoredArray:
         for file, offset, held in self.chunks:
             if (common := _overlap(held := held or whole, wanted)) is None:
                 continue
-            strides = (self.view and self.strides) or _row_major(held.sizes, self.itemsize)
+            strides = (self.view and self.strides) or row_major(held.sizes, self.itemsize)
             offset += sum(map(math.prod, zip(_within(common, held).starts, strides, strict=True)))
             batch.add_strided(file, offset, strides, elements[(*_within(common, wanted).slices, ...)])
             filled += math.prod(common.sizes)
@@ -163,7 +173,7 @@ class ReadBatch:
         import numpy as np
 
         low, high = reach(target.shape, strides, target.itemsize)
-        dense = _row_major(target.shape, target.itemsize)
+        dense = row_major(target.shape, target.itemsize)
         steps = zip(strides, dense, target.shape, strict=True)
         if target.flags.c_contiguous and all(ours == theirs or size == 1 for ours, theirs, size in steps):
             self.add(file, offset, target.reshape(-1).view(np.uint8).data)
@@ -248,6 +258,11 @@ def place_chunks(fields: dict[str, Any], chunks: Iterable[tuple[int, int, Box]],
         fields["shared"] = True
 
 
+def row_major(shape: Sequence[int], itemsize: int) -> list[int]:
+    """Return the strides of a contiguous array."""
+    return [math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))]
+
+
 def reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
     """Return the range of bytes that an array touches, relative to its first element."""
     steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
@@ -293,10 +308,6 @@ def _parse_chunks(
     if total != math.prod(shape):
         raise ValueError("the chunks of a tensor do not add up to it")
     return chunks
-
-
-def _row_major(shape: Sequence[int], itemsize: int) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))]
 
 
 def _overlap(first: Box, second: Box) -> Box | None:
