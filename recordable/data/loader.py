@@ -43,14 +43,18 @@ class _Setting:
 class ResumableLoader:
     """Like `DataLoader`, but iterating continues from a position that can be saved and restored.
 
-    The order derives from (seed, epoch), and each sample's Python, NumPy and torch randomness from
-    (seed, epoch, index). The global RNG state is left as it was found, and `torch.manual_seed` has no effect
-    on either. A `DataLoader`'s settings can be read from it, such as `batch_size` and `sampler`.
+    Pass your experiment's seed as `seed`. Unlike a `DataLoader`, this loader ignores `torch.manual_seed`, so
+    all runs that leave `seed` out get the same shuffling and the same augmentations.
+
+    The order depends only on the seed and the epoch. The Python, NumPy and torch random numbers that a sample
+    draws depend only on those and on its index. Reading leaves the global RNG state unchanged. A `DataLoader`'s
+    settings, such as `batch_size` and `sampler`, can be read as attributes.
 
     Args:
         dataset: A map-style dataset, or an iterable one if torchdata is installed.
         *positional: As for `DataLoader`, starting with `batch_size` and `shuffle`.
-        seed: Sets the order. It is the same on every rank, and a restored state brings its own.
+        seed: Sets the shuffling and each sample's randomness. Use the same one on every rank. A restore
+            replaces it with the saved one.
         split: `(rank, world_size)`, the share of each epoch to read. The default is this process's
             rank in the default process group, if there is one; `(0, 1)` reads everything.
         **arguments: As for `DataLoader`.
@@ -60,14 +64,14 @@ class ResumableLoader:
         UnsupportedError: The dataset is iterable and torchdata is not installed, or it is an `IterDataPipe`.
 
     Example:
-        >>> loader = recordable.ResumableLoader(range(6), batch_size=2)
+        >>> loader = recordable.ResumableLoader(range(6), batch_size=2, shuffle=True, seed=7)
         >>> next(iter(loader))
-        tensor([0, 1])
+        tensor([1, 2])
         >>> recordable.save(loader, "exp")
-        >>> loader = recordable.ResumableLoader(range(6), batch_size=2)
+        >>> loader = recordable.ResumableLoader(range(6), batch_size=2, shuffle=True, seed=7)
         >>> report = recordable.restore(loader, "exp")
         >>> list(loader)
-        [tensor([2, 3]), tensor([4, 5])]
+        [tensor([4, 3]), tensor([5, 0])]
     """
 
     # transformers.Trainer builds a `DataLoader` from these to resume, with a default for any that is missing.
@@ -126,7 +130,7 @@ class ResumableLoader:
 
     @property
     def dataset(self) -> Any:
-        """The dataset that it was given."""
+        """The dataset that was passed to the constructor."""
         if isinstance(self._dataset, IterableDataset):
             warn_if_stream_is_skipped()
         return self._dataset
@@ -137,21 +141,21 @@ class ResumableLoader:
 
     @cached_property
     def sampler(self) -> SamplerView:
-        """It yields this rank's indices in the loader's order, and its `set_epoch` is the loader's."""
+        """A sampler that yields this rank's indices in the loader's order. Its `set_epoch` is the loader's."""
         return sampler_view(self._plain, self._order, self._progress)
 
     @cached_property
     def batch_sampler(self) -> BatchSamplerView | None:
-        """It yields this rank's batches of indices in the loader's order."""
+        """A sampler that yields this rank's batches of indices in the loader's order."""
         return batch_sampler_view(self._plain, self._order, self._progress)
 
     @property
     def epoch(self) -> int:
-        """It advances when an iteration is exhausted, not with the last batch, and follows `set_epoch`."""
+        """The current epoch. It advances when a loop over the loader ends by itself, and with `set_epoch`."""
         return self._progress.current.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Have the next iteration read this epoch from its start, however far the last one came.
+        """Make the next iteration read this epoch from its start, even if the previous one stopped early.
 
         Trainers call this or `sampler.set_epoch`, which is the same. A loop that exhausts the loader needs
         neither. The first call after a restore keeps the restored position, unless it names a later epoch.
@@ -188,7 +192,7 @@ class ResumableLoader:
         super().__setattr__(name, value)
 
     def state_dict(self) -> dict[str, Any]:
-        """Give the position after the last batch that was handed out.
+        """Return the position after the last batch that was yielded. Prefetched batches do not count.
 
         Returns:
             A dict of the position, and of what is needed to check that it still applies.
@@ -205,7 +209,7 @@ class ResumableLoader:
         return state if ahead_of is None else state | {"ahead_of": ahead_of}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to a position. Iterators that are under way follow.
+        """Go to a saved position. Existing iterators continue from there too.
 
         Args:
             state: What `state_dict` returned.

@@ -7,7 +7,6 @@ the order, and its length is a position that holds at any batch size and world s
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from itertools import accumulate, chain, cycle, islice
@@ -18,6 +17,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Seque
 from recordable.data.position import Position, Split, default_split
 from recordable.data.samplers import Shuffled, draw, own_split, unsplit
 from recordable.data.seeds import borrowed_generators, derive_seed
+from recordable.logs import warn
 
 _FINGERPRINTED = 64  # items at the start of an epoch
 
@@ -144,9 +144,8 @@ def _divide_up(total: int, size: int) -> int:
 
 
 def _warn_of_new_order(epoch: int) -> None:
-    warnings.warn(
+    warn(
         f"The sampler now orders epoch {epoch} differently than when the position was taken, so the rest "
         "of this epoch may repeat or miss samples. Either its settings changed, or it carries state from "
-        "one epoch to the next: derive that state in a set_epoch(epoch) method.",
-        stacklevel=2,
+        "one epoch to the next: derive that state in a set_epoch(epoch) method."
     )

@@ -23,8 +23,8 @@ _GENERATORS = ("python", "numpy", "torch", "cuda")
 class RngState:
     """Stands for the global RNG state of Python, NumPy and torch (CPU, CUDA, XPU and MPS).
 
-    Saving it stores that state at that moment, and restoring it sets the generators. A `Run` does both by
-    itself. The one that `recordable.load` returns only holds what was stored: apply it with
+    Saving it stores the generators' current state, and restoring it sets them. A `Run` does both by itself.
+    `recordable.load` changes no generator: it returns an instance that holds the stored state. Apply that with
     `RngState().load_state_dict(loaded.state_dict())`.
 
     Example:
