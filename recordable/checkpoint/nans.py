@@ -38,7 +38,7 @@ class NanSearch:
 
 
 class EarlierTensors:
-    """Those of a stored checkpoint. If `are_all_clean` is known, only headers are read."""
+    """The tensors of a stored checkpoint. If `are_all_clean` is known, only headers are read."""
 
     def __init__(self, files: Files, *, are_all_clean: bool) -> None:
         self._files, self._are_all_clean = files, are_all_clean
@@ -72,7 +72,7 @@ def _owner(path: str) -> str:
 
 
 def _bare(name: str) -> str:
-    """Whether or not the tensor shares its memory with others."""
+    """Return a name that is the same whether or not the tensor shares its memory with others."""
     return name.removesuffix(":storage")
 
 

@@ -75,7 +75,7 @@ def in_parallel(
             errors.append(error)
 
     further = min(threads, len(waiting)) - 1
-    # Joining any other kind takes a lock of `threading`, which a signal handler's save would then wait for.
+    # Joining a non-daemon thread takes a lock of `threading`, which a signal handler's save would then wait for.
     helpers = [threading.Thread(target=work, name="recordable", daemon=True) for _ in range(further)]
     try:
         for helper in helpers:

@@ -21,7 +21,7 @@ _TICK = 0.1
 
 
 class Task(Generic[T]):
-    """One call, made once, however often it is started or its starter interrupted. None is over at once."""
+    """One call, made once, however often it is started or its starter interrupted. With no `work` it is done."""
 
     def __init__(self, work: Callable[[], T] | None) -> None:
         self._unclaimed = [(contextvars.copy_context(), work)] if work else []

@@ -166,7 +166,7 @@ class OwnTree:
         if array.shard and is_own:
             place = show((*array.builder.place, array.name))
             raise UnsupportedError(
-                f"{place} is sharded over ranks, but lies in something that each rank has its own of.",
+                f"{place} is sharded over ranks, but is inside a value that is stored for each rank.",
                 path=place,
                 remedy="Keep it out of `PerRank`, and give it a name that no other rank's tensor has.",
             )

@@ -21,7 +21,7 @@ from recordable.errors import MismatchError
 from recordable.format import layout
 from recordable.format.arrays import Placement
 from recordable.format.manifest import Manifest
-from recordable.logs import warn
+from recordable.logs import listed, warn
 
 
 def partition(encoded: TreeEncoder, collective: Collective) -> tuple[WritePlan, list[str]]:
@@ -35,10 +35,9 @@ def partition(encoded: TreeEncoder, collective: Collective) -> tuple[WritePlan, 
     placements = collective.gather(collective.on_all(part.lay_out, share))
     collective.on_rank0(part.describe, placements)
     if part.differing:
-        rank = next(iter(part.differing.values()))
-        names = [name for name, stored in part.differing.items() if stored == rank]
+        names = [f"rank {rank}'s {name}" for name, rank in part.differing.items()]
         warn(
-            f"Only rank {rank}'s {', '.join(names[:5])} is stored, although other ranks have other values. "
+            f"Only {listed(names)} is stored, although other ranks have other values. "
             "To store each rank's own, wrap it in `recordable.PerRank`."
         )
     return part.plan, part.records

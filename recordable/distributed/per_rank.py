@@ -27,14 +27,14 @@ _READERS = ("DataLoader", "DataLoaderShard", "IterableDataset", "Sampler")
 
 
 class PerRank(Generic[T]):
-    """Marks an entry that each rank has its own of, such as a replay buffer or a count of its own tokens.
+    """Marks a value that differs between ranks, such as a replay buffer or a count of one rank's tokens.
 
     With `distributed=True` every rank's value is stored, and each gets its own back. `load` gives rank 0's. At
     another world size a new rank keeps its live value, and the restore warns.
 
     Args:
-        value: Anything that `save` takes, except sharded tensors. It is in `.value`. A number or a string is
-            replaced there, so read it from there after a restore.
+        value: Anything that `save` accepts, except sharded tensors. It is kept in `.value`. A restore replaces
+            a number or a string, so read `.value` again afterwards.
 
     Example:
         >>> recordable.save({"tokens": recordable.PerRank(512)}, "exp")

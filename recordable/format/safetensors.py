@@ -1,4 +1,4 @@
-"""The header of a safetensors file. A checkpoint's own are written for other tools, and never read."""
+"""The header of a safetensors file. Loading never reads one: the records say where each array lies."""
 
 from __future__ import annotations
 

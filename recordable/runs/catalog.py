@@ -24,13 +24,13 @@ class Catalog:
         self.went_back: Stretches = ()
 
     def at(self, folder: Location, mirror: Location | None) -> Catalog:
-        """The catalog of these places under the same rules, which is this one for its own."""
+        """Return a catalog of these locations with the same rules: this one, if they are the same locations."""
         return (
             self if (folder, mirror) == (self.folder, self.mirror) else Catalog(folder, mirror, self._rules)
         )
 
     def look(self) -> tuple[History, History | None]:
-        """At both places. The mirror comes first, so that it never seems ahead of a job that is running."""
+        """List the folder and the mirror. The mirror comes first, so that it never seems ahead of a running job."""
         mirror = self._mirrored = self._mirrored and self._mirrored.refreshed()
         local = self._look_locally()
         if mirror:
@@ -39,7 +39,7 @@ class Catalog:
         return local, mirror
 
     def timeline(self, known_mirror: History | None = None) -> Timeline:
-        """With `known_mirror`, which its writer has, the mirror is not asked."""
+        """The job that writes the mirror knows what is there. It passes `known_mirror`, and no request is sent."""
         try:
             local, mirror = (self._look_locally(), known_mirror) if known_mirror else self.look()
         except StorageError as error:

@@ -25,7 +25,7 @@ class Health(NamedTuple):
 
 
 def diagnose(number: int, with_nan: Collection[PlacedTensor], before: Timeline) -> Health:
-    """Of a step that is about to be committed."""
+    """Judge a step that is about to be committed, given its tensors that hold a NaN."""
     healthy = before.newest_healthy() if with_nan else None
     if not (healthy and (spoiled := _still_spoiled(with_nan, before.tip) or _spoiled(with_nan, healthy))):
         return Health(True, sorted({tensor.place for tensor in with_nan}))
@@ -70,7 +70,7 @@ def _still_spoiled(with_nan: Collection[PlacedTensor], tip: Step | None) -> list
 
 
 def _spoiled(with_nan: Collection[PlacedTensor], healthy: Step) -> list[str]:
-    """The first few. If the healthy step cannot be read, every new NaN counts."""
+    """Name the first few tensors whose NaN is new. If the healthy step cannot be read, every new NaN counts."""
     known = healthy.info.nan if healthy.info else None
     allowed = {*(known or ())}
     suspects = sorted((each for each in with_nan if each.place not in allowed), key=lambda each: each.place)

@@ -114,7 +114,7 @@ class History:
         )
 
     def _look_again(self, numbers: Sequence[int]) -> History:
-        """At the folders that had no manifest. What was seen in the others stands."""
+        """List the folders that had no manifest once more. What was seen in the others stands."""
         again = self._look(numbers, trusted=self.steps)
         kept = {
             number: self.attempts[number] for number in self.attempts.keys() & self.steps.keys() & {*numbers}

@@ -190,4 +190,7 @@ class Ledger:
         metric = self._rules.metric
         if not any(metric in step.metrics for step in before.timeline().distinct()):
             self._has_warned_of_metric = True
-            warn(f"No step has {metric!r} in its `metrics` so far, so `keep_best` keeps none.")
+            warn(
+                f"No step has {metric!r} in its `metrics` so far, so `keep_best` keeps none. "
+                f"Pass metrics={{{metric!r}: ...}} to `save`."
+            )

@@ -12,7 +12,7 @@ from stores import Entry, Location
 
 
 def is_unfinished(entries: Sequence[Entry]) -> bool:
-    """By the looks of one folder. Any other holds the user's own files."""
+    """Whether a folder with no manifest is empty or has traces of a save. Any other holds the user's own files."""
     return not entries or bool(layout.all_saves(entries))
 
 

@@ -36,7 +36,7 @@ class Listing:
 
 
 def history_of(folder: Location) -> History:
-    """Of a run that has to exist."""
+    """Raise unless the folder holds a run."""
     entries = folder.list()
     if layout.committed_save(entries):
         raise MismatchError(

@@ -44,6 +44,7 @@ class Retention:
         return list(dict.fromkeys(filter(None, kept)))
 
     def recent_count(self, timeline: Timeline) -> int:
+        """How many of the newest steps to keep. A subclass may need the timeline to tell."""
         return self.keep_last or 1
 
     def expired(self, timeline: Timeline) -> list[Step]:

@@ -51,7 +51,7 @@ class Step:
 
     @property
     def is_damaged(self) -> bool:
-        """Whether its manifest is."""
+        """Whether its manifest is damaged. Its other files are not read."""
         return self._read().is_damaged
 
     @property
@@ -113,6 +113,6 @@ class Step:
 
 
 def read_manifests(steps: Iterable[Step]) -> None:
-    """Ahead of their use, since that is quicker together."""
+    """Read them in parallel, ahead of their use."""
     if unread := [step for step in steps if step._reading is None]:
         in_parallel(Step._read, unread, min(step.run.store.threads for step in unread))

@@ -105,12 +105,14 @@ class Timeline:
                     self.folder, f"has no best step, since the manifest is damaged or lost in step {unknown}"
                 )
             raise NotFoundError(
-                f"No step in {self.folder} has a value for {metric!r} in its `metrics`.", file=self.folder
+                f"No step in {self.folder} has a value for {metric!r} in its `metrics`.",
+                file=self.folder,
+                remedy=f"Save steps with metrics={{{metric!r}: ...}}, or name a step by its number.",
             )
         if unknown:
             warn(
                 f"Took step {ranked[0].number} of {self.folder} for the best, but the manifest is damaged or lost "
-                f"in step {unknown}, which may have been better. Mend that folder, or remove it."
+                f"in step {unknown}, which may have been better. Copy its folder back from a backup, or remove it."
             )
         return ranked[0]
 
@@ -123,9 +125,8 @@ class Timeline:
         nearest = sorted(
             sorted({step.number for step in self.steps}, key=lambda other: abs(other - number))[:10]
         )
-        raise NotFoundError(
-            f"{self.folder} has no step {number}.", file=self.folder, remedy=f"The nearest are {nearest}."
-        )
+        remedy = f"The nearest are {nearest}." if nearest else "It has no steps at all, so check the path."
+        raise NotFoundError(f"{self.folder} has no step {number}.", file=self.folder, remedy=remedy)
 
     def doubt(self) -> str:
         """Why a step below the tip may be the real latest, if one may."""

@@ -13,7 +13,7 @@ from recordable.checkpoint.parallel import in_parallel
 from recordable.checkpoint.plan import File, WritePlan
 from recordable.checkpoint.stored_bytes import StoredBytes
 from recordable.checkpoint.writer import Reuse
-from recordable.errors import CorruptError, MismatchError, StorageError
+from recordable.errors import CorruptError, MismatchError, StorageError, problem_of
 from recordable.format import layout
 from recordable.format.layout import SaveId
 from recordable.runs.history import History
@@ -69,8 +69,9 @@ def transfer(
             Files(staging.store, [staging.path], manifest.files).check(written)
         except CorruptError as error:
             raise StorageError(
-                f"{transaction.folder} did not give back what was written to it: {error}",
+                f"{transaction.folder} did not give back what was written to it: {problem_of(error)}",
                 file=transaction.folder,
+                remedy="Copy again. If it recurs, that storage is faulty.",
             ) from None
         before_commit()
         transaction.commit(manifest, manifest.files)

@@ -294,3 +294,8 @@ def test_a_watched_signal_sets_the_flag_and_the_old_handler_comes_back(tmp_path)
         signal.raise_signal(signal.SIGTERM)
         assert run.preempted
     assert signal.getsignal(signal.SIGTERM) is before
+
+
+def test_asking_an_empty_run_for_a_step_says_that_it_has_none(tmp_path):
+    with pytest.raises(recordable.NotFoundError, match=r"has no step 5\. It has no steps at all"):
+        recordable.Run(tmp_path / "mistyped").load(5)
