@@ -28,7 +28,7 @@ def lost_among(run: Location, listings: Mapping[int, Sequence[Entry]], steps: Se
     }
     if not doubtful:
         return lost
-    lost |= doubtful.keys() & _vouched_for(steps)
+    lost |= doubtful.keys() & vouched_for(steps)
     ahead = _ahead({number: doubtful[number] for number in doubtful.keys() - lost}, steps)
     if len({*ahead.values()}) > 1:  # Killed saves all have the next sequence number.
         lost |= ahead.keys()
@@ -53,7 +53,7 @@ def _is_marked_unfinished(entries: Sequence[Entry]) -> bool:
     return bool(saves) and all(Entry(save.draft, False) in entries for save in saves)
 
 
-def _vouched_for(steps: Sequence[Step]) -> set[int]:
+def vouched_for(steps: Sequence[Step]) -> set[int]:
     """The steps that the newest manifest names as saved, and not to be pruned."""
     info = next((step.info for step in reversed(steps) if step.info), None)
     return {*info.lost, *info.best} if info else set()

@@ -15,6 +15,7 @@ from recordable.errors import CorruptError, NotFoundError, problem_of, storage_e
 from recordable.format import layout
 from recordable.logs import warn
 from recordable.runs.history import History
+from recordable.runs.losses import vouched_for
 from recordable.runs.retention import Retention
 from recordable.runs.step import Step
 from stores import Entry
@@ -46,13 +47,13 @@ class Housekeeper:
         """Return what is left. The newest steps are tried first, so that stuck ones hold up no others."""
         removed, failures = list[int](), list[Exception]()
         with _noted_in(failures):
-            unwanted = [
-                *dead_saves(history),
-                *(step.number for step in self._rules.expired(history.timeline())),
-            ]
+            timeline = history.timeline()
+            unwanted = [*dead_saves(history), *(step.number for step in self._rules.expired(timeline))]
             for number in reversed(unwanted):
                 if number not in spared and len(failures) < _MOST_FAILURES:
                     with _noted_in(failures):
+                        if number in history.steps and number in vouched_for(timeline.steps):
+                            _mark_unfinished(history.steps[number])
                         remove_step(history, number)
                         removed.append(number)
         if failures and not self.is_failing:
@@ -64,6 +65,14 @@ class Housekeeper:
             self._has_cancelled_uploads = True
             _cancel_dead_uploads(history)
         return history.without(removed)
+
+
+def _mark_unfinished(step: Step) -> None:
+    """Without this, a removal that is interrupted would pass for the loss of a best step.
+
+    Manifests name the best steps of the job's disk. On a new disk, those need not be the best in the mirror.
+    """
+    step.run.store.write((step.folder / step.save_id.draft).path, 0, [])
 
 
 @contextmanager

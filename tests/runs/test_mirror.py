@@ -148,6 +148,23 @@ def test_a_copy_whose_last_answer_is_lost_is_still_followed_by_pruning(disk, far
         until(lambda: folders(far) == [2])
 
 
+def test_an_interrupted_prune_of_the_new_disks_best_step_is_not_taken_for_a_loss(disk, memory_place):
+    def refuse_to_delete_files(name, call, arguments):
+        if name == "delete_tree":
+            raise ConnectionResetError
+        return call(*arguments)
+
+    far, losses = memory_place.location, {1: 1, 2: 2, 3: 3, 4: 4}
+    job(disk, far, [1], losses, **BEST)
+    shutil.rmtree(disk)
+    job(disk, far, [2], losses, **BEST)  # The best on this disk, but not in the mirror.
+    with pytest.warns(UserWarning, match="Could not prune"):
+        job(disk, watched(far, refuse_to_delete_files), [3], losses, **BEST)
+    assert Run(far).load("best")["n"] == 1
+    job(disk, far, [4], losses, **BEST)
+    assert folders(far) == [1, 4]
+
+
 def test_a_step_that_is_pruned_before_its_copy_begins_is_no_outage(disk, far, monkeypatch):
     is_pruned, has_advanced = threading.Event(), threading.Event()
     prune, advance = Ledger.prune, Copier.advance
