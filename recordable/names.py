@@ -31,9 +31,10 @@ def module_name(obj: Any) -> str:
     module = getattr(obj, "__module__", None)
     if module is None and hasattr(obj, "__objclass__"):  # A method of a class written in C.
         module = obj.__objclass__.__module__
-    is_ufunc = module is None and type(obj).__name__ == "ufunc"
-    if is_ufunc and getattr(sys.modules.get("numpy"), obj.__name__, None) is obj:
-        return "numpy"  # Its functions say so themselves only from NumPy 2.2 on.
+    if module is None and type(obj).__name__ == "ufunc":  # Only NumPy's have one, from release 2.2 on.
+        for home in ("numpy", "scipy.special"):
+            if getattr(sys.modules.get(home), obj.__name__, None) is obj:
+                return home
     if module == "pathlib._local":  # Only Python 3.13 has its classes there.
         return "pathlib"
     return script_name() if module in MAIN else without_stored_package(str(module))

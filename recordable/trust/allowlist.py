@@ -57,6 +57,7 @@ allow(
 )
 allow("collections", "OrderedDict|defaultdict|Counter|deque|ChainMap|UserDict|UserList")
 allow("types", "SimpleNamespace")
+allow("_io", "BytesIO|StringIO")
 allow("argparse", "Namespace")
 allow("uuid", "UUID|SafeUUID")
 allow("math", r"[a-z]\w*")

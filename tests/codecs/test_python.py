@@ -6,6 +6,7 @@ import datetime as dt
 import decimal
 import fractions
 import functools
+import io
 import math
 import operator
 import pathlib
@@ -172,3 +173,11 @@ def test_an_unstorable_value_fails_the_save_by_its_path_and_keeps_the_old_checkp
     with pytest.raises(recordable.UnsupportedError, match=r"config/0/bad.*register"):
         recordable.save({"config": [kinds.Box(bad=value)]}, tmp_path)
     assert recordable.load(tmp_path) == {"old": 1}
+
+
+@pytest.mark.parametrize(("kind", "content"), [(io.BytesIO, b"abc"), (io.StringIO, "abc")])
+def test_a_file_in_memory_keeps_its_content_and_position_with_default_trust(kind, content, tmp_path):
+    (saved := kind(content)).seek(1)
+    restored(live := {"file": kind(content * 2)}, {"file": saved}, tmp_path)
+    for file in (live["file"], recordable.load(tmp_path)["file"]):
+        assert (file.getvalue(), file.read()) == (content, content[1:])
