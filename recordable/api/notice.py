@@ -21,7 +21,7 @@ from recordable.engine.report import Outcome, Replacement
 from recordable.logs import listed
 from recordable.paths import TreePath, show
 
-_FLAGS = {"training", "_metadata", "_is_hf_initialized", "_weight_conversions", "name_or_path"}
+_FLAGS = {"training", "_metadata", "_is_hf_initialized", "_no_reinit", "_weight_conversions", "name_or_path"}
 """Attributes that are reported but never warned of: the mode, which every loop sets, and libraries' bookkeeping."""
 
 

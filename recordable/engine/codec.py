@@ -28,7 +28,9 @@ from recordable.trust.importer import Importer
 T = TypeVar("T")
 
 MISSING, UNEXPECTED = "missing from the checkpoint", "stored, but not in the target"
-TIED_BUT_DIFFERENT = "tied to another tensor or array in the target, but stored with other values"
+TIED_BUT_DIFFERENT = (
+    "tied to another tensor or array in the target, but stored with other values; untie it first"
+)
 
 ABSENT: Any = object()
 """Stands for a live counterpart that does not exist."""

@@ -11,7 +11,8 @@ from torch import nn
 
 from recordable.codecs.torch.saved_weights import SavedWeights
 from recordable.codecs.torch.wrappers import Weights, below
-from recordable.engine.codec import ArrayCodec, Matcher
+from recordable.engine.codec import Matcher
+from recordable.engine.live import elements_of
 from recordable.engine.registry import codec_for
 from recordable.format.nodes import has_field, has_kind
 from recordable.format.records import Node, Tagged, follow
@@ -103,12 +104,13 @@ def _stored_once(nodes: dict[str, Node], weights: Weights) -> dict[str, Node]:
     """Return the further names of tied weights, which a file such as a safetensors one leaves out."""
     if not (absent := [name for name in weights.values if name not in nodes]):
         return {}
-    present = {tie_key(each): nodes[name] for name, each in weights.values.items() if name in nodes}
+    # The first stored name wins, so that an error names the weight that is stored apart.
+    stored = [name for name in weights.values if name in nodes]
+    present = {tie_key(weights.values[name]): nodes[name] for name in reversed(stored)}
     tied = {name: tie_key(weights.values[name]) for name in absent if weights.owns(name)}
     return {name: present[key] for name, key in tied.items() if key in present}
 
 
 def tie_key(value: Any) -> Hashable:
     """Return a key that is the same for tied weights."""
-    codec = codec_for(type(value))
-    return (isinstance(codec, ArrayCodec) and codec.elements_of(value)) or id(value)
+    return elements_of(value) or id(value)
