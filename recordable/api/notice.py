@@ -18,6 +18,7 @@ from recordable.engine.live import (
 )
 from recordable.engine.registry import codec_for
 from recordable.engine.report import Outcome, Replacement
+from recordable.format.tags import Kind
 from recordable.logs import listed
 from recordable.paths import TreePath, show
 
@@ -66,7 +67,12 @@ def _by_weight(paths: Sequence[TreePath], places: Places) -> list[TreePath]:
 
 def _is_attribute_of_a_module(places: Places, path: TreePath) -> bool:
     *holders, value = places.along(path)
-    return any(map(is_module, holders)) and (path[-1] == "requires_grad" or not is_trained(value))
+    return any(map(_keeps_attributes, holders)) and (path[-1] == "requires_grad" or not is_trained(value))
+
+
+def _keeps_attributes(holder: object) -> bool:
+    """A Keras model is a module on the torch back end, but it is restored whole."""
+    return is_module(holder) and codec_for(type(holder)).declared.kind is not Kind.OPAQUE
 
 
 class Places:

@@ -134,6 +134,22 @@ def test_a_model_inside_a_module_is_restored_or_reported(tmp_path):
     assert report.different == ([] if is_submodule else ["inner"])
 
 
+@on_torch
+def test_resume_fills_the_optimizer_of_a_model_inside_a_module(tmp_path):
+    def new(prepare):
+        keras.backend.clear_session()
+        return torch.nn.ModuleDict({"inner": prepare(sequential())})
+
+    recordable.Run(tmp_path / "trained").save(1, saved := new(lambda model: trained(compiled(model))))
+    recordable.Run(tmp_path / "trained").resume(live := new(compiled))
+    assert future(live["inner"]) == future(saved["inner"])
+
+    recordable.Run(tmp_path / "bare").save(1, saved := new(lambda model: model))
+    with warnings.catch_warnings(action="ignore"):
+        recordable.Run(tmp_path / "bare").resume(live := new(compiled))
+    assert predictions(live["inner"]) == predictions(saved["inner"])
+
+
 def test_a_lambda_makes_the_model_a_gap_or_a_pickle(tmp_path):
     def new():
         return compiled(sequential(keras.layers.Lambda(lambda x: x * 2)))
@@ -176,7 +192,7 @@ def test_restore_refuses_a_checkpoint_that_lacks_the_model(tmp_path):
 
 def test_restore_into_a_model_that_is_not_compiled_reports_the_optimizer(tmp_path):
     recordable.save(saved := trained(compiled(sequential())), tmp_path)
-    with pytest.warns(UserWarning, match="saved: optimizer"):
+    with pytest.warns(UserWarning, match=r"saved: optimizer\.$"):
         report = recordable.restore(live := sequential(), tmp_path)
     assert report.different == ["optimizer"]
     assert predictions(live) == predictions(saved)

@@ -95,7 +95,10 @@ def _pair(module: nn.Module, node: Node, path: TreePath, matcher: Matcher, held:
         _match_held(module, rest, path, held)
     for name, child in node.get("modules", {}).items():
         if (live := private.children(module).get(name)) is not None and matcher.selects((*path, name)):
-            _pair(unwrap(live), follow(child), (*path, name), matcher, held)
+            if held and has_kind(follow(child), Kind.OPAQUE):  # Its `state_dict` may lack a part of it.
+                held.search(live, child, (*path, name))
+            else:
+                _pair(unwrap(live), follow(child), (*path, name), matcher, held)
 
 
 def _is_of_class(module: nn.Module, name: str, matcher: Matcher) -> bool:
