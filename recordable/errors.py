@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from stores.remedy import problem_and_remedy
+
 _USERS = "_raised_by_the_users_code"
 _NO_MEMORY = ("out of memory", "DefaultCPUAllocator: ")
+_REMEDIES: dict[int | None, str] = {
+    errno.ENOSPC: "Free some disk space. An overwrite needs room for both the old and the new checkpoint.",
+    errno.EDQUOT: "Free some of your disk quota, or use another disk.",
+    errno.EACCES: "Check the permissions of that path and of the folders above it.",
+    errno.EROFS: "Use a folder on a file system that can be written to.",
+    errno.EMFILE: "Raise the limit on open files, with `ulimit -n`.",
+}
 
 
 class _Consent(NamedTuple):
@@ -157,8 +167,10 @@ def needs_pickle(problem: str, **place: Any) -> UntrustedError:
 def storage_error(action: str, cause: OSError | EOFError) -> StorageError:
     """Return a store's failure as ours. `action` completes "Could not ..."."""
     file = getattr(cause, "filename", None)
-    error = StorageError(f"Could not {action}: {cause}.", file=file, remedy="Fix the cause and try again.")
-    error.errno = getattr(cause, "errno", None)
+    code, (problem, remedy) = getattr(cause, "errno", None), problem_and_remedy(cause)
+    remedy = remedy or _REMEDIES.get(code, "Fix the cause and try again.")
+    error = StorageError(f"Could not {action}: {problem}.", file=file, remedy=remedy)
+    error.errno = code
     return error
 
 

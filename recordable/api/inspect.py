@@ -9,6 +9,7 @@ from typing import Any
 
 from recordable.api.open import read
 from recordable.checkpoint.handle import Checkpoint
+from recordable.checkpoint.where import locate
 from recordable.engine.collector import uncollected
 from recordable.format import layout
 from recordable.format.manifest import Provenance
@@ -21,7 +22,6 @@ from recordable.outline.lookup import item_at
 from recordable.paths import Selector
 from recordable.settings import Where, resolve
 from recordable.trust.preview import needing_trust
-from stores import locate
 
 _LONGEST_VALUE = 200
 

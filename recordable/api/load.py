@@ -12,6 +12,7 @@ from recordable.api.open import context_for, read, reading, sole_root
 from recordable.api.select import meanings, narrow_loaded, narrowed, sole_meaning
 from recordable.checkpoint.handle import Checkpoint
 from recordable.checkpoint.stream import open_stream
+from recordable.checkpoint.where import locate
 from recordable.engine.collector import uncollected
 from recordable.engine.context import LoadContext
 from recordable.engine.decoder import TreeDecoder
@@ -35,7 +36,6 @@ from recordable.settings import (
     resolve,
 )
 from recordable.tracebacks import short_traceback
-from stores import locate
 
 
 def rebuild(context: LoadContext, at: Selector | None = None, only: Sequence[Selector] | None = None) -> Any:

@@ -10,6 +10,7 @@ from recordable.api.notice import notice
 from recordable.api.open import read, reading
 from recordable.api.prepare import Preparation, RestoreRequest
 from recordable.checkpoint.handle import Checkpoint
+from recordable.checkpoint.where import locate
 from recordable.distributed import collective_for
 from recordable.distributed.collective import Collective
 from recordable.engine.collector import uncollected
@@ -21,7 +22,7 @@ from recordable.paths import PathSpec, Rule, Selector
 from recordable.selection import Selection, refuse_idle
 from recordable.settings import Aliases, Where, check_switches, passed_on, resolve
 from recordable.tracebacks import short_traceback
-from stores import Location, locate
+from stores import Location
 
 
 def restore_from(location: Location, request: RestoreRequest, collective: Collective) -> Outcome:

@@ -19,6 +19,7 @@ from recordable.api.prepare import RestoreRequest
 from recordable.api.run_reader import load_step, restore_step
 from recordable.api.run_writer import RunWriter
 from recordable.check import hooks
+from recordable.checkpoint.where import locate
 from recordable.data.rng import RngState
 from recordable.distributed import collective_for
 from recordable.distributed.collective import Collective, rank, world_size
@@ -44,7 +45,6 @@ from recordable.runs.unattended import Failures
 from recordable.selection import Selection
 from recordable.settings import Options, Where, check_switches, resolve
 from recordable.tracebacks import short_traceback
-from stores import locate
 
 
 class Run:

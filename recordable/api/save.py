@@ -26,6 +26,7 @@ from recordable.checkpoint.plan import CHUNK, File, WritePlan
 from recordable.checkpoint.snapshot import Snapshots
 from recordable.checkpoint.stream import write_stream
 from recordable.checkpoint.task import shielded
+from recordable.checkpoint.where import locate
 from recordable.checkpoint.writer import Reuse
 from recordable.distributed import collective_for
 from recordable.distributed.collective import Collective
@@ -42,7 +43,7 @@ from recordable.format.manifest import FileInfo, Manifest
 from recordable.logs import human_size, log
 from recordable.settings import BinaryFile, Options, Where, check_switches, resolve
 from recordable.tracebacks import short_traceback
-from stores import Location, locate
+from stores import Location
 from stores.system import native
 
 _ROOM_FOR_NAMES = 120

@@ -10,12 +10,13 @@ from typing import Any
 from recordable.api.open import read
 from recordable.check import hooks
 from recordable.checkpoint.handle import Checkpoint
+from recordable.checkpoint.where import locate
 from recordable.errors import CorruptError, NotFoundError, problem_of, storage_errors
 from recordable.runs.history import History, is_run
 from recordable.runs.timeline import loss
 from recordable.settings import Where, resolve
 from recordable.tracebacks import short_traceback
-from stores import Location, locate
+from stores import Location
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from stores import Location, locate
+from recordable.checkpoint.where import locate
+from stores import Location
 
 
 class Mode(enum.StrEnum):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Hashable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
@@ -51,9 +50,7 @@ class Elements(NamedTuple):
 
     def likeness_to_stored(self, stored: StoredArray) -> Hashable:
         """The same against a stored array."""
-        shape, size = stored.shape, stored.itemsize
-        strides = stored.strides or [size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        steps = zip(shape, strides, self.layout.strides, strict=True)
+        steps = zip(stored.shape, stored.strides_in_memory, self.layout.strides, strict=True)
         is_alike = self.layout.signs == _AS_IN_MEMORY and all(
             was == now for length, was, now in steps if length > 1
         )

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from recordable.format.arrays import StoredArray, reach
@@ -55,17 +55,11 @@ def pieces(ours: StoredArray, theirs: StoredArray, most: int) -> Iterator[Piece]
     if ours.nbytes <= most and ours.run and theirs.run:  # As for most arrays.
         yield Piece(*starts, (Axis(ours.nbytes // size, size, size),))
         return
-    whole = Piece(*starts, tuple(map(Axis, ours.shape, _strides(ours), _strides(theirs))))
+    whole = Piece(*starts, tuple(map(Axis, ours.shape, ours.strides_in_file, theirs.strides_in_file)))
     for piece in _without_repeats(whole):
         # If only one side is transposed, each piece of it would take a pass over all of the other.
         strides = [abs(axis.theirs) for axis in piece.axes if axis.ours and axis.theirs]
         yield from _cut(piece, most) if strides == sorted(strides) else [piece]
-
-
-def _strides(stored: StoredArray) -> Sequence[int]:
-    """Those in the file, where only a view has its own."""
-    row_major = [math.prod(stored.shape[axis + 1 :]) * stored.itemsize for axis in range(len(stored.shape))]
-    return (stored.view and stored.strides) or row_major
 
 
 def _without_repeats(piece: Piece) -> Iterator[Piece]:

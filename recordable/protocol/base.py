@@ -14,6 +14,7 @@ from recordable.api.open import context_for, read, sole_root
 from recordable.api.save import save_content
 from recordable.checkpoint import folders
 from recordable.checkpoint.handle import Checkpoint
+from recordable.checkpoint.where import locate
 from recordable.engine import nested_calls
 from recordable.engine.context import LoadContext
 from recordable.engine.encode import Content
@@ -28,7 +29,7 @@ from recordable.names import full_classname
 from recordable.settings import Where, options, resolve
 from recordable.tracebacks import short_traceback
 from recordable.trust.importer import trusting
-from stores import Location, locate
+from stores import Location
 
 T = TypeVar("T", bound=type)
 S = TypeVar("S")

@@ -13,6 +13,7 @@ from recordable.api.open import IncompleteError, context_for, read, sole_root
 from recordable.api.save import save_content
 from recordable.check import hooks
 from recordable.checkpoint.handle import Checkpoint
+from recordable.checkpoint.where import locate
 from recordable.codecs.python.custom_save import has_save_and_load
 from recordable.engine import nested_calls
 from recordable.engine.context import LoadContext
@@ -25,7 +26,7 @@ from recordable.protocol.base import StorageOptions, load_checked, read_record
 from recordable.settings import Where, options, passed_on, resolve
 from recordable.tracebacks import short_traceback
 from recordable.trust.importer import Importer
-from stores import Location, locate
+from stores import Location
 
 IsWanted: TypeAlias = Callable[[Any], bool]
 

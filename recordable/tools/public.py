@@ -6,13 +6,14 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from recordable.checkpoint.where import locate
 from recordable.errors import CorruptError, problem_of
 from recordable.paths import PathSpec
 from recordable.settings import Where, check_switches, options, resolve
 from recordable.tools import copy as copying
 from recordable.tools import export as exporting
 from recordable.tools.convert import convert_location
-from stores import Location, locate
+from stores import Location
 
 if TYPE_CHECKING:
     import torch

@@ -2,6 +2,7 @@
 
 import errno
 import sys
+import zipfile
 
 import fsspec
 import pytest
@@ -42,3 +43,22 @@ def test_a_missing_client_is_a_storage_error_that_says_what_to_install(monkeypat
     with pytest.raises(recordable.StorageError, match="need a driver") as raised:
         locate("s3://bucket/exp")
     assert raised.value.remedy == "Run `pip install --upgrade s3fs`."
+
+
+@pytest.mark.parametrize("name", ["old.zip", "new.zip"])
+def test_saving_into_an_archive_raises_our_error_with_the_real_remedy(tmp_path, name):
+    zipfile.ZipFile(tmp_path / "old.zip", "w").close()
+    with pytest.raises(recordable.RecordableError) as raised:
+        recordable.save({}, f"zip://exp::{tmp_path}/{name}")
+    assert isinstance(raised.value, FileNotFoundError if name == "new.zip" else OSError)
+    assert str(raised.value).endswith("make one file with `recordable.dumps`.")
+    assert str(raised.value).count(raised.value.remedy) == 1
+
+
+def test_a_full_disk_has_a_remedy_of_its_own(tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("stores.system.write_all", fail)
+    with pytest.raises(recordable.StorageError, match=r"on device\. Free some disk space"):
+        recordable.save({}, tmp_path / "exp")

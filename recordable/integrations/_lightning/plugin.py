@@ -12,11 +12,12 @@ import torch
 from recordable.api.load import load
 from recordable.api.save import save
 from recordable.check import hooks
+from recordable.checkpoint.where import locate
 from recordable.errors import storage_errors
 from recordable.integrations._lightning import private, stock
 from recordable.settings import Where, resolve
 from recordable.tools.copy import copy
-from stores import Location, locate
+from stores import Location
 
 
 class Plugin:

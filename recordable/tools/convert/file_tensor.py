@@ -15,7 +15,7 @@ from recordable.checkpoint.strided import boxes, copy_in_tiles
 from recordable.engine.builder import Fields
 from recordable.engine.codec import Codec, Encoder
 from recordable.engine.registry import route
-from recordable.format.arrays import Box, reach
+from recordable.format.arrays import Box, reach, row_major
 from recordable.format.dtypes import itemsize
 from stores.pages import aligned_buffer
 
@@ -64,7 +64,7 @@ class FileTensor(NamedTuple):
 
     @classmethod
     def dense(cls, file: SourceFile, start: int, dtype: str, shape: Sequence[int]) -> FileTensor:
-        strides = _row_major(shape, itemsize(dtype))
+        strides = row_major(shape, itemsize(dtype))
         return cls(dtype, shape, [Piece(file, start, 0, strides, Box([0] * len(shape), shape))])
 
 
@@ -170,10 +170,6 @@ def _read(file: SourceFile, offset: int, strides: Sequence[int], elements: Any) 
 
 def _is_row_major(shape: Sequence[int], strides: Sequence[int], size: int) -> bool:
     """The stride of an axis of length 1 means nothing, except that it marks a 1x1 kernel as `channels_last`."""
-    steps = zip(shape, strides, _row_major(shape, size), strict=True)
+    steps = zip(shape, strides, row_major(shape, size), strict=True)
     is_channels_last = 1 in shape and len(shape) in (4, 5) and strides[-1] > strides[1] == size
     return not is_channels_last and all(length == 1 or ours == dense for length, ours, dense in steps)
-
-
-def _row_major(shape: Sequence[int], size: int) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) * size for axis in range(len(shape))]

@@ -7,9 +7,10 @@ from typing import Any
 
 from recordable.api.restore import restore
 from recordable.api.run import Run
+from recordable.checkpoint.where import locate
 from recordable.runs.retention import Retention
 from recordable.runs.timeline import Timeline
-from stores import Location, locate
+from stores import Location
 
 
 class TotalLimit(Retention):
