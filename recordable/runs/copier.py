@@ -101,9 +101,16 @@ class Copier:
         return twin is not None and twin.key == step.key and not twin.is_damaged
 
     def _next(self, wanted: list[Step], order: Order) -> Step:
-        """The newest step and the others take turns, so that neither a fast job nor a long backlog starves one."""
+        """The newest step and the others take turns, so that neither a fast job nor a long backlog starves one.
+
+        But no step overtakes an essential one. A job that lost its disk would go on after that, and never save it.
+        """
         others = [step for step in wanted if step is not order.newest]
         step = others[0] if others and self._sent_newest_last else wanted[0]
+        essential = {each.key for each in self._rules.essentials(merged(order.local, self.mirror))}
+        step = min(
+            [step, *(each for each in wanted if each.key in essential)], key=lambda each: each.sequence
+        )
         self._sent_newest_last = step is order.newest
         return step
 

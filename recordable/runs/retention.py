@@ -34,14 +34,19 @@ class Retention:
             return []
         return timeline.ranked(self.metric, self.mode)[: self.keep_best or 1]
 
-    def landmarks(self, timeline: Timeline) -> list[Step]:
-        """The steps that are kept for another reason than being recent, the hardest to do without first."""
+    def essentials(self, timeline: Timeline) -> list[Step]:
+        """The last good steps and the best ones, of which there are only a few."""
         kept = [timeline.newest_healthy(), *(self.best(timeline) if self.keep_best else ())]
         if self.metric:
             kept.append(timeline.newest_rated(self.metric))
+        return list(dict.fromkeys(filter(None, kept)))
+
+    def landmarks(self, timeline: Timeline) -> list[Step]:
+        """The steps that are kept for another reason than being recent, the hardest to do without first."""
+        kept = self.essentials(timeline)
         if self.keep_every:
             kept += [step for step in timeline.steps if step.number % self.keep_every == 0]
-        return list(dict.fromkeys(filter(None, kept)))
+        return list(dict.fromkeys(kept))
 
     def recent_count(self, timeline: Timeline) -> int:
         """How many of the newest steps to keep. A subclass may need the timeline to tell."""

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import threading
@@ -122,6 +123,18 @@ def test_training_goes_on_while_a_copy_hangs_and_the_mirror_then_skips_to_what_m
         link.is_open.set()
     assert folders(disk) == folders(far) == [3, 4, 6, 7, 10]
     assert sum(name == "publish" for name, *_ in link.log) == 6
+
+
+@pytest.mark.parametrize("keep_every", [None, 5])
+def test_no_step_reaches_the_mirror_before_an_earlier_best_one(disk, link, keep_every):
+    link.is_open.clear()
+    with resumed(disk, mirror=link.location, **BEST | {"keep_best": 2, "keep_every": keep_every}) as run:
+        fill(run, [1], {1: 9})
+        assert link.is_waited_at.wait(60)
+        fill(run, range(2, 7), {2: 2, 3: 1, 4: 9, 5: 9, 6: 9})
+        link.is_open.set()
+    published = [path for name, path, *_ in link.log if name == "publish"]
+    assert [int(re.search(r"step-(\d+)", path)[1]) for path in published][:4] == [1, 2, 3, 6]
 
 
 def test_an_outage_is_one_warning_fills_no_disk_and_is_made_up_for(disk, far, link):
