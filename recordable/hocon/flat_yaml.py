@@ -124,12 +124,11 @@ class _Scanner:
         if word in _WORDS:
             return _WORDS[word]
         digits = word.replace("_", "")
-        if re.fullmatch(r"[-+]?(0+[0-7]?|[1-9][0-9_]*)", word):
+        # YAML 1.1 has 010 in base 8 and 1:30 in base 60. Here, as in YAML 1.2 and HOCON, they are 10 and a string.
+        if re.fullmatch(r"[-+]?[0-9][0-9_]*", word):
             return int(digits)
         if re.fullmatch(r"[-+]?(0x_*[0-9a-fA-F][0-9a-fA-F_]*|0b_*[01][01_]*)", word):
             return int(digits, 0)
-        if re.fullmatch(r"[-+]?(0[0-9_]+|[0-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9_]*)?)", word):  # Base 8 or 60?
-            self._fail(f"the versions of YAML disagree on the value of {word}", "Put it in quotes, or read")
         if re.fullmatch(r"[-+]?([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?", word):
             return float(digits)
         if re.fullmatch(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)", word):

@@ -157,13 +157,17 @@ def test_nested_yaml_is_an_error_whatever_the_suffix(read, name, text):
     "text",
     [
         *("a: &x 1\nb: *x", "a: !!str 1", "a: >-\n  b", "a: b\n  c", "a: 'b\n  c'", "a: [b: 1]", "? a\n: 1"),
-        *("a: 1\n---\nb: 2", "<<: {a: 1}", "a: 010", "a: 1:30", 'a: "\\q"', "a: 1\na.b: 2", "a.b: 1\na: 2"),
+        *("a: 1\n---\nb: 2", "<<: {a: 1}", 'a: "\\q"', "a: 1\na.b: 2", "a.b: 1\na: 2"),
         *("a: \\${b}", "a: ${b${c}}", "a: [1", "a:\xa0b", "a: 1\n b: 2"),
     ],
 )
 def test_other_yaml_is_an_error_and_no_guess(read, text):
     with pytest.raises(UnsupportedError, match=r"YAML.*OmegaConf"):
         read("a.yaml", text)
+
+
+def test_a_time_limit_and_a_padded_number_keep_the_values_that_release_1_0_gave(read):
+    assert read("a.yaml", "time: 12:00:00\nfold: 010\n") == {"time": "12:00:00", "fold": 10}
 
 
 @pytest.mark.parametrize(
