@@ -44,7 +44,7 @@ class Unstorable(Exception):
         self.is_essential = is_essential
         """Weights are never left out as a gap."""
         self.is_code = is_code
-        """What holds no data, such as a function with no name or a pipe, may be left out of any object."""
+        """A function with no name may be left out of any object."""
         self.path: TreePath | None = None
 
 

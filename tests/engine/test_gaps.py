@@ -139,7 +139,7 @@ def test_a_method_bound_from_a_partial_is_a_gap(tmp_path):
 
 def test_a_pipe_is_never_stored_as_its_file_descriptor(tmp_path):
     first, second = multiprocessing.Pipe()
-    with pytest.raises(recordable.UnsupportedError, match="connection to another process"):
+    with pytest.warns(UserWarning, match="Saved without pipe .it is a connection to another process"):
         recordable.dumps({"pipe": first})
     with pytest.warns(UserWarning, match="Saved without pipe"):
         recordable.save(types.SimpleNamespace(pipe=first, count=3), tmp_path)

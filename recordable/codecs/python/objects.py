@@ -22,7 +22,7 @@ from recordable.codecs.python.state import (
     native_base,
 )
 from recordable.codecs.python.stateful import StatefulCodec, can_load_state, match_state_dict
-from recordable.engine.builder import Fields
+from recordable.engine.builder import Fields, replace_node
 from recordable.engine.codec import Decoder, Encoder, Matcher, Unstorable, has_state_dict
 from recordable.engine.live import chooses_state, has_own_recipe
 from recordable.engine.plan import Keep, Value
@@ -106,7 +106,8 @@ class ObjectCodec(StatefulCodec):
             raise Unstorable(f"it is a {full_classname(cls)}, which only pickle knows how to rebuild")
         is_ours, has_own_state, is_dataset, is_connection = encoder.per_class(_traits, cls)
         if is_connection:  # Its state is a file descriptor, which a loaded one would write to, and close.
-            raise Unstorable("it is a connection to another process", is_code=True)
+            replace_node(node, encoder.gap("it is a connection to another process"))
+            return
         self.encode_class(cls, node, encoder)
         # A hole in the middle of another library's object is of no use: there the whole object is the gap.
         keeps_gaps = is_ours or has_state_dict(obj)
