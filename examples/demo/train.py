@@ -20,7 +20,9 @@ def main(config_file, where, storage_options="{}"):
     text = " ".join(" ".join(topics.values()).split())
     vocabulary = Vocabulary(sorted(set(text)))
     windows = vocabulary.encode(text).unfold(0, context + 1, context)
-    loader = recordable.ResumableLoader(windows, batch_size=config["training.batch_size"], shuffle=True)
+    loader = recordable.ResumableLoader(
+        windows, config["training.batch_size"], shuffle=True, seed=config["seed"]
+    )
 
     model = Transformer(len(vocabulary.characters), **config["model"])
     averaged = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(config["training.average_decay"]))

@@ -45,7 +45,7 @@ schedule = ScheduleGPipe(pipeline, n_microbatches=4, loss_fn=nn.functional.mse_l
 
 # The stages of one pipeline read the same batches.
 split = mesh["dp"].get_local_rank(), mesh["dp"].size()
-loader = recordable.ResumableLoader(points, batch_size=16, shuffle=True, split=split)
+loader = recordable.ResumableLoader(points, batch_size=16, shuffle=True, seed=0, split=split)
 
 
 def forward_and_backward(batch: torch.Tensor) -> None:

@@ -28,7 +28,7 @@ dist.init_process_group("gloo", store=dist.PrefixStore(restarts, store), rank=ra
 
 torch.manual_seed(0)
 points = torch.randn(512, 16)
-loader = recordable.ResumableLoader(points, batch_size=16, shuffle=True)
+loader = recordable.ResumableLoader(points, batch_size=16, shuffle=True, seed=0)
 model = nn.Sequential(nn.Linear(16, 65), nn.GELU(), nn.Dropout(0.1), nn.Linear(65, 1))
 fully_shard(model, mesh=init_device_mesh("cpu", (size,)))
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)

@@ -23,7 +23,7 @@ def main(config_file, where, stop_at=None):
     tokenizer = AutoTokenizer.from_pretrained(config["model"])
     tokens = tokenizer(" ".join(topics["types"].split()), return_tensors="pt", verbose=False)["input_ids"][0]
     windows = tokens.unfold(0, training["context"], training["context"])
-    loader = recordable.ResumableLoader(windows, batch_size=training["batch_size"], shuffle=True)
+    loader = recordable.ResumableLoader(windows, training["batch_size"], shuffle=True, seed=config["seed"])
 
     base = AutoModelForCausalLM.from_pretrained(config["model"])
     model = peft.get_peft_model(base, peft.LoraConfig(**config["lora"])).train()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, fields
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -29,6 +29,33 @@ from recordable.logs import warn
 _POSITION_KEYS = tuple(field.name for field in fields(Position))
 
 
+if TYPE_CHECKING:
+    _Base = DataLoader[Any]  # So that code which is annotated for one, as Fabric's is, accepts this.
+else:
+    _Base = object
+
+
+class _Arguments(TypedDict, total=False):
+    """The keywords of `DataLoader`, for type checkers."""
+
+    batch_size: int | None
+    shuffle: bool | None
+    sampler: Iterable[Any] | None
+    batch_sampler: Iterable[Any] | None
+    num_workers: int
+    collate_fn: Callable[[Any], Any] | None
+    pin_memory: bool
+    drop_last: bool
+    timeout: float
+    worker_init_fn: Callable[[int], object] | None
+    multiprocessing_context: Any
+    generator: Any
+    prefetch_factor: int | None
+    persistent_workers: bool
+    pin_memory_device: str
+    in_order: bool
+
+
 class _Setting:
     """Reads as the `DataLoader`'s attribute of that name. Unlike a property, it lets a subclass set its own."""
 
@@ -40,7 +67,7 @@ class _Setting:
 
 
 @stored_as_state
-class ResumableLoader:
+class ResumableLoader(_Base):
     """Like `DataLoader`, but iterating continues from a position that can be saved and restored.
 
     Pass your experiment's seed as `seed`. Unlike a `DataLoader`, this loader ignores `torch.manual_seed`, so
@@ -92,21 +119,21 @@ class ResumableLoader:
         *positional: Any,
         seed: int = 0,
         split: tuple[int, int] | None = None,
-        **arguments: Any,
+        **arguments: Unpack[_Arguments],
     ) -> None:
         if split is not None and not 0 <= split[0] < split[1]:
             raise ValueError(f"split is (rank, world_size), with 0 <= rank < world_size, but got {split}")
-        arguments = inspect.signature(DataLoader).bind(dataset, *positional, **arguments).arguments
-        if not arguments.get("in_order", True):
+        given = inspect.signature(DataLoader).bind(dataset, *positional, **arguments).arguments
+        if not given.get("in_order", True):
             raise ValueError("in_order=False makes the order depend on timing, so it cannot be resumed")
         if is_stream := isinstance(dataset, IterableDataset):
             # Each epoch starts new workers: they must learn its number, and begin as a resumed run's would.
-            arguments["persistent_workers"] = False
+            given["persistent_workers"] = False
         # It is never iterated. It checks the arguments, and fills in their defaults.
-        self._plain = plain = DataLoader(**arguments)
+        self._plain = plain = DataLoader(**given)
         if plain.generator is not None:
             seed += plain.generator.initial_seed()
-        share, shuffle = Split(*split) if split else None, bool(arguments.get("shuffle"))
+        share, shuffle = Split(*split) if split else None, bool(given.get("shuffle"))
 
         self._dataset = vars(self)["dataset"] = dataset  # Fabric's wrapper copies what is in `vars`.
         self._progress = Progress(operator.index(seed))
@@ -140,12 +167,12 @@ class ResumableLoader:
         self._dataset = vars(self)["dataset"] = dataset
 
     @cached_property
-    def sampler(self) -> SamplerView:
+    def sampler(self) -> SamplerView:  # type: ignore[override]
         """A sampler that yields this rank's indices in the loader's order. Its `set_epoch` is the loader's."""
         return sampler_view(self._plain, self._order, self._progress)
 
     @cached_property
-    def batch_sampler(self) -> BatchSamplerView | None:
+    def batch_sampler(self) -> BatchSamplerView | None:  # type: ignore[override]
         """A sampler that yields this rank's batches of indices in the loader's order."""
         return batch_sampler_view(self._plain, self._order, self._progress)
 
@@ -181,7 +208,7 @@ class ResumableLoader:
         """This rank's number of batches in a whole epoch, wherever the position is."""
         return len(self._source)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """The rest of the current epoch."""
         return Iteration(self._source, self._progress, epoch_set_on(getattr(self, "_plain", None)))
 
