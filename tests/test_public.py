@@ -127,7 +127,9 @@ def variables():
 
 
 def commands():
-    for name, command in typer.main.get_command(build_app()).commands.items():
+    program = typer.main.get_command(build_app())
+    yield from (f"recordable {each.opts[0]}" for each in program.params)
+    for name, command in program.commands.items():
         arguments = [each.metavar for each in command.params if not each.opts[0].startswith("-")]
         yield " ".join(["recordable", name, *arguments])
         for each in command.params:

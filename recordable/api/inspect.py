@@ -21,6 +21,7 @@ from recordable.outline.literals import number, printable, shortened
 from recordable.outline.lookup import item_at
 from recordable.paths import Selector
 from recordable.settings import Where, resolve
+from recordable.tracebacks import short_traceback
 from recordable.trust.preview import needing_trust
 
 _LONGEST_VALUE = 200
@@ -134,6 +135,7 @@ def _program(provenance: Provenance) -> str:
     return ", ".join(filter(None, [script, at, python and f"Python {python}"]))
 
 
+@short_traceback
 def inspect(where: Where, *, storage_options: Mapping[str, Any] | None = None) -> Description:
     """Describe a checkpoint, or the latest step of a run, without reading tensors or importing a stored class.
 

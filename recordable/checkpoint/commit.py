@@ -32,7 +32,7 @@ from recordable.checkpoint.parallel import in_parallel
 from recordable.checkpoint.plan import Watcher, WritePlan
 from recordable.checkpoint.task import shielded
 from recordable.checkpoint.writer import Reuse, sync_folders, write_files
-from recordable.errors import CorruptError, MismatchError
+from recordable.errors import CorruptError, MismatchError, StorageError
 from recordable.format import layout
 from recordable.format.layout import SaveId
 from recordable.format.manifest import FileInfo, Manifest
@@ -69,6 +69,8 @@ class Transaction:
                 remedy="Use `Run.save`, or another folder.",
             )
         numbers = [save_id.number + 1 for save_id in layout.all_saves(entries)]
+        if not entries:
+            _check_no_file_in_the_way(folder)
         is_new = not entries and not (folder.local_path and os.path.lexists(folder.local_path))
         transaction = cls(folder, SaveId.new(max([lowest_number, *numbers])), is_new, guarded=guarded)
         folder.store.make_folder(transaction.staging.path)
@@ -266,6 +268,17 @@ def clear_attempts(folder: Location, is_dead: Callable[[SaveId], bool]) -> None:
 def _delete_attempt(folder: Location, save_id: SaveId) -> None:
     folder.store.delete_tree((folder / save_id.staging).path)
     folder.store.delete((folder / save_id.draft).path)
+
+
+def _check_no_file_in_the_way(folder: Location) -> None:
+    if (path := folder.local_path) and (file := next(filter(os.path.isfile, (path, *path.parents)), None)):
+        error = StorageError(
+            f"Could not save {folder}: {file} is a file, and a checkpoint is a folder.",
+            file=file,
+            remedy="Save under another name, or remove that file first.",
+        )
+        error.errno = errno.ENOTDIR
+        raise error
 
 
 def _check_same_class(file: Location, root_class: str) -> Manifest | None:

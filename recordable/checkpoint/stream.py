@@ -9,6 +9,7 @@ import dataclasses
 import errno
 import io
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO
@@ -26,6 +27,15 @@ _SIGNATURE = b"\x89recordable\r\n\x1a\n\0"
 _NAME = "the stream"
 _DECOMPRESSORS = {"bz2", "compression", "gzip", "lzma", "tarfile", "zipfile"}
 """Their files claim to seek, but go back by starting over, or fail to on a pipe."""
+
+_CONVERT = "run `recordable convert FILE NEW_FOLDER` and `load` that folder"
+_OTHER_FORMATS = {
+    rb".{4}\0{4}\{": f"It looks like a safetensors file, so {_CONVERT}.",
+    rb"PK\x03\x04|\x80\x02\x8a\x0a": f"It looks like a `torch.save` file. Use `torch.load`, or {_CONVERT}.",
+    rb"\x80[\x02-\x05]": "It looks like a pickle, so read it with `pickle.load`.",
+    rb"\x1f\x8b": "It looks compressed, so open it with `gzip.open`.",
+}
+"""Remedies by a file's first bytes."""
 
 
 class EndOfStreamError(CorruptError, EOFError):
@@ -58,8 +68,7 @@ def open_stream(stream: BinaryIO) -> Iterator[Checkpoint]:
         raise EndOfStreamError(
             "The stream is at its end.", remedy="To read what was just written, `seek(0)` first."
         )
-    if first + _take(stream, len(_SIGNATURE) - 1).getvalue() != _SIGNATURE:
-        raise damaged(_NAME, "does not start like the output of `dump` or `dumps`")
+    _check_signature(stream, first)
     size = _take_length(stream)
     decompresses = type(stream).__module__.partition(".")[0] in _DECOMPRESSORS
     seekable = not decompresses and hasattr(stream, "seekable") and stream.seekable()
@@ -81,6 +90,18 @@ def open_stream(stream: BinaryIO) -> Iterator[Checkpoint]:
     finally:
         if end is not None:
             stream.seek(end)
+
+
+def _check_signature(stream: BinaryIO, start: bytes) -> None:
+    while len(start) < len(_SIGNATURE) and (more := _read(stream, len(_SIGNATURE) - len(start))):
+        start += more
+    if not _SIGNATURE.startswith(start):  # If it is merely cut short, the next read says so.
+        known = (remedy for pattern, remedy in _OTHER_FORMATS.items() if re.match(pattern, start, re.DOTALL))
+        raise CorruptError(
+            "The stream does not start like the output of `dump` or `dumps`.",
+            file=_NAME,
+            remedy=next(known, "Check that it is the right file, and that it is read from its start."),
+        )
 
 
 def _read(stream: BinaryIO, size: int) -> bytes:

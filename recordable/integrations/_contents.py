@@ -17,7 +17,7 @@ class Contents(Converter):
 
 
 class Replaced(Contents):
-    """`restore` replaces one in its container. pandas and Arrow both compare with `equals`."""
+    """`restore` replaces one in its container. By default it is compared with pandas' `equals`."""
 
     def can_refill(self, live: Any, node: Tagged) -> bool:
         return False

@@ -61,7 +61,10 @@ def _wrap(method: Method, name: str, through_library: Callable[..., Any]) -> Cal
         where = positional[0] if positional else keywords.pop(folder_keyword)
         storage_options = (keywords.get if takes_options else keywords.pop)("storage_options", None)
         if method.is_builtin and (positional[1:] or keywords):
-            raise TypeError(f"{cls.__name__}.{name}() takes the folder alone. Set the rest with `options`.")
+            raise TypeError(
+                f"{cls.__name__}.{name}() takes only the folder and `storage_options`. For other keywords, call it "
+                "inside `with recordable.options(...):`."
+            )
         given = Arguments(receiver, positional[1:], keywords)
         with nested_calls.holding(nested_calls.arguments, given):
             return through_library(receiver, where, storage_options)
@@ -247,6 +250,6 @@ def _load_legacy(cls: Any, checkpoint: Checkpoint) -> Any:
         raise RebuildError(
             f"{full_classname(cls)} wrote {files.describe(folder)} itself.",
             file=files.describe(folder),
-            remedy="It needs a `load` of its own.",
+            remedy="Give the class a `load` method that reads those files.",
         )
     return cls._load_legacy(folders.local_folder(files, folder, posixpath.basename(folder)))

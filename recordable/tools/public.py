@@ -13,6 +13,7 @@ from recordable.settings import Where, check_switches, options, resolve
 from recordable.tools import copy as copying
 from recordable.tools import export as exporting
 from recordable.tools.convert import convert_location
+from recordable.tracebacks import short_traceback
 from stores import Location
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 StorageOptions: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
 
+@short_traceback
 def copy(
     src: Where,
     dst: Where,
@@ -61,6 +63,7 @@ def copy(
         raise CorruptError("".join(problems), file=file, remedy="Use the other steps, which were copied.")
 
 
+@short_traceback
 def convert(
     src: Where,
     dst: Where,
@@ -102,6 +105,7 @@ def convert(
         convert_location(*_located(src, dst, storage_options), replace=replace)
 
 
+@short_traceback
 def export(
     where: Where,
     out: Where,
