@@ -94,7 +94,7 @@ class UnsupportedError(RecordableError):
 
 
 class RebuildError(RecordableError):
-    """The checkpoint is sound, but this program cannot turn it into objects. It may lack a class or a package.
+    """The checkpoint is undamaged, but this program cannot turn it into objects. It may lack a class or a package.
 
     Example:
         >>> class Net(torch.nn.Module):

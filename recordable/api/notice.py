@@ -40,7 +40,7 @@ def notice(outcome: Outcome, target: object, *, attributes: bool, is_resume: boo
         )
     if outcome.overwritten:
         sentences.append(
-            f"This job sets these otherwise than the last, but got the saved values back: "
+            f"The script has changed these settings, but the saved values were restored: "
             f"{_listed(outcome.overwritten)}. To keep a new value, set it after `resume`."
         )
     if outcome.changed_code:

@@ -75,7 +75,7 @@ def _check_same(location: Location, versions: Sequence[object]) -> None:
         raise StorageError(
             f"The ranks see different checkpoints in {location}.",
             file=location,
-            remedy="Is a job still saving there?",
+            remedy="Wait until no job is saving there, and restore again.",
         )
 
 

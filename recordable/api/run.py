@@ -60,12 +60,12 @@ class Run:
         metric: The key of `metrics` that decides which step is best.
         mode: Whether its "min" or its "max" is best.
         mirror: A second location, usually a bucket. A thread copies the steps there, and `resume` finds them.
-        interval: The time between saves that `due` goes by, in seconds or as a `timedelta`.
+        interval: The time since the last save after which `due` is true, in seconds or as a `timedelta`.
         background: Save asynchronously: return once the state is copied, and write it on another thread.
         reuse: Link, or copy inside the bucket, the files that are the same as in the previous step.
         code: Store with each step the source of your own modules that its classes need, as this job runs it.
         distributed: Whether all `torch.distributed` ranks call `save`, `resume`, `due` and `preempted`
-            together. A job of several ranks has to say.
+            together. It is required if there are several ranks.
         storage_options: Passed to the fsspec file system of a URL.
 
     Raises:
@@ -138,7 +138,7 @@ class Run:
 
     @short_traceback
     def path(self, step: Which) -> str:
-        """Give the place of a step's checkpoint, whether or not it has been saved.
+        """Return the location of a step's checkpoint, whether or not it has been saved.
 
         Args:
             step: The step's number, or "latest" or "best".

@@ -40,7 +40,7 @@ def load_step(
 
 def _too_fast(catalog: Catalog) -> StorageError:
     problem = f"The steps in {catalog.folder} are pruned faster than they load."
-    return StorageError(problem, file=catalog.folder, remedy="Keep more.")
+    return StorageError(problem, file=catalog.folder, remedy="Raise `keep_last` in the job that saves them.")
 
 
 def _load_any(copies: Sequence[Step], keywords: Mapping[str, Any]) -> Any:
@@ -128,7 +128,7 @@ class _Choice:
         if faults and step is None:
             listed = "".join(f"  {fault}\n" for fault in faults)
             raise CorruptError(
-                f"No step in {folder} is sound.\n{listed}",
+                f"Every step in {folder} is damaged.\n{listed}",
                 file=folder,
                 remedy="Copy the run again from its source, or use another folder. The state may be partly filled.",
             )

@@ -325,7 +325,7 @@ def dump(
 def dumps(
     obj: object, *, metadata: Mapping[str, object] | None = None, pickle_fallback: bool | None = None
 ) -> bytes:
-    """Encode an object as one run of bytes, with the checksums of `save`.
+    """Encode an object as bytes, with the checksums of `save`.
 
     Args:
         obj: Anything that `save` takes.

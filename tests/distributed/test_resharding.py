@@ -181,7 +181,7 @@ class Interrupted(recordable.Recordable):
 
 def restore_while_replaced(where):
     recordable.save(state := {"entry": Interrupted(where)}, where, distributed=True)
-    with pytest.raises(recordable.StorageError, match="still saving"):
+    with pytest.raises(recordable.StorageError, match="no job is saving"):
         recordable.restore(state, where, distributed=True)
     return True
 
