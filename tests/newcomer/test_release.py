@@ -80,5 +80,5 @@ def test_an_installed_copy_runs_the_readme_example(packaged, source, tmp_path):
 
     assert Path(output("example.py").strip()).is_relative_to(site)
     assert recordable.__version__ in output(site / "bin" / "recordable", "--version")
-    assert recordable.inspect(tmp_path / "exp").packages["recordable"] == recordable.__version__
+    assert recordable.inspect(tmp_path / "runs" / "exp").packages["recordable"] == recordable.__version__
     assert (site / "recordable" / "py.typed").exists()
