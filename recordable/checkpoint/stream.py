@@ -31,7 +31,7 @@ _DECOMPRESSORS = {"bz2", "compression", "gzip", "lzma", "tarfile", "zipfile"}
 _CONVERT = "run `recordable convert FILE NEW_FOLDER` and `load` that folder"
 _OTHER_FORMATS = {
     rb".{4}\0{4}\{": f"It looks like a safetensors file, so {_CONVERT}.",
-    rb"PK\x03\x04|\x80\x02\x8a\x0a": f"It looks like a `torch.save` file. Use `torch.load`, or {_CONVERT}.",
+    rb"PK\x03\x04|\x80\x02\x8a\x0a": f"If `torch.save` wrote it, use `torch.load`, or {_CONVERT}.",
     rb"\x80[\x02-\x05]": "It looks like a pickle, so read it with `pickle.load`.",
     rb"\x1f\x8b": "It looks compressed, so open it with `gzip.open`.",
 }

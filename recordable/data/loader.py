@@ -25,6 +25,7 @@ from recordable.data.trainers import is_fabric_setting_up
 from recordable.data.views import BatchSamplerView, SamplerView, batch_sampler_view, sampler_view
 from recordable.errors import MismatchError
 from recordable.logs import warn
+from recordable.tracebacks import short_traceback
 
 _POSITION_KEYS = tuple(field.name for field in fields(Position))
 
@@ -113,6 +114,7 @@ class ResumableLoader(_Base):
     timeout = _Setting()
     worker_init_fn = _Setting()
 
+    @short_traceback
     def __init__(
         self,
         dataset: Any,

@@ -17,10 +17,12 @@ from recordable.errors import UnsupportedError
 # `(?>...)` never backtracks. Python before 3.11.5 mismatches the shorter `(...)*+`.
 _BLANK = r"(?>(?:\s|#.*)*)"  # White space and comments.
 _QUOTED = r""""(?:[^"\\\n]|\\.)*"|'(?>(?:[^'\n]|'')*)'"""
+_ESCAPE = r'\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|[\\"/bfnrt0aevN_LP ])'
+"""Any other backslash, as in a Windows path, is not valid YAML, and stays as it is in HOCON."""
 _SUBSTITUTION = r"\$\{(\??)([^{}\n]+)\}"
 
 # "Plain" is YAML's word for a scalar without quotes. It ends before ": " or " #".
-_PLAIN_START = r"""(?![\s,\[\]{}#&*!|>'"%@`]|[-?:](?!\S))"""
+_PLAIN_START = r"""(?![\s,\[\]{}#&*!|>'"]|[-?:](?!\S))"""
 _PLAIN = rf"{_PLAIN_START}(?:[^\s:]|:(?=\S)|[ \t]++(?=[^\s#]))+"
 _PLAIN_IN_BRACKETS = (
     rf"(?!\?){_PLAIN_START}(?:{_SUBSTITUTION}|[^\s:,\[\]{{}}]|:(?=[^\s,\[\]{{}}])|[ \t]++(?=[^\s#,\]}}]))+"
@@ -34,6 +36,8 @@ _LABEL = rf"""(?:(?:{_QUOTED}) *|(?:(?!//)[^\n"#=:,\[\]{{}}])+):"""  # Cannot be
 _BLOCK_COLLECTION = rf"(?:[ \t]+[&!]\S*)*(?=[ \t]*$|[ \t]+#){_BLANK}(?:-|{_LABEL})(?!\S)"
 _BLOCK_TEXT = r" +[|>][-+\d]*(?: +#.*| *)\n+\1 "
 _BLOCK = re.compile(rf"^( *+){_LABEL}(?:{_BLOCK_COLLECTION}|{_BLOCK_TEXT})", re.MULTILINE)
+_INCLUDE = re.compile(r'(?:^|[{,])[ \t]*include\s+("|\w+\()', re.MULTILINE)
+_LONG_STRING = re.compile(rf'("""(?s:.*?)""")|{_QUOTED}|(?:#|//).*')
 
 _WORDS: dict[str, Any] = {
     spelled: value
@@ -45,10 +49,14 @@ _WORDS: dict[str, Any] = {
 
 def is_yaml(text: str, suffix: str) -> bool:
     """Where a text is valid as both HOCON and YAML, the suffix of its file decides."""
-    if suffix in (".yaml", ".yml"):
-        return not re.match(rf"{_BLANK}(?:{_HOCON_START})", text)
-    text = re.sub(r'(?s)""".*?"""', '""', text)
-    return bool(re.match(rf"{_BLANK}(?:---|-|%YAML)\s", text) or _BLOCK.search(text))
+    text = _LONG_STRING.sub(lambda found: '""' if found[1] else found[0], text)
+    is_yaml_only = bool(re.match(rf"{_BLANK}(?:---|-|%YAML)\s", text) or _BLOCK.search(text))
+    if suffix not in (".yaml", ".yml"):
+        return is_yaml_only and not _INCLUDE.search(text)
+    if re.match(rf"{_BLANK}(?:{_HOCON_START})", text):
+        return False
+    keys = re.findall(rf"(?m)^{_LABEL}", text)  # HOCON repeats a key to override or merge its value.
+    return is_yaml_only or not (_INCLUDE.search(text) or len(set(keys)) < len(keys))
 
 
 def read(text: str, name: str) -> Any:
@@ -96,7 +104,8 @@ class _Scanner:
         self._take(_BLANK)
         while not self._take(bracket):
             yield
-            if not self._take(rf"{_BLANK}(?:,{_BLANK}|(?={bracket}))"):
+            line_end = rf"|(?<=\s)(?={_KEY})" if bracket == r"\}" else ""  # HOCON needs no comma there.
+            if not self._take(rf"{_BLANK}(?:,{_BLANK}|(?={bracket}){line_end})"):
                 self._refuse()
 
     def _mapping(self, entries: dict[str, Any]) -> dict[str, Any]:
@@ -116,7 +125,7 @@ class _Scanner:
         if quoted[0] == "'":
             return quoted[1:-1].replace("''", "'")
         try:
-            return re.sub(r"\\(?:x(..)|u(.{4})|U(.{8})|.)", _unescaped, quoted[1:-1])
+            return re.sub(_ESCAPE, _unescaped, quoted[1:-1])
         except ValueError:
             self._fail(f"{quoted} has an unknown escape", "Put it in single quotes, or read")
 
@@ -136,8 +145,8 @@ class _Scanner:
         return self._with_substitutions(word) if "${" in word else word
 
     def _with_substitutions(self, word: str) -> ConfigValues:
-        if "\\${" in word or "${" in re.sub(_SUBSTITUTION, "", word):
-            self._fail(f"{word} has an escaped or nested interpolation")
+        if re.search(r"\\\$\{|\$\{[\w.]+:", word) or "${" in re.sub(_SUBSTITUTION, "", word):
+            self._fail(f"{word} has a resolver, or an escaped or nested interpolation")
         first, *rest = re.split(_SUBSTITUTION, word)
         tokens = [first]
         for optional, path, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):

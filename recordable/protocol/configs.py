@@ -25,6 +25,7 @@ from recordable.format.records import Node, Tagged
 from recordable.paths import TreePath
 from recordable.protocol.base import Recordable, public
 from recordable.protocol.legacy import read_legacy
+from recordable.tracebacks import short_traceback
 
 T = TypeVar("T")
 
@@ -103,6 +104,7 @@ class ConfigFileRecordable(Recordable):
     def conf_file(self, file: str | os.PathLike[str]) -> None:
         self._origin = _Origin(file)
 
+    @short_traceback
     def get_config(self) -> ConfigTree:
         """Parse the file as HOCON, JSON, TOML or flat YAML. Substitutions use this process's environment.
 

@@ -157,13 +157,34 @@ def test_nested_yaml_is_an_error_whatever_the_suffix(read, name, text):
     "text",
     [
         *("a: &x 1\nb: *x", "a: !!str 1", "a: >-\n  b", "a: b\n  c", "a: 'b\n  c'", "a: [b: 1]", "? a\n: 1"),
-        *("a: 1\n---\nb: 2", "<<: {a: 1}", 'a: "\\q"', "a: 1\na.b: 2", "a.b: 1\na: 2"),
+        *("a: 1\n---\nb: 2", "<<: {a: 1}", 'a: "\\e"', "a: ${oc.env:HOME}", "a: 1\na.b: 2", "a.b: 1\na: 2"),
         *("a: \\${b}", "a: ${b${c}}", "a: [1", "a:\xa0b", "a: 1\n b: 2"),
     ],
 )
 def test_other_yaml_is_an_error_and_no_guess(read, text):
     with pytest.raises(UnsupportedError, match=r"YAML.*OmegaConf"):
         read("a.yaml", text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.yaml", "lr: 1\nlr: ${?NOT_SET}\n"),
+        ("a.yaml", "model: {a: 1}\nmodel: {b: 2}\n"),
+        ("a.yaml", 'fmt: %Y-%m\npath: "C:\\data"\n'),
+        ("a.yaml", "model: {\n  a: 1\n  b: 2\n}\n"),
+        ("a.yaml", 'lr: 1\ninclude "base.conf"\n'),
+        ("a.conf", 'include "base.conf"\ntag:\nwidth: 3\n'),
+        ("a.conf", '# Use """ for text.\nprompt = """\nquestion:\n  - why\n"""\n'),
+    ],
+)
+def test_hocon_that_resembles_yaml_keeps_its_values_and_includes(tmp_path, name, text):
+    (base := tmp_path / "base.conf").write_text("depth = 2")
+    (file := tmp_path / name).write_text(text)
+    expected = ConfigFactory.parse_file(file)
+    ConfigFileRecordable(file).save(tmp_path / "exp")
+    base.unlink()
+    assert ConfigFileRecordable.load(tmp_path / "exp").get_config() == expected
 
 
 def test_a_time_limit_and_a_padded_number_keep_the_values_that_release_1_0_gave(read):

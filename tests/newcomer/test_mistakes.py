@@ -1,5 +1,6 @@
 """Each common mistake gets one message, whose remedy works, under a traceback that ends at the user's line."""
 
+import ast
 import gzip
 import io
 import pickle
@@ -49,7 +50,7 @@ def refused(kind, call, *arguments, **keywords):
 
 
 def advised_entries(message):
-    return re.findall(r"at='(.*?)'", message)
+    return [ast.literal_eval(each) for each in re.findall(r"at=('.*?'|\(.*?\))", message)]
 
 
 def follow_the_command(message):
@@ -77,7 +78,14 @@ def test_a_forgotten_at_names_the_entry_that_fits(entry):
         ({"agent": {"actor": net(), "critic": nn.Linear(2, 3)}}, {"at": "agent"}, ["agent/actor"]),
         ({"model": nn.ModuleDict({"encoder": net(), "head": nn.ReLU()})}, {}, ["model/encoder"]),
         ({"model": net(classes=10), "step": 1}, {}, ["model"]),
-        ([net(), {"lr": 0.1}], {}, ["0"]),
+        ([net(), {"lr": 0.1}], {}, [(0,)]),
+        ({"val/best": net()}, {}, [("val/best",)]),
+        (
+            {"history": [{"loss": each} for each in range(40)], "trainer": {"model": net()}},
+            {},
+            ["trainer/model"],
+        ),
+        ({"layer": nn.Sequential(nn.Linear(7, 7), nn.ReLU(), nn.Linear(7, 2))}, {}, []),
         ({"model": nn.LSTM(2, 2), "step": 1}, {}, []),
     ],
 )
@@ -92,6 +100,30 @@ def test_the_search_changes_nothing():
     before = (target := net())[0].weight.clone()
     refused(MismatchError, recordable.restore, target, "exp")
     assert torch.equal(target[0].weight, before)
+
+
+class Index(recordable.Recordable):
+    loads = 0
+
+    def save(self, output_dir):
+        return True
+
+    @classmethod
+    def load(cls, restore_dir):
+        cls.loads += 1
+        return cls()
+
+
+def test_the_search_loads_no_unrelated_object():
+    recordable.save({"index": Index(), "model": net()}, "exp")
+    assert advised_entries(refused(MismatchError, recordable.restore, net(), "exp")) == ["model"]
+    assert Index.loads == 0
+
+
+def test_a_partial_fit_is_called_one_and_hides_no_difference():
+    recordable.save({"model": net(classes=10), "step": 1}, "exp")
+    message = refused(MismatchError, recordable.restore, net(), "exp")
+    assert "partly fits" in message and "2/bias: missing" in message and "step: stored" in message
 
 
 def test_resume_with_a_part_of_the_state_says_so():
@@ -123,15 +155,32 @@ def test_other_mismatches_get_the_remedy_that_helps_them(target, advised, not_ad
 @pytest.mark.parametrize("target", [net(), {"net": net(), "step": 0}, net().requires_grad_(False)])
 def test_strict_false_warns_if_it_restores_no_weight(target):
     recordable.save({"model": net(), "step": 1}, "exp")
-    with pytest.warns(UserWarning, match="No weights were restored.*model.*`at`") as caught:
+    with pytest.warns(UserWarning, match="No parameter was restored.*model.*`at`") as caught:
         recordable.restore(target, "exp", strict=False)
     assert len(caught) == 1
 
 
-def test_so_does_a_resume_although_it_sets_the_generators():
-    Run("run").save(1, {"model": net()})
-    with pytest.warns(UserWarning, match="No weights were restored"):
-        Run("run").resume({"net": net()}, strict=False)
+def test_so_does_a_resume_although_it_fills_the_optimizer():
+    Run("run").save(1, job() | {"best": torch.ones(1)})
+    state = job() | {"best": torch.zeros(1)}
+    state["net"] = state.pop("model")
+    with pytest.warns(UserWarning) as caught:
+        Run("run").resume(state, strict=False)
+    assert "No parameter was restored" in str(caught[0].message)
+
+
+def test_so_does_one_that_excludes_the_head():
+    recordable.save({"model": net()}, "exp")
+    with pytest.warns(UserWarning, match="No parameter was restored"):
+        recordable.restore(net(), "exp", strict=False, exclude=["2"])
+
+
+def test_strict_false_is_quiet_if_what_is_left_over_has_no_weights():
+    def scaler():
+        return torch.amp.GradScaler("cpu")
+
+    recordable.save({"scaler": scaler(), "epoch": 1}, "exp")
+    assert recordable.restore({"scaler": scaler(), "head": net()}, "exp", strict=False).missing == ["head"]
 
 
 def test_strict_false_is_quiet_where_only_some_names_differ():
@@ -220,6 +269,14 @@ def test_the_command_that_is_advised_for_a_torch_file_works(where):
     torch.save((saved := net()).state_dict(), "old run/model.pt")
     recordable.restore(live := net(), follow_the_command(refused(NotFoundError, recordable.load, where)))
     assert torch.equal(live[0].weight, saved[0].weight)
+
+
+def test_a_config_json_alone_makes_no_hugging_face_folder():
+    Path("mine").mkdir()
+    Path("mine/config.json").write_text("{}")
+    torch.save({}, "mine/best.pt")
+    message = refused(NotFoundError, recordable.load, "mine")
+    assert "Hugging Face" not in message and "best.pt NEW_FOLDER" in message
 
 
 def test_a_folder_above_the_checkpoints_lists_them():
