@@ -46,7 +46,7 @@ class Copier:
         """The copies that were unfinished when the job took over, and its own that have failed."""
         self._damaged: set[SaveId] = set()
         self._sound_files: set[tuple[FileInfo, str]] = set()
-        self._sent_newest_last = False
+        self._sent_urgent_last = False
 
     def take_over(self, mirror: History) -> None:
         self.order = None
@@ -101,17 +101,16 @@ class Copier:
         return twin is not None and twin.key == step.key and not twin.is_damaged
 
     def _next(self, wanted: list[Step], order: Order) -> Step:
-        """The newest step and the others take turns, so that neither a fast job nor a long backlog starves one.
+        """The urgent steps and the others take turns, so that neither a fast job nor a long backlog starves one.
 
         But no step overtakes an essential one. A job that lost its disk would go on after that, and never save it.
         """
-        others = [step for step in wanted if step is not order.newest]
-        step = others[0] if others and self._sent_newest_last else wanted[0]
-        essential = {each.key for each in self._rules.essentials(merged(order.local, self.mirror))}
-        step = min(
-            [step, *(each for each in wanted if each.key in essential)], key=lambda each: each.sequence
-        )
-        self._sent_newest_last = step is order.newest
+        keys = {each.key for each in self._rules.essentials(merged(order.local, self.mirror))}
+        essential = [each for each in wanted if each.key in keys]
+        others = [each for each in wanted if each is not order.newest and each.key not in keys]
+        step = others[0] if others and self._sent_urgent_last else wanted[0]
+        step = min([step, *essential], key=lambda each: each.sequence)
+        self._sent_urgent_last = step not in others
         return step
 
     def _copy(self, step: Step, order: Order) -> None:

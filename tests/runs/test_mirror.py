@@ -134,7 +134,28 @@ def test_no_step_reaches_the_mirror_before_an_earlier_best_one(disk, link, keep_
         fill(run, range(2, 7), {2: 2, 3: 1, 4: 9, 5: 9, 6: 9})
         link.is_open.set()
     published = [path for name, path, *_ in link.log if name == "publish"]
-    assert [int(re.search(r"step-(\d+)", path)[1]) for path in published][:4] == [1, 2, 3, 6]
+    steps = [int(re.search(r"step-(\d+)", path)[1]) for path in published]
+    assert steps == ([1, 2, 3, 5, 6] if keep_every else [1, 2, 3, 6])
+
+
+def test_a_metric_that_always_improves_does_not_starve_the_milestones(disk, far, monkeypatch):
+    """The mirror copies one step while the job saves two."""
+    may_copy, is_waiting, transfer = threading.Semaphore(0), threading.Semaphore(0), Copier._transfer
+
+    def slow(*arguments):
+        is_waiting.release()
+        assert may_copy.acquire(timeout=60)
+        transfer(*arguments)
+
+    monkeypatch.setattr(Copier, "_transfer", slow)
+    with resumed(disk, mirror=far, **BEST | {"keep_best": 2, "keep_every": 5}) as run:
+        for step in range(1, 21, 2):
+            fill(run, [step, step + 1], {step: -step, step + 1: -step - 1})
+            assert is_waiting.acquire(timeout=60)
+            may_copy.release()
+        copied = folders(far)
+        may_copy.release(100)
+    assert {5, 10} <= {*copied}
 
 
 def test_an_outage_is_one_warning_fills_no_disk_and_is_made_up_for(disk, far, link):
