@@ -249,6 +249,42 @@ def test_a_module_that_migrates_its_state_dict_is_asked(tmp_path):
     assert torch.equal(live[0].gain, saved[0].weight)
 
 
+def with_a_child_named_module():
+    return nn.ModuleDict({"module": nn.Linear(2, 2), "norm": nn.BatchNorm1d(2)})
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), with_a_child_named_module]
+)
+@pytest.mark.parametrize("is_target_wrapped", [False, True])
+@pytest.mark.parametrize(
+    "wrap", [torch.compile, lambda module: torch.compile(nn.ModuleDict({"inner": torch.compile(module)}))]
+)
+def test_the_state_dict_of_a_compiled_module_fits_the_module(build, wrap, is_target_wrapped, tmp_path):
+    saved, live = build(), build()
+    torch.save({"model": (wrapped := wrap(saved)).state_dict()}, tmp_path / "old.pt")
+    recordable.convert(tmp_path / "old.pt", tmp_path / "exp")
+    bare = live if wrap is torch.compile else nn.ModuleDict({"inner": live})
+    assert any("_orig_mod." in name for name in wrapped.state_dict())
+    report = recordable.restore(wrap(live) if is_target_wrapped else bare, tmp_path / "exp", at="model")
+    assert report == recordable.RestoreReport()
+    torch.testing.assert_close(live.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+def test_so_does_that_of_a_data_parallel_one_unless_its_names_would_collide(tmp_path):
+    saved, live = nn.Linear(2, 2), nn.Linear(2, 2)
+    recordable.save(weights := nn.DataParallel(saved).state_dict(), tmp_path / "exp")
+    assert recordable.restore(live, tmp_path / "exp") == recordable.RestoreReport()
+    assert torch.equal(live.weight, saved.weight)
+
+    recordable.save({**weights, **(other := nn.Linear(2, 2)).state_dict()}, tmp_path / "both")
+    assert recordable.restore(live, tmp_path / "both", strict=False).unexpected == [
+        "module/weight",
+        "module/bias",
+    ]
+    assert torch.equal(live.weight, other.weight)
+
+
 def test_a_plain_state_dict_restores_into_a_module(tmp_path):
     saved, live = kinds.Net(), kinds.Net()
     restored(live, saved.state_dict(), tmp_path)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from recordable.codecs.torch.saved_weights import SavedWeights
-from recordable.codecs.torch.wrappers import Weights, below
+from recordable.codecs.torch.wrappers import Weights, below, without_wrappers
 from recordable.engine.codec import Matcher
 from recordable.engine.live import elements_of
 from recordable.engine.registry import codec_for
@@ -47,6 +47,10 @@ def translated(
     if has_kind(node, Kind.CUSTOM_SAVE):
         return saved
     nodes, optional = saved.nodes, set[str]()
+    versions, is_bare = saved.versions, _module_at(node, "") is None
+    if is_bare and (unwrapped := _unwrapped(nodes, weights)):
+        nodes = unwrapped
+        versions = {without_wrappers(prefix, weights): each for prefix, each in versions.items()}
     for prefix, translate in reversed(list(_translators(weights))):  # The innermost come first.
         inside = below(nodes, prefix)
         place = (*path, *prefix.split(".")[:-1])
@@ -59,9 +63,18 @@ def translated(
             nodes |= {prefix + name: each for name, each in part.stored.items()}
     if nodes is not saved.nodes:
         _list_anew(saved.nodes, nodes, node, weights, path, matcher)
-    if _module_at(node, "") is None:
+    if is_bare:
         nodes = nodes | _stored_once(nodes, weights)
-    return dataclasses.replace(saved, nodes=nodes, optional=optional)
+    return dataclasses.replace(saved, nodes=nodes, versions=versions, optional=optional)
+
+
+def _unwrapped(nodes: dict[str, Node], weights: Weights) -> dict[str, Node] | None:
+    """For a `state_dict` of a DDP or a compiled module. None for any other, and if two names would become one."""
+    if all(type(name) is str for name in nodes):
+        renamed = {without_wrappers(name, weights): each for name, each in nodes.items()}
+        if len(renamed) == len(nodes) and renamed.keys() != nodes.keys():
+            return renamed
+    return None
 
 
 def _translators(weights: Weights) -> Iterator[tuple[str, Translator]]:

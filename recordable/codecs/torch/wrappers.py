@@ -84,6 +84,16 @@ class Weights:
         return own is not None and own is self.values.get(name)
 
 
+def without_wrappers(name: str, weights: Weights) -> str:
+    """Drop the `module.` and `_orig_mod.` from a stored name, wherever the live module has no such child."""
+    *steps, last = name.split(".")
+    prefix = ""
+    for step in steps:
+        is_wrapper = step in ("module", "_orig_mod") and prefix in weights.modules
+        prefix += "" if is_wrapper and f"{prefix}{step}." not in weights.modules else f"{step}."
+    return name if name in weights.values else prefix + last
+
+
 def below(named: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     """Return the entries of one submodule, under the names that it has for them."""
     return {name.removeprefix(prefix): each for name, each in named.items() if name.startswith(prefix)}
