@@ -21,7 +21,8 @@ class Cause:
 _MISCOUNTED = Cause(
     "step",
     "After resuming, the script repeated steps that were done. Start the loop from what `resume` returns, "
-    "and save under the number of finished steps.",
+    "and save under the number of finished steps. If the loop begins by evaluating and saving, skip that just "
+    "after a resume.",
 )
 
 
@@ -99,9 +100,25 @@ def why_inexact(
         return [_MISCOUNTED]  # Then everything differs, whatever else is wrong.
     if lost := [each for each in suspects if (each.is_lost if findings else each.is_proof)]:
         # Pending gradients may be ones that the script discards, so they rule out no other cause.
-        also = _plain_loader(suspects) if all(each.holder.kind == "gradients" for each in lost) else None
+        is_open = all(each.holder.kind == "gradients" for each in lost)
+        also = (_nondeterminism(findings) or _plain_loader(suspects)) if is_open else None
         return [*dict.fromkeys(map(_lost, lost)), *([also] if also else [])]
     return [_guess(findings, suspects, any(_has_unsaved_ranks(pair, resumed) for pair in pairs))]
+
+
+def lost_epochs(comparisons: list[Comparison]) -> list[Cause]:
+    """A loop over `range(epochs)` that starts from 0 again saves the same steps, but ends too late."""
+    for comparison in comparisons:
+        expected, found = comparison.pair.second.event.epochs, comparison.resumed.event.epochs
+        for name in expected.keys() & found.keys():
+            if found[name] < expected[name]:
+                message = (
+                    f"The variable `{name}` was {expected[name]} at that step, but {found[name]} after the resume, "
+                    "so the job may train for too many epochs. Start that loop from `loader.epoch`, or keep the "
+                    "number in the state."
+                )
+                return [Cause("epoch", message)]
+    return []
 
 
 def why_not_resumed(pair: Pair, trial: Trial) -> list[Cause]:
@@ -142,12 +159,8 @@ def _lost(suspect: Suspect) -> Cause:
 def _guess(findings: list[Finding], suspects: list[Suspect], has_unsaved_ranks: bool) -> Cause:
     """No object was seen to be lost, so this goes by what differs."""
     opaque = [each for each in findings if not each.is_plain]
-    if any(each.varies for each in opaque):
-        return Cause(
-            "nondeterminism",
-            "Two resumes from the same step differ too. Seed whatever is random and outside the state, such as "
-            "a split of the data. On a GPU, also call torch.use_deterministic_algorithms(True).",
-        )
+    if cause := _nondeterminism(findings):
+        return cause
     if opaque and has_unsaved_ranks:
         return Cause(
             "ranks",
@@ -160,12 +173,23 @@ def _guess(findings: list[Finding], suspects: list[Suspect], has_unsaved_ranks: 
         return Cause(
             "global generators",
             "The global RNG state differs. Set the seeds, and build whatever draws random numbers, before "
-            "`resume`. Code that draws random numbers after a save has to run after a resume too.",
+            "`resume`. Code that draws random numbers after a save has to run after a resume too, and a batch "
+            "that was fetched ahead of the save belongs in the state.",
         )
     return Cause(
         "unknown",
         "Look for something that changes in training and is not in the state: a counter, a running mean, a "
         "module's plain attribute, or work that follows the save and that a resume skips.",
+    )
+
+
+def _nondeterminism(findings: list[Finding]) -> Cause | None:
+    if not any(each.varies and not each.is_plain for each in findings):
+        return None
+    return Cause(
+        "nondeterminism",
+        "Two resumes from the same step differ too. Seed whatever is random and outside the state, such as a split "
+        "of the data, or add it to the state. On a GPU, also call torch.use_deterministic_algorithms(True).",
     )
 
 

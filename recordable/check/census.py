@@ -23,6 +23,7 @@ from recordable.trust.origins import is_own_code
 
 # A dataset can be a list of millions. The search is breadth first, so what it gives up on lies deepest.
 _MOST_ITEMS, _MOST_OBJECTS = 1000, 200_000
+_EPOCH_NAMES = ("epoch", "ep", "epoch_idx", "epoch_index")
 _LEAVES = (str, bytes, int, float, type, BuiltinFunctionType, torch.Tensor, np.ndarray, np.generic)
 
 
@@ -40,6 +41,12 @@ def census(state: object) -> dict[str, Holder]:
             label = f"{name}'s gradients" if kind == "gradients" else name
             holders[label] = Holder(kind, type(obj).__name__, id(obj) in in_state, fingerprint)
     return holders
+
+
+def epoch_counters() -> dict[str, int]:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    scopes = [frame.f_locals for frame in frames if is_own_code(frame.f_globals.get("__name__", ""))]
+    return {name: scope[name] for scope in scopes for name in _EPOCH_NAMES if type(scope.get(name)) is int}
 
 
 def _variables() -> Iterator[tuple[str, object]]:

@@ -38,6 +38,8 @@ class Event:
     """By the expression that leads to each, such as `self.scheduler`."""
     updates: int = 0
     """How many optimizer steps the process has taken since it opened its first `Run`."""
+    epochs: dict[str, int] = field(default_factory=dict)
+    """The script's variables that count epochs."""
     process: int = field(default_factory=os.getpid)
 
 

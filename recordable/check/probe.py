@@ -40,8 +40,8 @@ class Probe:
     def report(
         self, action: Literal["resumed", "saved"], folder: Location, step: int | None, state: object
     ) -> None:
-        from recordable.check.census import census
+        from recordable.check.census import census, epoch_counters
         from recordable.check.fingerprints import watched_updates
 
         name, updates = self.scratch.name(folder), watched_updates().count
-        send(Event(action, name, folder.path, step, census(state), updates), self._address)
+        send(Event(action, name, folder.path, step, census(state), updates, epoch_counters()), self._address)
