@@ -119,5 +119,5 @@ def _live_candidates(value: Any, failed: TreeMatcher) -> dict[Any, Any]:
     return {
         key: each
         for key, each in entries.items()
-        if len(entries) <= _MOST_ENTRIES and failed.holds.state(each)
+        if len(entries) <= _MOST_ENTRIES and failed.holds.weights(each)
     }

@@ -136,5 +136,6 @@ def _generators(checkpoint: Checkpoint, request: RestoreRequest) -> list[tuple[o
         return []
     if not checkpoint.manifest.generators:
         problem = f"{checkpoint} holds no random generators, as no Run saved it."
-        raise MismatchError(problem, file=checkpoint, remedy="Use `restore`.")
+        remedy = "To continue from it, `restore` it, and save the state with `Run.save`."
+        raise MismatchError(problem, file=checkpoint, remedy=remedy)
     return [(request.generators, checkpoint.records[checkpoint.manifest.generators].root)]

@@ -89,7 +89,7 @@ class History:
             raise MismatchError(
                 f"{self.folder} holds a single checkpoint, not a run.",
                 file=self.folder,
-                remedy="Use `load`, or another folder.",
+                remedy="To continue from it, `restore` it, and save the state with a Run in another folder.",
             )
         if not listing:
             _check_can_be_new(self.folder)

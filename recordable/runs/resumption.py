@@ -47,7 +47,7 @@ class Resumption:
         timeline = self._timeline
         if step is None:
             return [
-                each for place in (self.local, self.mirror) if place for each in _of_runs_below(place.folder)
+                each for place in (self.local, self.mirror) if place for each in _of_a_new_run(place.folder)
             ]
         with storage_errors(f"read {self.local.folder}"):
             remarks = [*self._remarks, timeline.doubt() if self._is_latest else "", advice(step, timeline)]
@@ -59,10 +59,15 @@ class Resumption:
         return list(filter(None, remarks))
 
 
-def _of_runs_below(folder: Location) -> Iterator[str]:
-    """A job that is given the parent of its run would start again from nothing."""
-    runs = []
-    for entry in [entry for entry in folder.list() if entry.is_folder][:_MOST_SUBFOLDERS]:
+def _of_a_new_run(folder: Location) -> Iterator[str]:
+    """A job that is given the parent of its run, or the folder of its `torch.save` files, starts from nothing."""
+    listing, runs = folder.list(), []
+    if files := [each.name for each in listing if each.name.endswith((".pt", ".pth", ".ckpt"))]:
+        yield (
+            f"{folder} has no steps, so this starts a new run, and does not read {listed(files)}. To continue from "
+            "such a file, `recordable convert` it, `restore` the result, and save that as the run's first step."
+        )
+    for entry in [entry for entry in listing if entry.is_folder][:_MOST_SUBFOLDERS]:
         with suppress(OSError):
             if layout.step_numbers((folder / entry.name).list()):
                 runs.append(entry.name)

@@ -148,9 +148,19 @@ def test_a_file_is_no_run(place):
             call()
 
 
+def test_a_new_run_beside_old_torch_files_says_that_it_does_not_read_them(tmp_path):
+    torch.save({}, tmp_path / "ckpt.pt")
+    with pytest.warns(UserWarning, match="does not read ckpt.pt.*recordable convert"):
+        assert Run(tmp_path).resume(state()) == 0
+    fill(Run(tmp_path), [1])
+    with recorded() as messages:
+        assert Run(tmp_path).resume(state()) == 1
+    assert messages == []
+
+
 def test_the_parent_of_a_run_gets_a_warning_and_any_other_folder_none(tmp_path):
     fill(Run(tmp_path / "runs" / "exp"), [1])
-    torch.save({}, tmp_path / "other.pt")
+    (tmp_path / "notes.txt").touch()
     with recorded() as messages:
         assert Run(tmp_path / "runs").resume(state()) == Run(tmp_path).resume(state()) == 0
         assert Run(tmp_path / "new", mirror=tmp_path / "runs").resume(state()) == 0
