@@ -13,6 +13,7 @@ tz = pytest.importorskip("dateutil.tz")
 zoneinfo = pytest.importorskip("dateutil.zoneinfo")
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+needs_tz = pytest.mark.skipif(sys.platform == "win32", reason="TZ does not set the zone there")
 
 ZONES = {
     "local": tz.tzlocal,
@@ -48,7 +49,7 @@ def test_many_times_store_their_zone_once():
     assert len(recordable.dumps(times)) < 2 * len(recordable.dumps(zone))
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="TZ does not set the zone there")
+@needs_tz
 @pytest.mark.parametrize("there", ["Europe/Zurich", "UTC", "America/New_York"])
 def test_a_local_time_is_the_same_moment_in_another_zone(there, tmp_path):
     pytest.importorskip("pandas")
@@ -69,6 +70,53 @@ def test_a_local_time_is_the_same_moment_in_another_zone(there, tmp_path):
         pd.testing.assert_frame_equal(loaded["frame"], state["frame"])
     """
     run_code(start + check, tmp_path, TZ=there)
+
+
+@needs_tz
+@pytest.mark.parametrize(
+    ("there", "freqs"), [("Europe/Zurich", ["D", "MS", "h"]), ("UTC", [None, None, "h"])]
+)
+def test_a_local_index_keeps_its_frequency_where_that_still_fits(there, freqs, tmp_path):
+    pytest.importorskip("pandas")
+    save = """
+        import sys, pandas as pd, recordable
+        from dateutil.tz import tzlocal
+
+        indexes = [pd.date_range("2020-02-01", "2020-05-01", freq=each, tz=tzlocal()) for each in ("D", "MS", "h")]
+        recordable.save([pd.DataFrame({"moment": each.asi8}, index=each) for each in indexes], sys.argv[1])
+    """
+    run_code(save, tmp_path, TZ="Europe/Zurich")
+    check = f"""
+        import sys, recordable
+
+        frames = recordable.load(sys.argv[1])
+        assert [each.index.freqstr for each in frames] == {freqs}
+        assert all((each.index.asi8 == each["moment"]).all() for each in frames)
+    """
+    run_code(check, tmp_path, TZ=there)
+
+
+@needs_tz
+@pytest.mark.parametrize(
+    ("limit", "here", "there"),
+    [
+        ("min", "America/New_York", "America/New_York"),
+        ("min", "UTC", "America/New_York"),
+        ("min", "Asia/Tokyo", "UTC"),
+        ("max", "America/New_York", "America/New_York"),
+        ("max", "America/New_York", "UTC"),
+        ("max", "UTC", "Europe/Zurich"),
+    ],
+)
+def test_the_first_and_the_last_local_time_load_in_any_zone(limit, here, there, tmp_path):
+    start = f"""
+        import datetime as dt, sys, recordable
+        from dateutil.tz import tzlocal
+
+        time = dt.datetime.{limit}.replace(tzinfo=tzlocal())
+    """
+    run_code(start + "    recordable.save(time, sys.argv[1])", tmp_path, TZ=here)
+    run_code(start + "    assert repr(recordable.load(sys.argv[1])) == repr(time)", tmp_path, TZ=there)
 
 
 def test_pandas_keeps_a_zone_that_has_no_name():

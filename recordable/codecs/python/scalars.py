@@ -9,6 +9,7 @@ import pathlib
 import re
 import zoneinfo
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -44,10 +45,15 @@ def scalar(
     add(Scalar(tag, kind if isinstance(kind, tuple) else (kind,), write, read))
 
 
+_OUT_OF_RANGE = (OverflowError, OSError)
+"""The local zone has no offset for `datetime.min`, or on Windows for times before 1970. These go by the clock."""
+
+
 def _write_time(value: dt.datetime | dt.time) -> Any:
     text = value.replace(tzinfo=None).isoformat()
     if isinstance(value, dt.datetime) and inherits(type(value.tzinfo), "dateutil", "tzlocal"):
-        text = value.isoformat()  # With its offset, since that zone may be another one where it is loaded.
+        with suppress(*_OUT_OF_RANGE):
+            text = value.isoformat()  # With its offset, since it may be loaded in another local zone.
     return [text, value.tzinfo, value.fold] if value.tzinfo or value.fold else text
 
 
@@ -56,8 +62,10 @@ def _time_reader(kind: Any) -> Callable[[Any], Any]:
         text, zone, fold = (value, None, 0) if isinstance(value, str) else value
         stored = kind.fromisoformat(text)
         moment = stored.replace(tzinfo=zone, fold=fold)
-        has_moved = stored.tzinfo is not None and stored.utcoffset() != moment.utcoffset()
-        return stored.astimezone(zone) if has_moved else moment
+        with suppress(*_OUT_OF_RANGE):
+            if stored.tzinfo is not None and stored.utcoffset() != moment.utcoffset():
+                return stored.astimezone(zone)
+        return moment
 
     return read
 

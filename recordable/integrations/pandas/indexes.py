@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
@@ -29,7 +30,12 @@ def index_from(parts: dict[str, Any]) -> Any:
     if "levels" in parts:
         return pd.MultiIndex(parts["levels"], parts["codes"], names=parts["names"])
     index = pd.Index(parts["values"], dtype=parts["values"].dtype, name=parts["name"], tupleize_cols=False)
-    return type(index)(index, freq=parts["freq"]) if "freq" in parts else index
+    if "freq" in parts:
+        with suppress(
+            ValueError
+        ):  # Local midnights are no longer a day apart where the local zone is another.
+            return type(index)(index, freq=parts["freq"])
+    return index
 
 
 @codec
