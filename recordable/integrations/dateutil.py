@@ -24,6 +24,10 @@ class ZoneCodec(Scalar):
     def are_equal(self, live: Any, loaded: Any) -> bool:
         return bool(live == loaded)
 
+    def live_part(self, live: Any, name: str) -> Any:
+        """Release 1.0 stored a `tzfile` as an object, with the arguments of its constructor."""
+        return live.__reduce__()[1] if name == "call" else super().live_part(live, name)
+
 
 def _write(zone: Any) -> list[Any]:
     kind = type(zone).__name__

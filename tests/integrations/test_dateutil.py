@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import recordable
+from recordable.engine.registry import codec_for
 from tests.codecs.likeness import NOTHING_TO_REPORT, copy_of, restored
 from tests.processes import run_code
 
@@ -41,6 +42,31 @@ def test_a_restore_does_not_change_the_zone_that_dateutil_hands_to_everyone(tmp_
     live = {"zone": (shared := tz.tzoffset("A", 3600))}
     assert restored(live, {"zone": tz.tzoffset("B", 7200)}, tmp_path).replaced == ["zone"]
     assert (shared.tzname(None), live["zone"].tzname(None)) == ("A", "B")
+
+
+class Job:
+    def __init__(self, zone):
+        self.zone = zone
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize("name", [name for name in ZONES if name != "bundled"])
+def test_a_zone_that_release_1_0_stored_as_an_object_is_compared_and_left_alone(name, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "recordable.engine.encoder.codec_for",
+            lambda cls: codec_for(object if issubclass(cls, dt.tzinfo) else cls),
+        )
+        recordable.save(Job(ZONES[name]()), tmp_path)
+    assert recordable.restore(Job(ZONES[name]()), tmp_path) == NOTHING_TO_REPORT
+    with pytest.warns(UserWarning, match="not as they were saved: zone"):
+        recordable.restore(job := Job(shared := tz.gettz("Asia/Tokyo")), tmp_path)
+    assert job.zone is shared and dt.datetime(2024, 1, 1, tzinfo=shared).tzname() == "JST"
 
 
 def test_many_times_store_their_zone_once():
