@@ -1,6 +1,7 @@
 """Optimizer state that is divided among the ranks, by `ZeroRedundancyOptimizer` or by hand."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -124,9 +125,7 @@ def consolidated_earlier(where, optimizer_class, settings, is_copied):
         with heard() as said:
             if dist.get_rank() == 0:
                 recordable.save(state, where)
-        warnings.append(
-            any("optimizer has changed since its `consolidate_state_dict`" in each for each in said)
-        )
+        warnings.append(re.findall("optimizer (.*) changed since its `consolidate_state_dict`", str(said)))
 
     for _ in range(2):  # The first consolidation finds no state yet.
         optimizer.consolidate_state_dict(to=0)
@@ -146,7 +145,25 @@ def test_saving_zero_warns_if_it_has_stepped_since_it_was_consolidated(
     tmp_path, optimizer_class, settings, is_copied
 ):
     on_rank0, _ = on_ranks(2, consolidated_earlier, tmp_path, optimizer_class, settings, is_copied)
-    assert on_rank0 == [False, True, False, True]
+    assert on_rank0 == [[], ["has"], [], ["has" if is_copied else "may have"]]
+
+
+def unfrozen_late(where):
+    early, late = torch.ones(8, requires_grad=True), torch.ones(4, requires_grad=True)
+    optimizer = ZeroRedundancyOptimizer([early, late], torch.optim.Adam)
+    for trained in ([early], [early, late]):
+        torch.cat(trained).sum().backward()
+        optimizer.step()
+    optimizer.consolidate_state_dict(to=0)
+    with heard() as said:
+        if dist.get_rank() == 0:
+            recordable.save({"weights": [early, late], "optimizer": optimizer}, where)
+    return said
+
+
+def test_lower_step_counts_alone_do_not_prove_that_zero_has_changed(tmp_path):
+    (warning,), _ = on_ranks(2, unfrozen_late, tmp_path)
+    assert "may have changed" in warning and "harmless if their parameters have skipped steps" in warning
 
 
 def by_hand(where, seed, has_all_parameters):

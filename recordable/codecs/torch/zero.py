@@ -52,8 +52,8 @@ def _stand_in(zero: Any, *, is_whole: bool = True) -> Any:
     return stand_in
 
 
-def _has_moved_on(zero: Any) -> bool:
-    """Whether it has stepped, or was restored, since it gathered the other ranks' state.
+def _staleness(zero: Any) -> str | None:
+    """Return a clause for a warning if it has stepped, or was restored, since it gathered the other ranks' state.
 
     torch does not record that, but this rank's own share then differs from its gathered copy. On the CPU that
     copy is the live tensor itself, so the only sign there is a step count that is ahead of the other ranks'.
@@ -63,9 +63,14 @@ def _has_moved_on(zero: Any) -> bool:
     own = {index: state for index, each in enumerate(parameters) if (state := zero.optim.state.get(each))}
     for index, state in own.items():
         if any(_differs(value, gathered.get(index, {}).get(name)) for name, value in state.items()):
-            return True
+            return "has changed since its `consolidate_state_dict`, so the other ranks' state is out of date"
     others = [state for index, state in gathered.items() if index not in own]
-    return max(_steps(own.values()), default=0) > max(_steps(others), default=math.inf)
+    if max(_steps(own.values()), default=0) > max(_steps(others), default=math.inf):
+        return (
+            "may have changed since its `consolidate_state_dict`, as the other ranks' step counts are lower "
+            "(which is harmless if their parameters have skipped steps)"
+        )
+    return None
 
 
 def _differs(live: Any, copy: Any) -> bool:
@@ -100,11 +105,10 @@ class ZeroCodec(OptimizerCodec):
             )
             super().encode(_stand_in(obj, is_whole=False), node, encoder)
         else:
-            if _inner(obj) and _has_moved_on(obj):
+            if _inner(obj) and (staleness := _staleness(obj)):
                 encoder.context.cautions.append(
-                    f"{show(encoder.path)} has changed since its `consolidate_state_dict`, so the other ranks' "
-                    "state is that of an earlier step. Consolidate just before each save, or save on all ranks "
-                    "with distributed=True"
+                    f"{show(encoder.path)} {staleness}. Consolidate just before each save, or save on all "
+                    "ranks with distributed=True"
                 )
             super().encode(obj, node, encoder)
 
