@@ -27,9 +27,10 @@ class Forewarnings:
 
     def after_encoding(self, context: SaveContext) -> None:
         if gaps := self._new(f"{place} ({reason})" for place, reason in context.gaps.items()):
+            remedy = max(context.gap_remedies.values(), key=len, default="")  # The longer includes the other.
             warn(
                 f"Saved without {listed(gaps, '; ')}. Restoring needs a live counterpart of each, which it keeps, "
-                "and `load` needs them in `provide=`. Use named functions, or pickle_fallback=True."
+                f"and `load` needs them in `provide=`. {remedy}".rstrip()
             )
         if cautions := self._new(dict.fromkeys(context.cautions)):
             warn(f"A resume from this save will not be exact: {listed(cautions, '; ')}.")
@@ -39,7 +40,7 @@ class Forewarnings:
                 "just their paths. `verify` does not check them, so keep them in place and unchanged."
             )
         if shortfalls := self._new(context.code_shortfalls):
-            warn(f"The stored code is not all that runs here: {listed(shortfalls, '; ')}.")
+            warn(f"Some source could not be stored: {listed(shortfalls, '; ')}.")
         if lost := self._new(name for name, each in context.classes.items() if not is_findable(each)):
             warn(
                 f"`load` will not find {listed(lost)} under that name, and will need it in `aliases=`. Define a "

@@ -344,6 +344,9 @@ class TreeEncoder:
         if failure.is_essential or not (gaps.anything or (gaps.code and failure.is_code)):
             raise failure
         replace_node(node, self.gap(str(failure)))
+        if not self.context.options.pickle_fallback:
+            remedy = "Use named functions, or" if failure.is_code else "Try"
+            self.context.gap_remedies[show(self.path)] = f"{remedy} pickle_fallback=True."
         return node
 
     def gap(self, reason: str, *keys: Hashable) -> Fields:

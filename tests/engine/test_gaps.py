@@ -33,6 +33,24 @@ def test_one_warning_names_every_gap_and_blames_the_callers_line(tmp_path):
     assert [each.filename for each in caught] == [__file__]
 
 
+@pytest.mark.parametrize(
+    ("make", "pickle_fallback", "remedy"),
+    [
+        (lambda _: [threading.Lock(), lambda: 0], False, " Use named functions, or pickle_fallback=True."),
+        (lambda _: threading.Lock(), False, " Try pickle_fallback=True."),
+        (lambda _: threading.Lock(), True, ""),
+        (lambda _: multiprocessing.Pipe(), False, ""),
+        (recordable.Run, False, ""),
+    ],
+)
+def test_the_warning_advises_only_what_can_help(make, pickle_fallback, remedy, tmp_path):
+    layer = nn.Linear(1, 1)
+    layer.extra = make(tmp_path)
+    with pytest.warns(UserWarning, match="Saved without") as caught:
+        recordable.dumps(layer, pickle_fallback=pickle_fallback)
+    assert str(caught[0].message).endswith(f"in `provide=`.{remedy}")
+
+
 def test_load_lists_every_gap_that_is_not_provided(saved, tmp_path):
     with pytest.raises(recordable.RebuildError, match=r"(?s)model/head/lock.*model/act.*provide="):
         recordable.load(tmp_path)

@@ -272,7 +272,10 @@ def test_what_has_no_source_to_take_is_named(project, exp):
     py_compile.compile(file, file.with_suffix(".pyc"))
     file.unlink()
     project.write("PKG.py", "import PKG_compiled\nclass Net: pass")
-    with pytest.warns(UserWarning, match="_compiled is left out, since its file is not Python source"):
+    with pytest.warns(
+        UserWarning,
+        match="Some source could not be stored: .*_compiled is left out, since its file is not Python source",
+    ):
         recordable.save(project.module().Net(), exp, code=True)
     assert stored(exp) == [f"{project.name}.py", "requirements.txt"]
 
