@@ -181,7 +181,7 @@ def test_what_metadata_shares_with_the_state_is_restored(tmp_path):
     assert names == {"cat": 0}
 
 
-@pytest.mark.parametrize("value", [threading.Lock(), textwrap.TextWrapper, np.ones(2)])
+@pytest.mark.parametrize("value", [threading.Lock(), textwrap.TextWrapper, np.ones(2), {1, 2}])
 def test_metadata_that_is_not_plain_is_left_out_with_a_warning(value):
     with pytest.warns(UserWarning, match="without its metadata"):
         assert copy_of(np.ones(2, np.dtype("f4", metadata={"note": value}))).tolist() == [1, 1]
@@ -199,6 +199,14 @@ def test_a_masked_array_keeps_the_class_of_its_data(make, tmp_path):
     for array in (live, recordable.load(tmp_path)[0]):
         assert type(array.data) is type(saved.data) and array.hardmask
         assert (array.mask.tolist(), array.data.tolist()) == (saved.mask.tolist(), saved.data.tolist())
+
+
+def test_a_masked_array_with_another_class_of_data_is_filled_and_reported(tmp_path):
+    live = np.ma.array(np.zeros(1, "i8,f8"))
+    saved = np.ma.array(np.ones(1, "i8,f8").view(np.recarray), mask=[(0, 1)])
+    with pytest.warns(UserWarning, match="not as they were saved"):
+        assert restored({"rows": live}, {"rows": saved}, tmp_path).different == ["rows"]
+    assert live.tolist() == [(1, None)]
 
 
 class Measured(np.ndarray):

@@ -10,7 +10,7 @@ REFUSED = """
     builtins.str.format builtins.object.__subclasses__ _operator.attrgetter _operator.methodcaller _operator.call
     os.system pickle.loads functools.reduce types.FunctionType argparse.FileType collections.namedtuple
     numpy.ndarray numpy.load numpy.fromfile numpy.memmap numpy.ndarray.tofile numpy.ndarray.dump
-    numpy.lib.npyio.DataSource
+    numpy.lib.npyio.DataSource numpy.rec.recarray numpy.ma.mrecords.MaskedRecords
     torch.load torch.save torch.from_file torch.compile torch.hub.load torch.jit.load torch.fx.GraphModule
     torch.serialization.load torch.storage.UntypedStorage torch.Tensor.share_memory_ torch.Tensor.apply_
     torch.nn.modules.module.Module.compile torch.nn.modules.module.Module.get_submodule

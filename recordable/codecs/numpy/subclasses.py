@@ -22,6 +22,8 @@ from recordable.logs import warn
 from recordable.paths import TreePath
 
 _VIEWS = {"matrix": np.matrix, "recarray": np.recarray}
+_UNDER_A_MASK = (np.ndarray, np.memmap, *_VIEWS.values())
+"""Any other class of data could need trust, and its attributes could be unstorable."""
 
 
 @codec
@@ -33,14 +35,8 @@ class ArraySubclassCodec(Converter):
         return Folder.NEVER
 
     def encode_structure(self, obj: Any, node: Fields, encoder: Encoder) -> None:
-        if isinstance(obj, np.ma.MaskedArray) and obj.baseclass not in (
-            np.ndarray,
-            np.memmap,
-            *_VIEWS.values(),
-        ):
-            name = (
-                obj.baseclass.__name__
-            )  # Its class could need trust, and its attributes could be unstorable.
+        if isinstance(obj, np.ma.MaskedArray) and obj.baseclass not in _UNDER_A_MASK:
+            name = obj.baseclass.__name__
             warn(f"Saved a masked {name} as a plain masked array. Save its `data` and `mask` instead.")
         super().encode_structure(obj, node, encoder)
 
@@ -69,6 +65,8 @@ class ArraySubclassCodec(Converter):
         loaded = Build(node.with_fields())
         matcher.add(overwrite(np.asarray(live), loaded, path))
         if isinstance(live, np.ma.MaskedArray):
+            if (base := node["data"].get("base")) and base != live.baseclass.__name__:
+                matcher.different(path)
             if isinstance(mask := live.mask, np.ndarray):  # Other arrays may share it.
                 matcher.add(overwrite(mask, Assemble(np.ma.getmaskarray, (loaded,)), path))
             matcher.add(Update(path, live, _set_masking, (loaded,)))
