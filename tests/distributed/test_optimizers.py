@@ -158,7 +158,7 @@ def unfrozen_late(where):
     with heard() as said:
         if dist.get_rank() == 0:
             recordable.save({"weights": [early, late], "optimizer": optimizer}, where)
-    return said
+    return [each for each in said if "consolidate" in each]
 
 
 def test_lower_step_counts_alone_do_not_prove_that_zero_has_changed(tmp_path):

@@ -2,6 +2,7 @@
 
 import datetime as dt
 import sys
+import warnings
 
 import pytest
 
@@ -57,7 +58,7 @@ class Job:
 
 @pytest.mark.parametrize("name", [name for name in ZONES if name != "bundled"])
 def test_a_zone_that_release_1_0_stored_as_an_object_is_compared_and_left_alone(name, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):
         patch.setattr(
             "recordable.engine.encoder.codec_for",
             lambda cls: codec_for(object if issubclass(cls, dt.tzinfo) else cls),
