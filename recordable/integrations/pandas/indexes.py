@@ -31,9 +31,8 @@ def index_from(parts: dict[str, Any]) -> Any:
         return pd.MultiIndex(parts["levels"], parts["codes"], names=parts["names"])
     index = pd.Index(parts["values"], dtype=parts["values"].dtype, name=parts["name"], tupleize_cols=False)
     if "freq" in parts:
-        with suppress(
-            ValueError
-        ):  # Local midnights are no longer a day apart where the local zone is another.
+        # Local midnights are no longer a day apart where the local zone is another.
+        with suppress(ValueError):
             return type(index)(index, freq=parts["freq"])
     return index
 
