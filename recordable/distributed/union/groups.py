@@ -107,9 +107,8 @@ class Aligner:
         for table in tables:
             self._renumber(table, layout.slots, numbers)
             for group in (each for each in self._layouts.groups(table) if "param_names" in each):
-                names = list(
-                    list_in(group, "param_names")
-                )  # A bare `state_dict` may share it, in another order.
+                # A copy, since a bare `state_dict` may share it, in another order.
+                names = list(list_in(group, "param_names"))
                 group["param_names"] = self._graph.adopt(names, self._graph.piece_of(group))
         for slots, number in zip(union, sources, strict=True):
             if number is not None:
