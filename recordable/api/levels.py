@@ -43,9 +43,11 @@ _NO_FIT = _Fit(False, 0)
 
 def guess_level(failed: TreeMatcher) -> Guess | None:
     """Match the entries of either side with the whole other side. Nothing live changes."""
-    if _fitting_tensors(failed.plan):
+    plan = failed.plan
+    has_unused = plan.unexpected or any(not path for path, _ in plan.problems)
+    if not has_unused or _fitting_tensors(plan):
         return None
-    target, root = failed.plan.roots[0].live, failed.plan.roots[0].node
+    target, root = plan.roots[0].live, plan.roots[0].node
     stored = _nearest(root, lambda node: _stored_candidates(node, target, failed))
     if guess := _best({path: _try(target, node, failed) for path, node in stored}, is_in_target=False):
         return guess

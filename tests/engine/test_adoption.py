@@ -216,7 +216,7 @@ def test_a_config_that_load_sets_back_is_reported_and_stays_out_of_the_note(tmp_
         run.resume(state := {"agent": Configured(gamma=0.5)})
         run.save(1, state)
     assert all('"settings"' not in each.read_text() for each in tmp_path.glob("step-*/manifest-*.json"))
-    with pytest.warns(UserWarning, match="got the saved values back: agent/config/gamma"):
+    with pytest.warns(UserWarning, match="saved values were restored: agent/config/gamma"):
         Run(tmp_path).resume({"agent": Configured(gamma=0.5)})
 
 

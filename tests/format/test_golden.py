@@ -232,7 +232,7 @@ def test_a_run_knows_its_forked_lost_and_unhealthy_steps(tmp_path):
 def test_a_steps_note_tells_a_changed_setting_from_a_counter(tmp_path):
     stored, state = recordable.Run(goldens.folder_of("noted", tmp_path)), noted.build(1)
     state["limit"] = 500
-    with pytest.warns(UserWarning, match="got the saved values back: limit"):
+    with pytest.warns(UserWarning, match="saved values were restored: limit"):
         stored.resume(state)
     assert stored.report == recordable.RestoreReport(overwritten=["limit"])
 

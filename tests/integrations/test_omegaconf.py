@@ -487,7 +487,7 @@ def test_resume_names_a_changed_setting_but_not_one_that_training_has_moved(tmp_
         return run.report and run.report.overwritten
 
     assert not job() and not job()
-    with pytest.warns(UserWarning, match="got the saved values back"):
+    with pytest.warns(UserWarning, match="saved values were restored"):
         assert job(width=4) == ["options/width", "options/model/sizes"]
 
 

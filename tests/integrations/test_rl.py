@@ -197,7 +197,7 @@ def test_a_changed_setting_of_an_agent_is_reported(tmp_path):
         run.save(1, state)
 
     job(0.9)
-    with pytest.warns(UserWarning, match="got the saved values back: agent/gamma"):
+    with pytest.warns(UserWarning, match="saved values were restored: agent/gamma"):
         job(0.5)
 
 
@@ -413,6 +413,7 @@ def test_an_entry_point_of_a_spec_needs_trust_like_any_name(field):
         assert getattr(recordable.loads(data, trusted=[trusted]), field) == "textwrap:dedent"
 
 
+@pytest.mark.filterwarnings("ignore:No parameter was restored")  # The forged state has none.
 @pytest.mark.parametrize("field", ["attributes", "state"])
 def test_a_forged_record_cannot_say_where_an_agent_logs(field, tmp_path):
     forgery = Forgery.of(rl_jobs.agent(sb3.PPO, POLE()))

@@ -214,7 +214,7 @@ def test_a_whole_module_pickle_needs_permission_and_follows_aliases(tmp_path, mo
         (Encoder, "state_dict.pth", {"other": torch.ones(1)}, MismatchError, "does not fit"),
         (Encoder, "other.txt", "", CorruptError, "is missing"),
         (RecordableMapping, "a/loose.txt", "", NotFoundError, "not a record"),
-        (Recordable, "data", "", RebuildError, "needs a `load` of its own"),
+        (Recordable, "data", "", RebuildError, "Give the class a `load`"),
         (DictRecordable, "state_dict.json", '{"a": ', CorruptError, r"state_dict\.json"),
         (HoconConfigRecordable, "config.conf", 'include package("json:tool.py")', UntrustedError, "includes"),
     ],

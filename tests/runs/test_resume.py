@@ -60,7 +60,7 @@ def test_an_ordinary_resume_has_nothing_to_say(tmp_path):
 def test_a_changed_setting_is_reported_for_as_long_as_it_is_overwritten(tmp_path, change, path):
     job(tmp_path, build())
     for _ in range(2):
-        with pytest.warns(UserWarning, match=f"got the saved values back: .*{path}") as caught:
+        with pytest.warns(UserWarning, match=f"saved values were restored: .*{path}") as caught:
             assert path in job(tmp_path, build(**change)).overwritten
         assert len(caught) == 1
 
@@ -93,7 +93,7 @@ def test_a_setting_that_is_left_out_or_set_afterwards_becomes_the_saved_one(tmp_
 
 def test_with_no_note_configs_and_an_optimizers_defaults_are_compared(tmp_path):
     Run(tmp_path).save(1, build() | {"best": 0.5})
-    with pytest.warns(UserWarning, match="got the saved values back"):
+    with pytest.warns(UserWarning, match="saved values were restored"):
         report = job(tmp_path, build(lr=0.01, max_steps=500))
     assert report == RestoreReport(overwritten=["args/max_steps", "optimizer/param_groups/0/lr"])
 

@@ -227,7 +227,7 @@ def test_resume_passes_over_a_damaged_newest_step_but_load_does_not(tmp_path, da
 def test_resume_raises_when_steps_exist_and_none_is_sound(tmp_path, damage):
     fill(Run(tmp_path), [1])
     damage(tmp_path / "step-000001")
-    with pytest.raises(CorruptError, match="No step"):
+    with pytest.raises(CorruptError, match=r"Every step .* is damaged"):
         Run(tmp_path).resume({"step": 0})
 
 

@@ -180,7 +180,7 @@ def test_it_passes_over_a_folder_that_a_stock_trainer_left_incomplete(tmp_path):
         ({}, {"data_seed": 7}, "seed from 42 to 7"),
         ({"cls": mixed(Resumable)}, {"cls": mixed(Resumable), "per_device_train_batch_size": 2}, "6 to 12"),
         ({"parts": {"callbacks": [EndingEpochs()]}}, {}, "saved at batch 0 of epoch 1"),
-        ({}, {"learning_rate": 0.5}, "got the saved values back"),
+        ({}, {"learning_rate": 0.5}, "saved values were restored"),
         ({"save_only_model": True}, {}, "the optimizer and the learning rate schedule start afresh"),
         ({}, {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}, "persistent workers"),
     ],
