@@ -1,5 +1,6 @@
 """Environments and agents resume bit for bit, or else say that they don't."""
 
+import contextlib
 import json
 import multiprocessing
 import threading
@@ -413,7 +414,6 @@ def test_an_entry_point_of_a_spec_needs_trust_like_any_name(field):
         assert getattr(recordable.loads(data, trusted=[trusted]), field) == "textwrap:dedent"
 
 
-@pytest.mark.filterwarnings("ignore:No parameter was restored")  # The forged state has none.
 @pytest.mark.parametrize("field", ["attributes", "state"])
 def test_a_forged_record_cannot_say_where_an_agent_logs(field, tmp_path):
     forgery = Forgery.of(rl_jobs.agent(sb3.PPO, POLE()))
@@ -421,5 +421,6 @@ def test_a_forged_record_cannot_say_where_an_agent_logs(field, tmp_path):
     node, logs = record["value"], {"tensorboard_log": str(tmp_path / "logs")}
     node[field] = node[field] | logs if field == "attributes" else {"$": "dict", "pairs": [*logs.items()]}
     folder = forgery.with_file(root, record).write(tmp_path / "forged")
-    recordable.restore(live := rl_jobs.agent(sb3.PPO, POLE()), folder, strict=False)
+    with pytest.warns(UserWarning, match="No parameter") if field == "state" else contextlib.nullcontext():
+        recordable.restore(live := rl_jobs.agent(sb3.PPO, POLE()), folder, strict=False)
     assert live.tensorboard_log is None and recordable.load(folder).tensorboard_log is None
