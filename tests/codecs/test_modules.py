@@ -285,6 +285,37 @@ def test_so_does_that_of_a_data_parallel_one_unless_its_names_would_collide(tmp_
     assert torch.equal(live.weight, other.weight)
 
 
+@pytest.mark.parametrize("names_have_prefix", [False, True])
+@pytest.mark.parametrize("keys_have_prefix", [False, True])
+def test_named_optimizer_state_follows_its_parameter_with_or_without_a_prefix(
+    names_have_prefix, keys_have_prefix, tmp_path
+):
+    saved, live = (nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)) for _ in range(2))
+    wrapped = nn.DataParallel(saved)
+    optimizer = torch.optim.AdamW((wrapped if names_have_prefix else saved).named_parameters())
+    saved(torch.ones(2)).sum().backward()
+    optimizer.step()
+    weights = (wrapped if keys_have_prefix else saved).state_dict()
+    recordable.save({"model": weights, "optimizer": optimizer.state_dict()}, tmp_path)
+
+    reordered = torch.optim.AdamW(list(live.named_parameters())[::-1])
+    recordable.restore({"model": live, "optimizer": reordered}, tmp_path)
+    for ours, theirs in zip(live.parameters(), saved.parameters(), strict=True):
+        assert torch.equal(reordered.state[ours]["exp_avg"], optimizer.state[theirs]["exp_avg"])
+
+
+class Stripping(nn.Linear):
+    def load_state_dict(self, state, **keywords):
+        return super().load_state_dict({name[len("module.") :]: each for name, each in state.items()})
+
+
+def test_a_module_that_strips_the_prefix_itself_still_gets_it(tmp_path):
+    recordable.save(nn.DataParallel(saved := nn.Linear(2, 2)).state_dict(), tmp_path)
+    with warnings.catch_warnings(action="ignore"):
+        recordable.restore(live := Stripping(2, 2), tmp_path)
+    assert torch.equal(live.weight, saved.weight)
+
+
 def test_a_plain_state_dict_restores_into_a_module(tmp_path):
     saved, live = kinds.Net(), kinds.Net()
     restored(live, saved.state_dict(), tmp_path)

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from recordable.codecs.torch.wrappers import WRAPPED_CHILDREN
 from recordable.engine.codec import Matcher
 from recordable.engine.upgrades import upgraded_among
 from recordable.paths import TreePath
@@ -48,10 +49,13 @@ def pair_slots(live: list[Slot], stored: list[Slot], matcher: Matcher) -> dict[S
 
     by_name = _by_unique_name((each.name, each) for each in stored if each not in known)
     names = [(matcher.former_names.get(id(each.parameter), each.name), each) for each in live]
-    for name, slot in _by_unique_name(names).items():
-        if slot not in pairs and name in by_name:
-            pairs[slot] = by_name[name]
-    # Names that have nothing in common, as with a wrapper's prefix, say nothing.
+    for spell in (str, _unwrapped):  # Either optimizer may have been built before its model was wrapped.
+        paired = set(pairs.values())
+        free = _by_unique_name((spell(name), each) for name, each in by_name.items() if each not in paired)
+        for name, slot in _by_unique_name((name and spell(name), each) for name, each in names).items():
+            if slot not in pairs and name in free:
+                pairs[slot] = free[name]
+    # Names that have nothing in common, as with another wrapper's prefix, say nothing.
     names_count = not {each.name for each in live}.isdisjoint(by_name)
 
     def is_anonymous(slot: Slot) -> bool:
@@ -68,6 +72,10 @@ def pair_slots(live: list[Slot], stored: list[Slot], matcher: Matcher) -> dict[S
             pairs.update(zip(ours, theirs, strict=True))
             _warn_of_another_order(ours, theirs, matcher)
     return pairs
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join(step for step in name.split(".") if step not in WRAPPED_CHILDREN)
 
 
 def _warn_of_another_order(ours: list[Slot], theirs: list[Slot], matcher: Matcher) -> None:

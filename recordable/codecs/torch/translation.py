@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from recordable.codecs.torch import private
 from recordable.codecs.torch.saved_weights import SavedWeights
 from recordable.codecs.torch.wrappers import Weights, below, without_wrappers
 from recordable.engine.codec import Matcher
@@ -69,12 +70,18 @@ def translated(
 
 
 def _unwrapped(nodes: dict[str, Node], weights: Weights) -> dict[str, Node] | None:
-    """For a `state_dict` of a DDP or a compiled module. None for any other, and if two names would become one."""
-    if all(type(name) is str for name in nodes):
-        renamed = {without_wrappers(name, weights): each for name, each in nodes.items()}
-        if len(renamed) == len(nodes) and renamed.keys() != nodes.keys():
-            return renamed
-    return None
+    """For a `state_dict` of a DDP or a compiled module. None for any other, and if two names would become one.
+
+    A module's own loading code may expect the prefixes, so it gets the names as they were stored.
+    """
+    has_override = type(weights.modules[""]).load_state_dict is not nn.Module.load_state_dict
+    if has_override or not all(type(name) is str for name in nodes):
+        return None
+    renamed = {without_wrappers(name, weights): each for name, each in nodes.items()}
+    is_new = len(renamed) == len(nodes) and renamed.keys() != nodes.keys()
+    return (
+        renamed if is_new and not any(map(private.loads_in_its_own_way, weights.modules.values())) else None
+    )
 
 
 def _translators(weights: Weights) -> Iterator[tuple[str, Translator]]:

@@ -15,6 +15,9 @@ from recordable.errors import UnsupportedError
 PLAIN_VERSION = {"version": 1}
 """What a `state_dict` says of most modules, and so is not stored."""
 
+WRAPPED_CHILDREN = frozenset(("module", "_orig_mod"))
+"""What DDP and `torch.compile` add to the names in a `state_dict`."""
+
 
 def unwrap(module: Any) -> Any:
     while name := private.wrapped_child(module):
@@ -89,7 +92,7 @@ def without_wrappers(name: str, weights: Weights) -> str:
     *steps, last = name.split(".")
     prefix = ""
     for step in steps:
-        is_wrapper = step in ("module", "_orig_mod") and prefix in weights.modules
+        is_wrapper = step in WRAPPED_CHILDREN and prefix in weights.modules
         prefix += "" if is_wrapper and f"{prefix}{step}." not in weights.modules else f"{step}."
     return name if name in weights.values else prefix + last
 
