@@ -36,7 +36,8 @@ _LABEL = rf"""(?:(?:{_QUOTED}) *|(?:(?!//)[^\n"#=:,\[\]{{}}])+):"""  # Cannot be
 _BLOCK_COLLECTION = rf"(?:[ \t]+[&!]\S*)*(?=[ \t]*$|[ \t]+#){_BLANK}(?:-|{_LABEL})(?!\S)"
 _BLOCK_TEXT = r" +[|>][-+\d]*(?: +#.*| *)\n+\1 "
 _BLOCK = re.compile(rf"^( *+){_LABEL}(?:{_BLOCK_COLLECTION}|{_BLOCK_TEXT})", re.MULTILINE)
-_INCLUDE = re.compile(r'(?:^|[{,])[ \t]*include\s+("|\w+\()', re.MULTILINE)
+_INCLUDE = re.compile(r'^[ \t]*include[ \t]+(\w+\()*"[^"\n]*"\)*[ \t,]*(#|//|$)', re.MULTILINE)
+_STATEMENT = re.compile(r"^([\w.-]+) *(?:(\+?=)(?!\S*: )|: *(\$?\{)?)", re.MULTILINE)
 _LONG_STRING = re.compile(rf'("""(?s:.*?)""")|{_QUOTED}|(?:#|//).*')
 
 _WORDS: dict[str, Any] = {
@@ -55,8 +56,17 @@ def is_yaml(text: str, suffix: str) -> bool:
         return is_yaml_only and not _INCLUDE.search(text)
     if re.match(rf"{_BLANK}(?:{_HOCON_START})", text):
         return False
-    keys = re.findall(rf"(?m)^{_LABEL}", text)  # HOCON repeats a key to override or merge its value.
-    return is_yaml_only or not (_INCLUDE.search(text) or len(set(keys)) < len(keys))
+    return is_yaml_only or not (_INCLUDE.search(text) or _has_hocon_statement(text))
+
+
+def _has_hocon_statement(text: str) -> bool:
+    """It assigns with `=`, or repeats a key to merge an object or an optional substitution into its value."""
+    seen = set()
+    for key, assigns, extends in _STATEMENT.findall(text):
+        if assigns or (extends and key in seen):
+            return True
+        seen.add(key)
+    return False
 
 
 def read(text: str, name: str) -> Any:

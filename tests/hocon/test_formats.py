@@ -170,6 +170,7 @@ def test_other_yaml_is_an_error_and_no_guess(read, text):
     ("name", "text"),
     [
         ("a.yaml", "lr: 1\nlr: ${?NOT_SET}\n"),
+        ("a.yaml", "a: 1\nb = 2\n"),
         ("a.yaml", "model: {a: 1}\nmodel: {b: 2}\n"),
         ("a.yaml", 'fmt: %Y-%m\npath: "C:\\data"\n'),
         ("a.yaml", "model: {\n  a: 1\n  b: 2\n}\n"),
@@ -185,6 +186,19 @@ def test_hocon_that_resembles_yaml_keeps_its_values_and_includes(tmp_path, name,
     ConfigFileRecordable(file).save(tmp_path / "exp")
     base.unlink()
     assert ConfigFileRecordable.load(tmp_path / "exp").get_config() == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "amp: no\na: {\n  lr: 1,\n}\nb: {\n  lr: 2,\n}\n",
+        "amp: no\ndata: [\n  s3://a/b,\n  s3://a/c\n]\n",
+        "amp: yes\namp: no\n",
+        "amp: no\nprompt: 'Be brief, include \"yes\" or no'\n",
+    ],
+)
+def test_yaml_that_resembles_hocon_is_read_as_yaml(read, text):
+    assert read("a.yaml", text) == yaml.safe_load(text)
 
 
 def test_a_time_limit_and_a_padded_number_keep_the_values_that_release_1_0_gave(read):
