@@ -40,6 +40,8 @@ class Copier:
         self.mirror, self._rules, self._reuses = mirror, rules, reuses
         self.order: Order | None = None
         self.held: int | None = None
+        self.is_hurried = False
+        """Whether the job is ending, and may be killed before all is copied."""
         self._housekeeper = Housekeeper(rules)
         self._has_taken_over = False
         self._leftovers: History | None = None
@@ -108,7 +110,7 @@ class Copier:
         keys = {each.key for each in self._rules.essentials(merged(order.local, self.mirror))}
         essential = [each for each in wanted if each.key in keys]
         others = [each for each in wanted if each is not order.newest and each.key not in keys]
-        step = others[0] if others and self._sent_urgent_last else wanted[0]
+        step = others[0] if others and self._sent_urgent_last and not self.is_hurried else wanted[0]
         step = min([step, *essential], key=lambda each: each.sequence)
         self._sent_urgent_last = step not in others
         return step

@@ -49,7 +49,7 @@ class Mirror:
 
     def send(self, order: Order) -> None:
         """Have it carried out soon, in place of the last one."""
-        self._copier.order = order
+        self._copier.order, self._copier.is_hurried = order, False
         unattended.to_finish.add(self._finish_at_exit)
         self._followers.setdefault(os.getpid(), Follower(self._advance, self._warn_of)).wake()
 
@@ -61,7 +61,7 @@ class Mirror:
 
     def finish(self) -> None:
         """Wait until the newest step is there."""
-        follower = self._followers.get(os.getpid())
+        follower, self._copier.is_hurried = self._followers.get(os.getpid()), True
         failure = follower.finish() if follower else None
         unattended.to_finish.discard(self._finish_at_exit)
         if failure:

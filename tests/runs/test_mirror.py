@@ -18,6 +18,7 @@ from recordable import CorruptError, MismatchError, Run, StorageError
 from recordable.format import layout
 from recordable.runs import follower
 from recordable.runs.copier import Copier
+from recordable.runs.follower import Follower
 from recordable.runs.ledger import Ledger
 from stores import locate
 from tests.checkpoint.injection import watched
@@ -126,16 +127,19 @@ def test_training_goes_on_while_a_copy_hangs_and_the_mirror_then_skips_to_what_m
 
 
 @pytest.mark.parametrize("keep_every", [None, 5])
-def test_no_step_reaches_the_mirror_before_an_earlier_best_one(disk, link, keep_every):
+def test_no_step_reaches_the_mirror_before_an_earlier_best_one(disk, link, keep_every, monkeypatch):
+    """And once the job is closing, the milestones come last."""
+    finish = Follower.finish
     link.is_open.clear()
     with resumed(disk, mirror=link.location, **BEST | {"keep_best": 2, "keep_every": keep_every}) as run:
         fill(run, [1], {1: 9})
         assert link.is_waited_at.wait(60)
         fill(run, range(2, 7), {2: 2, 3: 1, 4: 9, 5: 9, 6: 9})
-        link.is_open.set()
+        run.wait()
+        monkeypatch.setattr(Follower, "finish", lambda self: link.is_open.set() or finish(self))
     published = [path for name, path, *_ in link.log if name == "publish"]
     steps = [int(re.search(r"step-(\d+)", path)[1]) for path in published]
-    assert steps == ([1, 2, 3, 5, 6] if keep_every else [1, 2, 3, 6])
+    assert steps == ([1, 2, 3, 6, 5] if keep_every else [1, 2, 3, 6])
 
 
 def test_a_metric_that_always_improves_does_not_starve_the_milestones(disk, far, monkeypatch):
