@@ -117,6 +117,7 @@ def _stored_candidates(node: Node, target: object, failed: TreeMatcher) -> dict[
 
 
 def _live_candidates(value: Any, failed: TreeMatcher) -> dict[Any, Any]:
+    value = codec_for(type(value)).unwrap(value)
     entries = dict(value.named_children()) if is_module(value) else entries_of(value) or {}
     return {
         key: each

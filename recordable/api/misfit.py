@@ -15,7 +15,7 @@ from recordable.paths import Selector, TreePath, show
 _FEW_LINES = 4
 
 
-def check_fit(matcher: TreeMatcher, at: Selector | None) -> None:
+def check_fit(matcher: TreeMatcher, at: Selector | None, *, is_renamed: bool) -> None:
     """Raise for all mismatches at once."""
     plan = matcher.plan
     problems = list(plan.problems)
@@ -26,7 +26,7 @@ def check_fit(matcher: TreeMatcher, at: Selector | None) -> None:
         _warn_if_no_parameter_fits(matcher)
         return
     lines = list(dict.fromkeys(f"  {show(path)}: {problem}\n" for path, problem in problems))
-    guess = guess_level(matcher)
+    guess = None if is_renamed else guess_level(matcher)  # `at` would need the paths from before.
     if guess and guess.is_exact and len(lines) > _FEW_LINES:
         lines[_FEW_LINES - 1 :] = [f"  and {len(lines) - _FEW_LINES + 1} more\n"]
     raise MismatchError(

@@ -65,7 +65,7 @@ class Preparation:
     def __init__(
         self, context: LoadContext, node: Node, request: RestoreRequest, collective: Collective
     ) -> None:
-        checkpoint, self._collective, self._at = context.checkpoint, collective, request.at
+        checkpoint, self._collective, self._request = context.checkpoint, collective, request
         self._targets = [(request.target, node), *_generators(checkpoint, request)]
         holders = Holders.of(checkpoint.records)
         self._saved_ranks = holders.size
@@ -110,7 +110,7 @@ class Preparation:
             trial.match_all(self._targets[:1])
             matcher.scope = dataclasses.replace(scope, selection=survey.result())
         matcher.match_all(self._targets)
-        check_fit(matcher, self._at)
+        check_fit(matcher, self._request.at, is_renamed=bool(self._request.rules))
         is_everything = scope.is_whole and not matcher.plan.unexpected
         # A rank reads only its share.
         checked = check(matcher, checks_the_rest=is_everything and not scope.is_collective)

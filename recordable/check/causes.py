@@ -106,19 +106,19 @@ def why_inexact(
     return [_guess(findings, suspects, any(_has_unsaved_ranks(pair, resumed) for pair in pairs))]
 
 
-def lost_epochs(comparisons: list[Comparison]) -> list[Cause]:
-    """A loop over `range(epochs)` that starts from 0 again saves the same steps, but ends too late."""
-    for comparison in comparisons:
-        expected, found = comparison.pair.second.event.epochs, comparison.resumed.event.epochs
-        for name in expected.keys() & found.keys():
-            if found[name] < expected[name]:
-                message = (
-                    f"The variable `{name}` was {expected[name]} at that step, but {found[name]} after the resume, "
-                    "so the job may train for too many epochs. Start that loop from `loader.epoch`, or keep the "
-                    "number in the state."
-                )
-                return [Cause("epoch", message)]
-    return []
+def lost_epochs(comparisons: list[Comparison]) -> list[str]:
+    """A loop over `range(epochs)` that starts from 0 again saves the same steps, but ends too late.
+
+    It is only a note, since a loop that ends by its steps may count the same way.
+    """
+    first = comparisons[0]
+    expected, found = first.pair.second.event.epochs, first.resumed.event.epochs
+    return [
+        f"The variable `{name}` was {number} at that step, but {found[name]} after the resume. If it decides when "
+        "training ends, a resumed job trains for too long: start that loop from `loader.epoch`."
+        for name, number in expected.items()
+        if found.get(name, number) < number
+    ]
 
 
 def why_not_resumed(pair: Pair, trial: Trial) -> list[Cause]:

@@ -116,19 +116,15 @@ def _judge(comparisons: list[Comparison], interruption: Interruption, resumed: T
             f"These do not count, since they are times or logs, or differ in every run: {listed(excused)}."
         )
     suspects = causes.suspects_in(comparisons, interruption.unbroken, resumed)
-    is_lost, epochs = any(each.is_proof for each in suspects), causes.lost_epochs(comparisons)
-    if mattering or is_lost or epochs:
+    notes += causes.lost_epochs(comparisons)
+    if mattering or any(each.is_proof for each in suspects):
         summary = (
             f"{start} saved a different step {second}."
             if mattering
             else f"{start} saved the same step {second}, but it had lost state that later steps may depend on."
         )
-        found = (
-            causes.why_inexact(mattering, suspects, interruption.pairs, resumed)
-            if mattering or is_lost
-            else []
-        )
-        return Verdict("inexact", summary, [*found, *epochs], findings, notes)
+        found = causes.why_inexact(mattering, suspects, interruption.pairs, resumed)
+        return Verdict("inexact", summary, found, findings, notes)
     if not any(state_differences(pair.first, pair.second) for pair in interruption.pairs):
         summary = (
             f"The state is the same in steps {first} and {second}, so a resume proves nothing. Put the objects "

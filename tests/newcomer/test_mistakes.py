@@ -95,6 +95,13 @@ def test_the_entry_is_found_wherever_it_is(saved, keywords, entries):
     assert advised_entries(message) == entries
 
 
+def test_no_entry_is_advised_under_a_name_that_rename_gave_it():
+    recordable.save({"model": net()}, "exp")
+    assert not advised_entries(
+        refused(MismatchError, recordable.restore, net(), "exp", rename={"model": "m"})
+    )
+
+
 def test_the_search_changes_nothing():
     recordable.save(job(), "exp")
     before = (target := net())[0].weight.clone()
@@ -132,7 +139,9 @@ def test_resume_with_a_part_of_the_state_says_so():
     assert "the whole state" in message and advised_entries(message) == ["model"]
 
 
-@pytest.mark.parametrize("target", [job(), nn.ModuleDict({"model": net(), "head": nn.Linear(5, 5)})])
+@pytest.mark.parametrize(
+    "target", [job(), nn.DataParallel(nn.ModuleDict({"model": net(), "head": nn.Linear(5, 5)}))]
+)
 def test_a_target_that_holds_what_was_saved_is_told_which_part(target):
     recordable.save(net(), "exp")
     assert "the target's entry 'model', so" in refused(MismatchError, recordable.restore, target, "exp")
