@@ -264,7 +264,7 @@ def test_the_state_dict_of_a_compiled_module_fits_the_module(build, wrap, is_tar
     saved, live = build(), build()
     torch.save({"model": (wrapped := wrap(saved)).state_dict()}, tmp_path / "old.pt")
     recordable.convert(tmp_path / "old.pt", tmp_path / "exp")
-    bare = live if wrap is torch.compile else nn.ModuleDict({"inner": live})
+    bare = nn.ModuleDict({"inner": live}) if hasattr(wrapped, "inner") else live
     assert any("_orig_mod." in name for name in wrapped.state_dict())
     report = recordable.restore(wrap(live) if is_target_wrapped else bare, tmp_path / "exp", at="model")
     assert report == recordable.RestoreReport()
