@@ -22,9 +22,7 @@ from recordable.selection import Selection
 
 T = TypeVar("T")
 
-_MOST_TRIALS, _MOST_NAMED = 30, 3
-_MOST_ENTRIES = 100
-"""A longer container is data."""
+_MOST_TRIALS, _MOST_NAMED, _MOST_ENTRIES = 30, 3, 100
 
 
 class Guess(NamedTuple):
@@ -112,15 +110,16 @@ def _stored_candidates(node: Node, target: object, failed: TreeMatcher) -> dict[
             return False
         return has_kind(each, Kind.CUSTOM_SAVE, Kind.OPAQUE) or not wants_weights or has_weights(each)
 
-    entries, wants_weights = named_entries(node), failed.holds.state(target)
-    return {key: each for key, each in entries.items() if len(entries) <= _MOST_ENTRIES and could_fit(each)}
+    wants_weights = failed.holds.state(target)
+    return _among(named_entries(node), could_fit)
 
 
 def _live_candidates(value: Any, failed: TreeMatcher) -> dict[Any, Any]:
     value = codec_for(type(value)).unwrap(value)
     entries = dict(value.named_children()) if is_module(value) else entries_of(value) or {}
-    return {
-        key: each
-        for key, each in entries.items()
-        if len(entries) <= _MOST_ENTRIES and failed.holds.weights(each)
-    }
+    return _among(entries, failed.holds.weights)
+
+
+def _among(entries: Mapping[Any, T], accepts: Callable[[T], bool]) -> dict[Any, T]:
+    is_data = len(entries) > _MOST_ENTRIES
+    return {} if is_data else {key: each for key, each in entries.items() if accepts(each)}

@@ -9,21 +9,20 @@ from recordable.engine.live import is_module, reachable
 from recordable.engine.match import TreeMatcher
 from recordable.engine.plan import RestorePlan
 from recordable.errors import MismatchError
-from recordable.logs import listed, warn
 from recordable.paths import Selector, TreePath, show
 
 _FEW_LINES = 4
 
 
 def check_fit(matcher: TreeMatcher, at: Selector | None, *, is_renamed: bool) -> None:
-    """Raise for all mismatches at once."""
+    """Raise for all mismatches at once. If there is none, note in the plan what the warning needs."""
     plan = matcher.plan
     problems = list(plan.problems)
     if matcher.scope.is_strict:
         problems += [(path, MISSING) for path in plan.missing]
         problems += [(path, UNEXPECTED) for path in plan.unexpected]
     if not problems:
-        _warn_if_no_parameter_fits(matcher)
+        plan.unused_weights = _unused_weights(matcher)
         return
     lines = list(dict.fromkeys(f"  {show(path)}: {problem}\n" for path, problem in problems))
     guess = None if is_renamed else guess_level(matcher)  # `at` would need the paths from before.
@@ -59,18 +58,14 @@ def _spelled(path: TreePath) -> str:
     return repr(show(path) if all(isinstance(key, str) and "/" not in key for key in path) else path)
 
 
-def _warn_if_no_parameter_fits(matcher: TreeMatcher) -> None:
+def _unused_weights(matcher: TreeMatcher) -> list[TreePath]:
     """`strict=False` is for a few names that differ, and must not hide that all do."""
-    plan, root = matcher.plan, matcher.plan.roots[0]
-    if plan.missing and plan.unexpected and _misses_every_parameter(matcher):
-        stored = named_entries(root.node)
-        if unused := [
-            show(path) for path in plan.unexpected if path[0] not in stored or has_weights(stored[path[0]])
-        ]:
-            warn(
-                f"No parameter was restored, because the target has none of these stored names: {listed(unused)}. "
-                "If the target is one of them, name it with `at`. If names have changed, map them with `rename`."
-            )
+    plan = matcher.plan
+    if not (plan.missing and plan.unexpected and _misses_every_parameter(matcher)):
+        return []
+    stored, tops = named_entries(plan.roots[0].node), {path[:1] for path in plan.unexpected}
+    weightless = {(key,) for key, node in stored.items() if (key,) in tops and not has_weights(node)}
+    return [path for path in plan.unexpected if path[:1] not in weightless]
 
 
 def _misses_every_parameter(matcher: TreeMatcher) -> bool:

@@ -29,6 +29,12 @@ _FLAGS = {"training", "_metadata", "_is_hf_initialized", "_no_reinit", "_weight_
 def notice(outcome: Outcome, target: object, *, attributes: bool, is_resume: bool = False) -> str:
     """Return the warning, which is empty if there is no need for one."""
     sentences, places, holds = [], Places(target), Holdings()
+    if outcome.unused_weights:
+        sentences.append(
+            "No parameter was restored, because the target has none of these stored names: "
+            f"{_listed(outcome.unused_weights)}. If the target is one of them, name it with `at`. If names have "
+            "changed, map them with `rename`."
+        )
     if kept := _by_weight(outcome.different, places):
         sentences.append(f"These are not as they were saved: {_listed(kept)}.")
         if not attributes and any(_is_attribute_of_a_module(places, path) for path in kept):

@@ -99,7 +99,16 @@ def execute(checked: CheckedPlan) -> Outcome:
     context = checked.matcher.context
     note = step.settings if (step := context.checkpoint.manifest.run) else {}
     code = context.about_changed_code() if checked.matcher.scope.is_resume else ""
-    return Outcome(plan.missing, plan.unexpected, different, replaced, plan.changed_defaults, note, code)
+    return Outcome(
+        plan.missing,
+        plan.unexpected,
+        different,
+        replaced,
+        plan.changed_defaults,
+        note,
+        code,
+        plan.unused_weights,
+    )
 
 
 def _is_noticeable(replacement: Replacement) -> bool:

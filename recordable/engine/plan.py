@@ -190,6 +190,8 @@ class RestorePlan:
     unexpected: list[TreePath] = field(default_factory=list)
     different: list[TreePath] = field(default_factory=list)
     changed_defaults: list[TreePath] = field(default_factory=list)
+    unused_weights: list[TreePath] = field(default_factory=list)
+    """If no parameter of the target is stored under its name, the unexpected paths that may be meant for them."""
 
 
 def values_in(operations: Iterable[Operation]) -> Iterator[Value]:

@@ -61,6 +61,8 @@ class Outcome:
     """The step's note of settings, if a `Run` saved it."""
     changed_code: str
     """For a resume, a sentence about the classes whose source has changed, if there are any."""
+    unused_weights: Sequence[TreePath]
+    """As in `RestorePlan`."""
     overwritten: Sequence[TreePath] = ()
 
     def report(self) -> RestoreReport:

@@ -175,7 +175,14 @@ def test_so_does_a_resume_although_it_fills_the_optimizer():
     state["net"] = state.pop("model")
     with pytest.warns(UserWarning) as caught:
         Run("run").resume(state, strict=False)
-    assert "No parameter was restored" in str(caught[0].message)
+    assert len(caught) == 1 and "No parameter was restored" in str(caught[0].message)
+
+
+def test_it_shares_the_one_warning_with_what_else_is_not_as_it_was_saved():
+    recordable.save({"model": net(), "best": torch.ones(1)}, "exp")
+    with pytest.warns(UserWarning, match="No parameter was restored.*not as they were saved: best") as caught:
+        recordable.restore({"net": net(), "best": torch.zeros(1).double()}, "exp", strict=False)
+    assert len(caught) == 1
 
 
 def test_so_does_one_that_excludes_the_head():
