@@ -5,17 +5,17 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-import reprlib
 import signal
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from typing import Any, Literal, Self, SupportsIndex
+from typing import Any, Literal, Self
 
 from recordable.api.arguments import check_order
 from recordable.api.as_built import AsBuilt
 from recordable.api.forewarning import Forewarnings
 from recordable.api.notice import notice
 from recordable.api.prepare import RestoreRequest
+from recordable.api.run_arguments import is_which, step_and_metrics, step_number, which_step
 from recordable.api.run_reader import load_step, restore_step
 from recordable.api.run_writer import RunWriter
 from recordable.check import hooks
@@ -28,7 +28,7 @@ from recordable.engine.codec import Codec, Encoder
 from recordable.engine.encode import Content
 from recordable.engine.registry import codec
 from recordable.engine.report import RestoreReport
-from recordable.format import layout, strict_json
+from recordable.format import layout
 from recordable.logs import warn
 from recordable.paths import PathSpec, Rule
 from recordable.plugins import load_core_plugins
@@ -156,10 +156,10 @@ class Run:
             'memory://run/step-000100'
         """
         if not isinstance(step, str):
-            return str(self._folder / layout.step_name(_step_number(step)))
+            return str(self._folder / layout.step_name(step_number(step)))
         self.wait()
         catalog = self._catalog_to_read()
-        return str(catalog.find(_which(step), catalog.timeline(self._known_mirror()))[0].folder)
+        return str(catalog.find(which_step(step), catalog.timeline(self._known_mirror()))[0].folder)
 
     @short_traceback
     def steps(self) -> list[int]:
@@ -203,7 +203,7 @@ class Run:
             {'epoch': 1}
         """
         self.wait()
-        return load_step(self._catalog_to_read(), self._known_mirror, _which(which), keywords)
+        return load_step(self._catalog_to_read(), self._known_mirror, which_step(which), keywords)
 
     @short_traceback
     def resume(
@@ -250,14 +250,14 @@ class Run:
             (100, {'weight': tensor([1., 1.])})
         """
         if step is not None:
-            check_order("run.resume(state, step)", state, step, _is_which)
+            check_order("run.resume(state, step)", state, step, is_which)
         check_switches(strict=strict, attributes=attributes)
         self._resume_options = resolve()
         selection, rules = Selection.parse(only, exclude), Rule.parse_all(rename)
         request = RestoreRequest(
             state, self._resume_options, selection, rules, strict, attributes, generators=RngState()
         )
-        which, collective = _which("latest" if step is None else step), self._collective()
+        which, collective = which_step("latest" if step is None else step), self._collective()
         with self._writer.queue.lock:
             self.wait()
             is_going_back = self._as_built is not None and self._as_built.is_of(state)
@@ -310,8 +310,8 @@ class Run:
             >>> recordable.inspect(run.path(100)).metrics
             {'loss': 0.25}
         """
-        check_order("run.save(step, state)", state, step, _is_which)
-        collective, request = self._collective(), functools.partial(_checked, step, metrics or {})
+        check_order("run.save(step, state)", state, step, is_which)
+        collective, request = self._collective(), functools.partial(step_and_metrics, step, metrics or {})
         note = self._as_built.note(state) if self._as_built else {}
         content = Content(state, generators=RngState(), settings=note)
         options = resolve(replace=True, metadata=metadata, code=self._code)
@@ -426,37 +426,3 @@ class _RunCodec(Codec):
 
     def encode(self, obj: Run, node: Fields, encoder: Encoder) -> None:
         replace_node(node, encoder.gap("it is a Run"))
-
-
-def _is_which(value: object) -> bool:
-    return isinstance(value, str | SupportsIndex)
-
-
-def _which(which: Any) -> Which:
-    return which if isinstance(which, str) and which in ("latest", "best") else _step_number(which)  # type: ignore[return-value]
-
-
-def _step_number(step: Any) -> int:
-    try:
-        number = operator.index(step)
-    except TypeError:
-        raise TypeError(
-            f"A step is a whole number (or, to read one, 'latest' or 'best'), not {reprlib.repr(step)}."
-        ) from None
-    if isinstance(step, bool) or not 0 <= number < 10**18:
-        raise ValueError(f"A step is a whole number from 0 on, not {step!r}.")
-    return number
-
-
-def _checked(step: Any, metrics: Mapping[str, Any]) -> tuple[int, dict[str, float]]:
-    return _step_number(step), _metric_values(metrics)
-
-
-def _metric_values(metrics: Mapping[str, Any]) -> dict[str, float]:
-    if not isinstance(metrics, Mapping):
-        raise TypeError(f"`metrics` is a dict of numbers, not a {type(metrics).__name__}.")
-    values = strict_json.to_plain(strict_json.from_plain(metrics, "metrics"))
-    for name, value in values.items():
-        if value is not None and not isinstance(value, int | float):
-            raise TypeError(f"The metric {name!r} is a {type(value).__name__}, not a single number.")
-    return {name: value + 0 for name, value in values.items() if value is not None}
