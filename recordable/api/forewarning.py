@@ -27,10 +27,11 @@ class Forewarnings:
 
     def after_encoding(self, context: SaveContext) -> None:
         if gaps := self._new(f"{place} ({reason})" for place, reason in context.gaps.items()):
-            remedy = max(context.gap_remedies.values(), key=len, default="")  # The longer includes the other.
+            first = "Use named functions, or" if any(context.gaps_for_pickle.values()) else "Try"
+            remedy = f" {first} pickle_fallback=True." if context.gaps_for_pickle else ""
             warn(
                 f"Saved without {listed(gaps, '; ')}. Restoring needs a live counterpart of each, which it keeps, "
-                f"and `load` needs them in `provide=`. {remedy}".rstrip()
+                f"and `load` needs them in `provide=`.{remedy}"
             )
         if cautions := self._new(dict.fromkeys(context.cautions)):
             warn(f"A resume from this save will not be exact: {listed(cautions, '; ')}.")

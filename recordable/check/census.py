@@ -9,7 +9,7 @@ import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import BuiltinFunctionType, FunctionType, GeneratorType, ModuleType
+from types import BuiltinFunctionType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -44,15 +44,17 @@ def census(state: object) -> dict[str, Holder]:
 
 
 def epoch_counters() -> dict[str, int]:
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    scopes = [frame.f_locals for frame in frames if is_own_code(frame.f_globals.get("__name__", ""))]
+    scopes = [frame.f_locals for frame in _frames() if is_own_code(frame.f_globals.get("__name__", ""))]
     return {name: scope[name] for scope in scopes for name in _EPOCH_NAMES if type(scope.get(name)) is int}
+
+
+def _frames() -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
 
 
 def _variables() -> Iterator[tuple[str, object]]:
     """Those of every call under way, outermost first, and the globals of the user's own modules among them."""
-    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    for frame in reversed(frames):
+    for frame in reversed(_frames()):
         module = frame.f_globals.get("__name__", "")
         if is_own_code(module):
             yield from _public(frame.f_globals)

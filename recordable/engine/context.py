@@ -40,8 +40,8 @@ class SaveContext:
     """Loading imports none of these, but their modules may be what registers them."""
     packages: set[str] = field(default_factory=set)
     gaps: dict[str, str] = field(default_factory=dict)
-    gap_remedies: dict[str, str] = field(default_factory=dict)
-    """How to avoid a gap, by its place. Some have no remedy, such as a pipe's."""
+    gaps_for_pickle: dict[str, bool] = field(default_factory=dict)
+    """The places of those that `pickle_fallback` might avoid, each with whether the gap is a function."""
     cautions: list[str] = field(default_factory=list)
     """Clauses about state that a resume will not get back, although it leaves no gap."""
     pickled: list[str] = field(default_factory=list)
@@ -58,7 +58,7 @@ class SaveContext:
     def tables(self) -> tuple[dict[Any, Any] | list[Any], ...]:
         """Those that describe what is stored, and so are rolled back when a value becomes a gap."""
         names = self.classes, self.namesakes, self.restored_classes
-        return *names, self.gaps, self.gap_remedies, self.cautions, self.pickled, self.external
+        return *names, self.gaps, self.gaps_for_pickle, self.cautions, self.pickled, self.external
 
 
 class Placer(Protocol):

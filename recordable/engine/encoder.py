@@ -345,8 +345,7 @@ class TreeEncoder:
             raise failure
         replace_node(node, self.gap(str(failure)))
         if not self.context.options.pickle_fallback:
-            remedy = "Use named functions, or" if failure.is_code else "Try"
-            self.context.gap_remedies[show(self.path)] = f"{remedy} pickle_fallback=True."
+            self.context.gaps_for_pickle[show(self.path)] = failure.is_code
         return node
 
     def gap(self, reason: str, *keys: Hashable) -> Fields:

@@ -274,7 +274,7 @@ class _CopiesNoted(TorchFunctionMode):
 
 def _custom_prefixes(module: nn.Module, weights: Weights, saved: SavedWeights) -> tuple[str, ...]:
     """Return the submodules that get their weights from `load_state_dict`."""
-    if type(module).load_state_dict is not nn.Module.load_state_dict:
+    if private.overrides_load_state_dict(module):
         return ("",)
     unlike = {prefix for name in weights.values.keys() ^ saved.nodes.keys() for prefix in prefixes_of(name)}
     prefixes = [

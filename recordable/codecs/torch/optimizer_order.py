@@ -50,6 +50,8 @@ def pair_slots(live: list[Slot], stored: list[Slot], matcher: Matcher) -> dict[S
     by_name = _by_unique_name((each.name, each) for each in stored if each not in known)
     names = [(matcher.former_names.get(id(each.parameter), each.name), each) for each in live]
     for spell in (str, _unwrapped):  # Either optimizer may have been built before its model was wrapped.
+        if len(pairs) == len(live):
+            break
         paired = set(pairs.values())
         free = _by_unique_name((spell(name), each) for name, each in by_name.items() if each not in paired)
         for name, slot in _by_unique_name((name and spell(name), each) for name, each in names).items():

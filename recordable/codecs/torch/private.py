@@ -121,6 +121,10 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def overrides_load_state_dict(module: nn.Module) -> bool:
+    return type(module).load_state_dict is not nn.Module.load_state_dict
+
+
 def loads_in_its_own_way(module: nn.Module) -> bool:
     """Whether loading this module's own state may involve more than copying it."""
     is_stock = type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules.")

@@ -74,14 +74,12 @@ def _unwrapped(nodes: dict[str, Node], weights: Weights) -> dict[str, Node] | No
 
     A module's own loading code may expect the prefixes, so it gets the names as they were stored.
     """
-    has_override = type(weights.modules[""]).load_state_dict is not nn.Module.load_state_dict
-    if has_override or not all(type(name) is str for name in nodes):
+    if private.overrides_load_state_dict(weights.modules[""]) or not all(type(name) is str for name in nodes):
         return None
     renamed = {without_wrappers(name, weights): each for name, each in nodes.items()}
-    is_new = len(renamed) == len(nodes) and renamed.keys() != nodes.keys()
-    return (
-        renamed if is_new and not any(map(private.loads_in_its_own_way, weights.modules.values())) else None
-    )
+    if len(renamed) < len(nodes) or renamed.keys() == nodes.keys():
+        return None
+    return None if any(map(private.loads_in_its_own_way, weights.modules.values())) else renamed
 
 
 def _translators(weights: Weights) -> Iterator[tuple[str, Translator]]:
