@@ -225,7 +225,7 @@ def _handed_out(location: Location) -> Checkpoint | None:
         return Checkpoint.of(outer.files)
     if outer and path.is_relative_to((outer.base / outer.name).resolve()):
         files, base = outer.files, outer.base.resolve()
-    elif download := next(filter(path.is_relative_to, folders.downloads), None):
+    elif download := next((each for each in (path, *path.parents) if each in folders.downloads), None):
         files, base = folders.unverified(locate(download)), download
     else:
         return None

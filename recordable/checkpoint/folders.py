@@ -17,7 +17,7 @@ from stores import Entry, Location
 from stores.pages import aligned_buffer
 
 _BATCH = 64 * BLOCK
-downloads: list[Path] = []
+downloads: set[Path] = set()
 """The folders that `lasting_folder` has made."""
 
 
@@ -135,8 +135,8 @@ def lasting_folder() -> Path:
         if os.getpid() == owner:
             shutil.rmtree(folder, ignore_errors=True)
 
-    downloads.append(Path(folder).resolve())
-    return downloads[-1]
+    downloads.add(resolved := Path(folder).resolve())
+    return resolved
 
 
 def download(files: Files, targets: dict[str, Path]) -> None:

@@ -143,6 +143,21 @@ def test_plain_items_take_no_call_each_to_restore(kind, tmp_path):
     assert live == saved and live["values"] is held
 
 
+def test_a_restore_takes_no_more_work_after_many_config_files_were_unpacked(tmp_path):
+    (file := tmp_path / "train.conf").write_text("width = 64")
+    config = recordable.dumps(recordable.ConfigFileRecordable(file))
+    recordable.save({"step": 1}, tmp_path / "checkpoint")
+
+    def work_after(count):
+        for _ in range(count):
+            recordable.loads(config)
+        return calls(lambda: recordable.restore({"step": 0}, tmp_path / "checkpoint"))
+
+    work_after(1)
+    at_first = work_after(0)
+    assert work_after(200) < at_first + 200
+
+
 def test_where_a_class_comes_from_is_asked_once_in_a_save(tmp_path):
     recordable.save([Sample(0, None)], tmp_path)
     assert calls(lambda: recordable.save([Sample(n, None) for n in range(2000)], tmp_path)) < 2000 * 100
