@@ -41,7 +41,7 @@ class SaveContext:
     packages: set[str] = field(default_factory=set)
     gaps: dict[str, str] = field(default_factory=dict)
     gaps_for_pickle: dict[str, bool] = field(default_factory=dict)
-    """The places of those that `pickle_fallback` might avoid, each with whether the gap is a function."""
+    """The places of the gaps that `pickle_fallback` might avoid, each with whether it holds a function."""
     cautions: list[str] = field(default_factory=list)
     """Clauses about state that a resume will not get back, although it leaves no gap."""
     pickled: list[str] = field(default_factory=list)

@@ -191,7 +191,7 @@ class RestorePlan:
     different: list[TreePath] = field(default_factory=list)
     changed_defaults: list[TreePath] = field(default_factory=list)
     unused_weights: list[TreePath] = field(default_factory=list)
-    """If no parameter of the target is stored under its name, the unexpected paths that may be meant for them."""
+    """The unexpected paths that may hold weights. Empty unless every parameter of the target is missing."""
 
 
 def values_in(operations: Iterable[Operation]) -> Iterator[Value]:

@@ -2,7 +2,6 @@
 
 import math
 import random
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from recordable.checkpoint import strided
 from recordable.checkpoint.plan import CHUNK
 from recordable.checkpoint.strided import Strided, boxes
 from recordable.codecs.torch.memory import byte_range, row_major_bytes
+from tests.costs import peak
 
 
 def random_range(generator, size):
@@ -91,10 +91,5 @@ def test_a_transpose_with_long_rows_is_copied_once_and_in_small_pieces(tmp_path,
     recordable.save(kind(array), tmp_path)
     assert sum(filled) == array.nbytes
     monkeypatch.undo()
-    tracemalloc.start()
-    try:
-        recordable.save(kind(array), tmp_path)
-        assert tracemalloc.get_traced_memory()[1] < CHUNK
-    finally:
-        tracemalloc.stop()
+    assert peak(lambda: recordable.save(kind(array), tmp_path)) < CHUNK
     assert np.array_equal(recordable.load(tmp_path), array)

@@ -1,5 +1,4 @@
 import itertools
-import tracemalloc
 from collections import OrderedDict, deque
 
 import numpy as np
@@ -16,6 +15,7 @@ from recordable.outline.diff import compare
 from stores import locate
 from tests.checkpoint.injection import logged
 from tests.cli.commands import SavesItself, cli, experiment, files_in, flip_a_bit, make_run, save
+from tests.costs import with_peak
 
 
 @pytest.fixture
@@ -204,14 +204,6 @@ def saved(tmp_path):
         return tmp_path / "a", tmp_path / "b"
 
     return save_both
-
-
-def with_peak(work):
-    tracemalloc.start()
-    try:
-        return work(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def largest_differences(*locations):

@@ -1,7 +1,6 @@
 import fractions
 import random
 import threading
-import tracemalloc
 import warnings
 from collections import Counter, deque
 from importlib.metadata import version
@@ -14,6 +13,7 @@ from torch import nn
 
 import recordable
 from tests.cli.commands import SavesItself, Tied, cli, experiment, files_in, flip_a_bit, make_run, save
+from tests.costs import with_peak
 
 
 def test_show_gives_classes_counts_dtypes_values_and_versions(place):
@@ -260,12 +260,7 @@ def test_many_plain_values_take_few_lines_and_little_more_memory_than_their_json
 ):
     recordable.save({"values": make(50_000)}, tmp_path)
     cli("show", tmp_path)
-    tracemalloc.start()
-    try:
-        shown = cli("show", tmp_path).out
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    shown, peak = with_peak(lambda: cli("show", tmp_path).out)
     assert len(shown.splitlines()) < 30 and len(shown) < 1500
     assert peak < 50_000 * most_bytes_each
 

@@ -2,13 +2,10 @@
 
 import argparse
 import copyreg
-import cProfile
 import dataclasses
 import itertools
 import math
-import pstats
 import threading
-import tracemalloc
 import warnings
 from collections import OrderedDict, defaultdict, deque
 
@@ -20,6 +17,7 @@ from torch import nn
 import recordable
 from recordable.engine import fill, unpack
 from recordable.format import strict_json
+from tests.costs import calls, peak
 from tests.distributed.launch import on_ranks
 
 
@@ -63,21 +61,6 @@ def assert_chained(nodes):
     assert [node.value for node in nodes] == [node.data[0][0] for node in nodes] == list(range(len(nodes)))
     assert [node.next for node in nodes] == [*nodes[1:], None]
     assert [node.previous for node in nodes] == [None, *nodes[:-1]]
-
-
-def calls(work):
-    with cProfile.Profile() as profile, warnings.catch_warnings(action="ignore"):
-        work()
-    return pstats.Stats(profile).total_calls
-
-
-def peak(work):
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def sharing(make, count):

@@ -2,7 +2,6 @@
 
 import pathlib
 import random
-import tracemalloc
 import warnings
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 import recordable
 from recordable import RestoreReport
 from tests.codecs.likeness import restored
+from tests.costs import with_peak
 
 VIEWS = {
     "transposed": lambda base: [base.view(4, 4), base.view(4, 4).T],
@@ -188,9 +188,8 @@ def test_views_that_are_cast_are_reported_for_that(tmp_path):
 def test_many_windows_are_compared_in_little_room(tmp_path):
     saved, live = np.random.rand(40_000), np.zeros(40_000)
     recordable.save([sliding_window_view(saved, 1000), saved[-1:] + 1], tmp_path)
-    tracemalloc.start()
     with pytest.warns(UserWarning):
-        report = recordable.restore([sliding_window_view(live, 1000, writeable=True), live[-1:]], tmp_path)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+        report, peak = with_peak(
+            lambda: recordable.restore([sliding_window_view(live, 1000, writeable=True), live[-1:]], tmp_path)
+        )
     assert report.different == ["0" if live[-1] != saved[-1] else "1"] and peak < 10_000_000
