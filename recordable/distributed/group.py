@@ -125,13 +125,15 @@ class ProcessGroup(Collective):
     def close(self) -> None:
         """Closing the connections also wakes any rank that is waiting for this one."""
         group, self._group = self._group, None
-        if group is not None and self.world is dist.group.WORLD:
-            # Freeing gloo's back end waits for its threads, which may need the GIL to drop a tensor. Under
-            # torch 2.6 the group would keep the GIL meanwhile, so the back end's own handle has to go last.
-            backend = group._get_backend(torch.device("cpu"))
+        if group is None:
+            return
+        # Freeing gloo's back end waits for its threads, which may need the GIL to drop a tensor. Under
+        # torch 2.6 the group would keep the GIL meanwhile, so the back end's own handle has to go last.
+        backend = group._get_backend(torch.device("cpu"))
+        if self.world is dist.group.WORLD:  # Otherwise the job has destroyed all groups already.
             with suppress(RuntimeError, ValueError):
                 dist.destroy_process_group(group)
-            del group, backend
+        del group, backend
 
     @contextmanager
     def _talking(self) -> Iterator[None]:

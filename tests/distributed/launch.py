@@ -23,8 +23,8 @@ def _rank(function, arguments, rank, size, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
     try:
+        # The group ends with the process: torch 2.6 can hang in `destroy_process_group` after a collective.
         outcome = function(*arguments), None
-        dist.destroy_process_group()
     except BaseException:
         outcome = None, traceback.format_exc()
     Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))

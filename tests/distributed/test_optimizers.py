@@ -134,7 +134,6 @@ def consolidated_earlier(where, optimizer_class, settings, is_copied):
         save_on_rank0()
         stages.train(state)
         save_on_rank0()
-    dist.barrier()  # torch 2.6 can hang in `destroy_process_group` straight after a collective on tensors.
     return warnings
 
 

@@ -271,3 +271,19 @@ def close_right_after_talking(times):
 
 def test_closing_a_group_does_not_deadlock_with_its_threads():
     assert on_ranks(3, close_right_after_talking, 40) == [[0] * 40] * 3
+
+
+def close_after_the_job_has_destroyed_its_groups(where, times):
+    """As happens at exit, in a script that ends with a save and `destroy_process_group`."""
+    rank, size, answers = dist.get_rank(), dist.get_world_size(), []
+    for number in range(times):
+        group = recordable.distributed.group.ProcessGroup()
+        answers.append(group.on_rank0(dist.get_rank))
+        dist.destroy_process_group()
+        group.close()
+        dist.init_process_group("gloo", f"file://{where}/{number}", rank=rank, world_size=size)
+    return answers
+
+
+def test_closing_a_group_that_the_job_has_destroyed_does_not_deadlock(tmp_path):
+    assert on_ranks(3, close_after_the_job_has_destroyed_its_groups, tmp_path, 40) == [[0] * 40] * 3
